@@ -1,0 +1,9 @@
+"""The two ways in which Samestep fails. Their messages are written for the user."""
+
+
+class InputError(ValueError):
+    """A recipe, data file or model was refused before any work. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run began and could not go on. Exit status 1."""

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace samestep {
+
+// Joins whatever a stream can print. std::format needs a newer compiler than we ask for.
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+// The user's input was refused. The message names the file or key, and the remedy.
+class InputError : public std::runtime_error {
+ public:
+  template <class... Parts>
+  explicit InputError(const Parts&... parts) : std::runtime_error(concat(parts...)) {}
+};
+
+// Work began and could not go on.
+class RunError : public std::runtime_error {
+ public:
+  template <class... Parts>
+  explicit RunError(const Parts&... parts) : std::runtime_error(concat(parts...)) {}
+};
+
+}  // namespace samestep

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace samestep {
+
+using Token = int32_t;
+using Tokens = std::vector<Token>;
+
+// Keyed by full name, such as "train/loss".
+using Metrics = std::map<std::string, double>;
+
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+}  // namespace samestep

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/types.h"
+
+namespace samestep {
+
+enum class Finish : uint8_t { kStop, kLength };
+
+// A stretch of Sample::tokens that the policy wrote. What lies between turns is the environment's.
+struct Turn {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t weight_version = 0;
+};
+
+// One continuation of a prompt. The float vectors hold one entry for each token of `turns`.
+struct Sample {
+  Tokens tokens;
+  std::vector<Turn> turns;
+  Finish finish = Finish::kStop;
+  std::vector<float> sampler_logprobs;
+
+  std::optional<double> score;  // The environment's verdict; empty if it could not give one.
+  double reward = 0;            // The score after scaling and shaping.
+  bool masked = false;          // Left out of the loss, yet part of its group's statistics.
+
+  std::vector<float> old_logprobs;        // The trainer's, before the rollout's first update.
+  std::vector<float> reference_logprobs;  // The frozen model's, without top-k or top-p.
+  std::vector<float> advantages;
+
+  bool counts_in_loss() const { return score.has_value() && !masked; }
+};
+
+// The samples drawn for one row of the dataset.
+struct Group {
+  int64_t row = 0;
+  Tokens prompt;
+  std::vector<Sample> samples;
+};
+
+}  // namespace samestep
