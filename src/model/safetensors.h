@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+
+namespace samestep {
+
+struct TensorInfo {
+  std::string name;
+  std::string dtype;  // As safetensors spells it: "BF16", "F32", "F8_E4M3".
+  std::vector<int64_t> shape;
+
+  int64_t byte_size() const;
+};
+
+// The tensors of <folder>/<stem>.safetensors, or of the shards that <stem>.safetensors.index.json
+// lists. Opening checks everything but the values, and each fault is an InputError naming the file.
+class TensorFiles {
+ public:
+  TensorFiles(const std::filesystem::path& folder, const std::string& stem);
+
+  // Null if there is no such tensor.
+  const TensorInfo* find(const std::string& name) const;
+  // Sorted.
+  std::vector<std::string> names() const;
+  const std::filesystem::path& file_of(const std::string& name) const;
+  // `into` has the tensor's byte size. The file is read, not mapped, so that its pages never count
+  // as resident memory. Threads may read at once.
+  void read(const std::string& name, std::span<std::byte> into) const;
+
+ private:
+  struct Entry {
+    TensorInfo info;
+    size_t file = 0;
+    int64_t offset = 0;
+  };
+
+  void open_file(const std::filesystem::path& path);
+  void open_shards(const std::filesystem::path& index);
+  const Entry& entry(const std::string& name) const;
+
+  std::filesystem::path source_;  // The single file or the index.
+  std::vector<FileReader> files_;
+  std::map<std::string, Entry> entries_;
+};
+
+// The bytes of tensor `index`, which need to stay valid only until the next call.
+using TensorBytes = std::function<std::span<const std::byte>(size_t index)>;
+
+constexpr int64_t kMaxShardBytes = 5'000'000'000;
+
+// Writes what TensorFiles and transformers read into an existing folder: one file, or shards with
+// an index. It asks for each tensor once, in order, so only one has to be in memory at a time.
+void write_tensor_files(const std::filesystem::path& folder, const std::string& stem,
+                        std::span<const TensorInfo> tensors, const TensorBytes& bytes_of,
+                        int64_t max_shard_bytes = kMaxShardBytes);
+
+}  // namespace samestep

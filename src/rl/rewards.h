@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "core/types.h"
+#include "rl/sample.h"
+
+namespace samestep {
+
+// Clamps a score to the source range and maps that linearly onto the target range.
+struct RewardScaling {
+  bool enabled = false;
+  double source_min = 0;
+  double source_max = 1;
+  double target_min = 0;
+  double target_max = 1;
+};
+
+// Penalises length: DAPO's ramp over the last tokens of the budget, given all three of its keys.
+struct RewardShaping {
+  bool enabled = false;
+  std::optional<int64_t> overlong_buffer_length = 128;
+  std::optional<double> overlong_buffer_penalty = 1;
+  std::optional<int64_t> max_response_length = 512;
+  // If set, it replaces the ramp: the reward of a truncated sample is multiplied by it.
+  std::optional<double> stop_properly_penalty_coef;
+};
+
+// Turns each sample's score into its reward. An unscored sample gets 0, which nothing reads.
+void assign_rewards(Group& group, const RewardScaling& scaling, const RewardShaping& shaping);
+
+// Whether dynamic sampling keeps the group: two of its scaled, unshaped scores differ.
+bool has_signal(const Group& group, const RewardScaling& scaling);
+
+// Rewards, lengths and endings. train/reward covers the scored samples, the rest cover all.
+Metrics rollout_metrics(std::span<const Group> groups);
+
+}  // namespace samestep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+namespace samestep {
+
+// Running statistics for metrics. They are 0 when there are no values, and NaN if any value was:
+// std::min and std::max alone would lose the very value that a metric is there to show.
+class Summary {
+ public:
+  void add(double value) { merge(1, value, value, value); }
+
+  Summary& operator+=(const Summary& other) {
+    merge(other.count_, other.sum_, other.min_, other.max_);
+    return *this;
+  }
+
+  int64_t count() const { return count_; }
+  double sum() const { return sum_; }
+  double mean() const { return count_ > 0 ? sum_ / static_cast<double>(count_) : 0; }
+  double min() const { return count_ > 0 ? min_ : 0; }
+  double max() const { return count_ > 0 ? max_ : 0; }
+
+ private:
+  void merge(int64_t count, double sum, double low, double high) {
+    count_ += count;
+    sum_ += sum;
+    min_ = std::isnan(low) ? low : std::min(min_, low);
+    max_ = std::isnan(high) ? high : std::max(max_, high);
+  }
+
+  int64_t count_ = 0;
+  double sum_ = 0;
+  double min_ = std::numeric_limits<double>::infinity();
+  double max_ = -std::numeric_limits<double>::infinity();
+};
+
+}  // namespace samestep
