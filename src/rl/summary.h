@@ -7,7 +7,7 @@
 
 namespace samestep {
 
-// Running statistics for metrics. They are 0 when there are no values, and NaN if any value was:
+// Running statistics. They are 0 when there are no values, and NaN if any value was:
 // std::min and std::max alone would lose the very value that a metric is there to show.
 class Summary {
  public:
@@ -20,9 +20,10 @@ class Summary {
 
   int64_t count() const { return count_; }
   double sum() const { return sum_; }
-  double mean() const { return count_ > 0 ? sum_ / static_cast<double>(count_) : 0; }
   double min() const { return count_ > 0 ? min_ : 0; }
   double max() const { return count_ > 0 ? max_ : 0; }
+  // Exact when all values are equal, which their rounded sum would not be.
+  double mean() const { return min() == max() ? min() : sum_ / static_cast<double>(count_); }
 
  private:
   void merge(int64_t count, double sum, double low, double high) {
