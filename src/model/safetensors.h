@@ -43,8 +43,8 @@ class TensorFiles {
     int64_t offset = 0;
   };
 
-  void open_file(const std::filesystem::path& path);
-  void open_shards(const std::filesystem::path& index);
+  std::vector<Entry> open_file(const std::filesystem::path& path);
+  void open_shards();
   const Entry& entry(const std::string& name) const;
 
   std::filesystem::path source_;  // The single file or the index.
