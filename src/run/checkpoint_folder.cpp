@@ -1,0 +1,255 @@
+#include "run/checkpoint_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <cmath>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "core/error.h"
+#include "run/manifest.h"
+
+namespace samestep {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int kFormatVersion = 1;
+constexpr const char* kInfoFile = "training_info.json";
+
+constexpr std::string_view kPublished = "step_";
+// A folder on its way in or out. It is never read, and may always be deleted.
+constexpr std::string_view kTemporary = "tmp_step_";
+constexpr std::string_view kDamaged = "damaged_step_";
+
+constexpr const char* kChooseAnother = " Set checkpointing.checkpoint_dir to another folder.";
+
+fs::path step_path(const fs::path& folder, std::string_view prefix, int64_t step) {
+  return folder / concat(prefix, step);
+}
+
+// The N of each <prefix>N in the folder, highest first.
+std::vector<int64_t> steps_in(const fs::path& folder, std::string_view prefix) {
+  std::vector<int64_t> steps;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename().string();
+    if (!name.starts_with(prefix)) continue;
+    int64_t step = -1;
+    std::from_chars(name.data() + prefix.size(), name.data() + name.size(), step);
+    if (step >= 0 && name == concat(prefix, step)) steps.push_back(step);
+  }
+  std::ranges::sort(steps, std::greater{});
+  return steps;
+}
+
+// Runs `action`, and rewords what std::filesystem throws as one of our errors.
+template <class Error, class Action>
+auto attempt(const char* verb, const Action& action) {
+  try {
+    return action();
+  } catch (const fs::filesystem_error& error) {
+    throw Error("cannot ", verb, " ", error.path1().string(), ": ", error.code().message());
+  }
+}
+
+// On a file of its own, because NFS locks only what is open for writing. The lock dies with the
+// process, so a killed run leaves nothing to clear up.
+Descriptor lock(const fs::path& folder) {
+  const fs::path path = folder / ".lock";
+  Descriptor descriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (descriptor.get() < 0) {
+    throw fs::filesystem_error("open", path, std::error_code(errno, std::generic_category()));
+  }
+  // Any other failure means a file system without locks, which is no reason to refuse the run.
+  if (::flock(descriptor.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    throw InputError("another run is using ", folder.string(),
+                     ". Stop it, or set checkpointing.checkpoint_dir to another folder.");
+  }
+  return descriptor;
+}
+
+void prove_writable(const fs::path& folder) {
+  const fs::path probe = folder / ".probe";
+  fs::create_directory(probe);
+  fs::remove(probe);
+}
+
+json read_info(const fs::path& checkpoint) {
+  const fs::path path = checkpoint / kInfoFile;
+  json info = read_json(path);
+  if (!info.is_object()) throw InputError(path.string(), " is not a JSON object");
+  return info;
+}
+
+// Passing over these as damaged would end in setting aside checkpoints that are perfectly good.
+void refuse_other_formats(const Checkpoint& checkpoint) {
+  const std::string path = checkpoint.path.string();
+  const auto version = checkpoint.info.find("format_version");
+  if (version == checkpoint.info.end()) {
+    throw InputError(path, " is another tool's checkpoint: its ", kInfoFile,
+                     " has no format_version.", kChooseAnother);
+  }
+  if (*version != kFormatVersion) {
+    throw InputError(path, " has format_version ", *version, ", and this Samestep reads only ",
+                     kFormatVersion, ". Upgrade Samestep to resume it.");
+  }
+}
+
+// The message of the InputError that `check` throws, if it throws one.
+template <class Check>
+std::optional<std::string> fault_of(const Check& check) {
+  try {
+    check();
+    return std::nullopt;
+  } catch (const InputError& error) {
+    return error.what();
+  }
+}
+
+// Fills in the checkpoint's info, and says what is wrong with it, if anything.
+std::optional<std::string> inspect(Checkpoint& checkpoint) {
+  if (auto fault = fault_of([&] { checkpoint.info = read_info(checkpoint.path); })) return fault;
+  refuse_other_formats(checkpoint);
+  return fault_of([&] { check_manifest(checkpoint.path, checkpoint.info["manifest"]); });
+}
+
+void set_aside(const fs::path& folder, int64_t step) {
+  const fs::path first_choice = step_path(folder, kDamaged, step);
+  fs::path target = first_choice;
+  for (int copy = 2; fs::exists(fs::symlink_status(target)); ++copy) {
+    target = concat(first_choice.string(), '.', copy);
+  }
+  fs::rename(step_path(folder, kPublished, step), target);
+}
+
+// Higher is better, and no metric is worst.
+double merit(const json& info, const Retention& retention) {
+  const auto metrics = info.find("metrics");
+  if (!retention.metric_name || metrics == info.end()) return -HUGE_VAL;
+  const auto value = metrics->find(*retention.metric_name);
+  if (value == metrics->end() || !value->is_number()) return -HUGE_VAL;
+  return retention.higher_is_better ? value->get<double>() : -value->get<double>();
+}
+
+// Best first, ties to the newer. What we cannot tell to be ours is left out, so it is never pruned.
+std::vector<int64_t> ranked_steps(const fs::path& folder, const Retention& retention) {
+  std::vector<std::pair<double, int64_t>> ranking;
+  for (const int64_t step : steps_in(folder, kPublished)) {
+    json info;
+    if (fault_of([&] { info = read_info(step_path(folder, kPublished, step)); })) continue;
+    if (info["format_version"] == kFormatVersion)
+      ranking.emplace_back(merit(info, retention), step);
+  }
+  std::ranges::sort(ranking, std::greater{});
+  std::vector<int64_t> steps;
+  steps.reserve(ranking.size());
+  for (const auto& [value, step] : ranking) steps.push_back(step);
+  return steps;
+}
+
+// Renames first, so that a kill never leaves half a step_N.
+void remove_checkpoint(const fs::path& folder, int64_t step) {
+  const fs::path doomed = step_path(folder, kTemporary, step);
+  fs::remove_all(doomed);
+  fs::rename(step_path(folder, kPublished, step), doomed);
+  sync_to_disk(folder);
+  fs::remove_all(doomed);
+}
+
+}  // namespace
+
+CheckpointFolder::CheckpointFolder(fs::path path) : path_(std::move(path)) {
+  try {
+    fs::create_directories(path_);
+    lock_ = lock(path_);
+    prove_writable(path_);
+  } catch (const fs::filesystem_error& error) {
+    throw InputError("cannot write checkpoints to ", path_.string(), ": ", error.code().message(),
+                     ".", kChooseAnother);
+  }
+}
+
+std::optional<Checkpoint> CheckpointFolder::newest_whole(
+    const std::function<void(const std::string&)>& notify) const {
+  const auto steps = attempt<InputError>("list", [&] { return steps_in(path_, kPublished); });
+  std::string newest_fault;
+  for (const int64_t step : steps) {
+    Checkpoint checkpoint{step, step_path(path_, kPublished, step), {}};
+    const std::optional<std::string> fault = inspect(checkpoint);
+    if (!fault) return checkpoint;
+    notify(concat("Checkpoint ", checkpoint.path.string(), " is damaged: ", *fault));
+    if (newest_fault.empty()) newest_fault = *fault;
+  }
+  if (steps.empty()) return std::nullopt;
+  throw InputError("every checkpoint in ", path_.string(), " is damaged (", newest_fault,
+                   "). Restore one, or move them away to start afresh.");
+}
+
+fs::path CheckpointFolder::stage(int64_t step) {
+  return attempt<RunError>("prepare", [&] {
+    for (const int64_t leftover : steps_in(path_, kTemporary)) {
+      fs::remove_all(step_path(path_, kTemporary, leftover));
+    }
+    fs::path staged = step_path(path_, kTemporary, step);
+    fs::create_directory(staged);
+    return staged;
+  });
+}
+
+void CheckpointFolder::seal(int64_t step, json info) {
+  const fs::path staged = step_path(path_, kTemporary, step);
+  attempt<RunError>("seal", [&] {
+    fs::remove(staged / kInfoFile);  // It cannot list its own checksum.
+    info["format_version"] = kFormatVersion;
+    if (const auto fault = fault_of([&] { info["manifest"] = make_manifest(staged); })) {
+      throw RunError(*fault);  // These files are our own work, not the user's input.
+    }
+    write_file(staged / kInfoFile, info.dump(2) + '\n');
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(staged)) {
+      sync_to_disk(entry.path());
+    }
+    sync_to_disk(staged);
+  });
+}
+
+fs::path CheckpointFolder::publish(int64_t step) {
+  const fs::path staged = step_path(path_, kTemporary, step);
+  return attempt<RunError>("rename", [&] {
+    if (!fs::exists(staged / kInfoFile)) throw RunError(staged.string(), " has not been sealed");
+    for (const int64_t other : steps_in(path_, kPublished)) {
+      if (other >= step) set_aside(path_, other);
+    }
+    fs::path published = step_path(path_, kPublished, step);
+    fs::rename(staged, published);
+    sync_to_disk(path_);
+    return published;
+  });
+}
+
+void CheckpointFolder::discard(int64_t step) {
+  std::error_code ignored;
+  fs::remove_all(step_path(path_, kTemporary, step), ignored);
+}
+
+void CheckpointFolder::prune(const Retention& retention) {
+  if (!retention.keep_top_k) return;
+  const int64_t keep = *retention.keep_top_k;
+  attempt<RunError>("prune", [&] {
+    const std::vector<int64_t> steps = ranked_steps(path_, retention);
+    if (steps.empty()) return;
+    const int64_t latest = std::ranges::max(steps);
+    int64_t rank = 0;
+    for (const int64_t step : steps) {
+      if (++rank > keep && step != latest) remove_checkpoint(path_, step);
+    }
+  });
+}
+
+}  // namespace samestep
