@@ -1,0 +1,85 @@
+"""Turns a model's name into a folder, downloading from the Hugging Face hub when it is not one."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from samestep._errors import InputError
+
+_TOKENIZER_FILES = [
+    "config.json",  # It chooses the tokenizer's class.
+    "generation_config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.j*",
+]
+_WEIGHT_FILES = ["*.safetensors", "model.safetensors.index.json"]
+# Subfolders and consolidated.safetensors hold the same weights again, for other runtimes.
+_DUPLICATES = ["*/*", "consolidated*"]
+
+
+def is_hub_name(name: str) -> bool:
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
+
+
+def fetch_model(name: str, locate: Callable[[str], Path | None]) -> Path:
+    """The folder with a model's config, tokenizer and weights."""
+    folder = _fetch(name, locate, _TOKENIZER_FILES + _WEIGHT_FILES)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} has no config.json. Name a model in Hugging Face's format.")
+    if not any(folder.glob("*.safetensors")):
+        raise InputError(
+            f"{name} has no .safetensors weights in {folder}. If it has another format, load it "
+            "with transformers and write it out with save_pretrained."
+        )
+    return folder
+
+
+def fetch_tokenizer(name: str, locate: Callable[[str], Path | None]) -> Path:
+    """The folder with a model's config and tokenizer. No weights are downloaded."""
+    return _fetch(name, locate, _TOKENIZER_FILES)
+
+
+def _fetch(name: str, locate: Callable[[str], Path | None], patterns: list[str]) -> Path:
+    path = locate(name)
+    if path is not None and path.is_dir():
+        return path
+    if path is not None:
+        raise InputError(f"{path} is a file. Name the folder that holds the model.")
+    if not is_hub_name(name):
+        raise InputError(f"There is no model folder {name}. Check the path.")
+
+    from huggingface_hub import snapshot_download
+
+    failures = []
+    # The client turns to its cache only if the first request fails; a later one may fail too.
+    for offline in (False, True):
+        try:
+            folder = snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns=_DUPLICATES, local_files_only=offline
+            )
+            return Path(folder)
+        except Exception as error:  # Its HTTP library's errors share no base with its own.
+            failures.append(error)
+    raise InputError(_explain(name, failures[0])) from failures[0]
+
+
+def _explain(name: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms on its hub page, then run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"{name} is neither a folder nor a model on the Hugging Face hub. "
+            "Check the spelling; for a private model, run `hf auth login`."
+        )
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    return (
+        f"{name} is not a folder, is not in the local cache, and could not be downloaded from the "
+        f"Hugging Face hub ({cause}). Check the name and the connection, or name a local folder."
+    )
