@@ -1,0 +1,6 @@
+"""Datasets, from the recipe's `data` section to tokenised prompts."""
+
+from samestep._data.examples import Example
+from samestep._data.splits import PromptSet, Splits, load_splits
+
+__all__ = ["Example", "PromptSet", "Splits", "load_splits"]

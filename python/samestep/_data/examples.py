@@ -1,0 +1,141 @@
+"""Finds a row's question and answer, and words the prompt."""
+
+import string
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samestep._data.files import Row, fold, read_lines
+from samestep._errors import InputError
+from samestep._text import Prompt
+
+
+class Example(NamedTuple):
+    """A prompt as reward functions see it: a string if its row held one, or else messages."""
+
+    prompt: Prompt
+    answer: Any
+    columns: Row
+    env_name: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one dataset's rows are read. Of several keys, the first that a row has is used."""
+
+    question_keys: tuple[str, ...]
+    answer_keys: tuple[str, ...]
+    answer_marker: str | None  # The answer is what follows it.
+    prompt_format: str
+    system_prompt: str | None
+    env_name: str
+
+    def example(self, row: Row) -> Example:
+        question, answer = _find(row, self.question_keys), _find(row, self.answer_keys)
+        prompt: Prompt
+        if isinstance(question, list):
+            messages = [_message(message) for message in question]
+            if messages and messages[-1]["role"] == "assistant":
+                reply = messages.pop().get("content")
+                answer = reply if answer is None else answer
+            prompt = self._converse(messages)
+        elif isinstance(question, str | int | float):
+            prompt = self.prompt_format.format(question)
+        else:
+            raise InputError(_missing("question", "input_key", self.question_keys, row))
+        return Example(prompt, self._answer(answer, row), row, self.env_name)
+
+    def conversation(self, prompt: Prompt) -> list[dict[str, Any]]:
+        """What goes through the chat template. A row's own system message wins over the file's."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self.system_prompt and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.system_prompt}, *messages]
+        return messages
+
+    def _converse(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        asked = [message for message in messages if message["role"] == "user"]
+        if not asked or is_blank(asked[-1].get("content")):
+            raise InputError("the conversation has no question. Add a message with the role user.")
+        asked[-1]["content"] = self.prompt_format.format(asked[-1]["content"])
+        return self.conversation(messages)
+
+    def _answer(self, answer: Any, row: Row) -> Any:
+        if self.answer_marker and answer is not None:
+            _, marker, answer = str(answer).rpartition(self.answer_marker)
+            if not marker:
+                raise InputError(
+                    f"the answer has no {self.answer_marker}. "
+                    "If the column holds bare answers, remove dataset_name."
+                )
+            answer = answer.strip()
+        usable = isinstance(answer, str | int | float | Decimal) and not is_blank(answer)
+        if self.env_name == "math" and not usable:
+            raise InputError(_missing("answer", "output_key", self.answer_keys, row))
+        return answer
+
+
+def read_prompt_format(path: Path) -> str:
+    text = "".join(read_lines(path))
+    try:
+        fields = {field[1:] for field in string.Formatter().parse(text) if field[1] is not None}
+        if fields in ({("", "", None)}, {("0", "", None)}):
+            text.format("")  # Fails if {} appears twice.
+            return text
+    except (ValueError, IndexError):
+        pass
+    raise InputError(
+        f"{path}: a prompt file needs one {{}} where the question goes, "
+        "with every other brace doubled, as in \\boxed{{}}."
+    )
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def _find(row: Row, keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        value = _cell(row, key)
+        if value is None and "." in key:
+            outer, _, inner = key.partition(".")
+            value = (
+                _find(nested, (inner,)) if isinstance(nested := _cell(row, outer), dict) else None
+            )
+        if not is_blank(value):
+            return value
+    return None
+
+
+def _cell(row: Row, key: str) -> Any:
+    if row.get(key) is not None:
+        return row[key]
+    return next((v for name, v in row.items() if v is not None and fold(name) == fold(key)), None)
+
+
+def _message(given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise InputError('write each message as {"role": "user", "content": "..."}.')
+    # Parquet gives every message every field, and templates test for a field's presence.
+    message = {key: value for key, value in given.items() if value is not None}
+    message["role"] = message["role"].strip().lower()
+    content = message.get("content", "")
+    if isinstance(content, int | float):
+        message["content"] = str(content)
+    elif isinstance(content, list) and all(_is_text_part(part) for part in content):
+        message["content"] = "".join(part["text"] for part in content)
+    elif not isinstance(content, str):
+        raise InputError("a message's content is not text. Only text is supported.")
+    return message
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _missing(what: str, setting: str, keys: tuple[str, ...], row: Row) -> str:
+    for name, value in row.items():
+        if fold(name) in map(fold, keys):
+            held = "is empty" if is_blank(value) else f"holds a {type(value).__name__}"
+            return f"the {what} in column {name!r} {held}. Write it as text, or remove the row."
+    return f"there is no column {keys[0]!r} for the {what}. Set {setting} to one of {list(row)}."

@@ -1,0 +1,156 @@
+"""One entry of `data.train` or `data.validation`: where its rows come from, and the rows."""
+
+import pickle
+from array import array
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samestep._data.examples import Example, Layout, is_blank, read_prompt_format
+from samestep._data.files import SUFFIXES, Rows, read_lines, read_rows
+from samestep._errors import InputError
+from samestep._hub import is_hub_name
+
+Locate = Callable[[str], Path | None]
+
+
+class _Named(NamedTuple):
+    path: str | None
+    question_keys: tuple[str, ...]
+    answer_keys: tuple[str, ...]
+    subset: str | None = None
+    split: str = "train"
+    answer_marker: str | None = None
+
+
+_DAPO_COLUMNS = ("prompt",), ("reward_model.ground_truth",)
+_NAMED = {
+    "ResponseDataset": _Named(
+        None, ("input", "messages", "prompt", "question"), ("output", "answer")
+    ),
+    "OpenMathInstruct-2": _Named(
+        "nvidia/OpenMathInstruct-2", ("problem",), ("expected_answer",), split="train_1M"
+    ),
+    "DeepScaler": _Named("agentica-org/DeepScaleR-Preview-Dataset", ("problem",), ("answer",)),
+    "DAPOMath17K": _Named("BytedTsinghua-SIA/DAPO-Math-17k", *_DAPO_COLUMNS),
+    "DAPOMathAIME2024": _Named("BytedTsinghua-SIA/AIME-2024", *_DAPO_COLUMNS),
+    "GSM8K": _Named("openai/gsm8k", ("question",), ("answer",), "main", answer_marker="####"),
+    "AIME2024": _Named("HuggingFaceH4/aime_2024", ("problem",), ("answer",)),
+}
+_PROCESSORS = (None, "math_hf_data_processor", "math_data_processor")
+
+
+class Source:
+    """A dataset's rows, each checked as it is read.
+
+    They are kept pickled end to end in memory, which takes a fraction of the room of dicts.
+    """
+
+    def __init__(self, entry: dict[str, Any], locate: Locate) -> None:
+        named = _look_up(entry.get("dataset_name") or "ResponseDataset")
+        self.layout = _layout(entry, named, locate)
+        self.name, self._unit, rows = _open(entry, named, self.layout, locate)
+        self._blank_row: dict[str, None] = {}
+        self._pickles = bytearray()
+        self._offsets = array("q", [0])
+        self._numbers = array("q")
+        self._read(rows, entry.get("output_key"))
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def example(self, index: int) -> Example:
+        row = pickle.loads(self._pickles[self._offsets[index] : self._offsets[index + 1]])
+        return self.layout.example(self._blank_row | row)
+
+    def place(self, index: int) -> str:
+        return f"{self.name}, {self._unit} {self._numbers[index]}"
+
+    def _read(self, rows: Rows, output_key: str | None) -> None:
+        answered = False
+        for number, row in rows:
+            if all(map(is_blank, row.values())):
+                continue
+            self._numbers.append(number)
+            try:
+                answered |= self.layout.example(row).answer is not None
+                self._pickles += pickle.dumps(row)
+            except (InputError, RecursionError) as error:
+                raise InputError(f"{self.place(-1)}: {error}") from None
+            self._offsets.append(len(self._pickles))
+            self._blank_row |= dict.fromkeys(row)
+        if not self._numbers:
+            raise InputError(f"{self.name} has no rows. Check data_path.")
+        if output_key and not answered:
+            raise InputError(
+                f"{self.name}: no row has an answer in column {output_key!r}. "
+                f"Remove output_key, or set it to one of {list(self._blank_row)}."
+            )
+
+
+def _look_up(dataset_name: str) -> _Named:
+    for name, named in _NAMED.items():
+        if name.lower() == dataset_name.lower():
+            return named
+    raise InputError(
+        f"dataset_name {dataset_name!r} is not one of {', '.join(_NAMED)}. "
+        "Give any other file or hub dataset as data_path."
+    )
+
+
+def _layout(entry: dict[str, Any], named: _Named, locate: Locate) -> Layout:
+    if entry.get("processor") not in _PROCESSORS:
+        raise InputError(f"processor {entry['processor']!r} is not supported. Remove the key.")
+
+    def file(key: str) -> Path | None:
+        path = locate(entry[key]) if entry.get(key) else None
+        if entry.get(key) and path is None:
+            raise InputError(f"{key}: there is no file {entry[key]}. Check the path.")
+        return path
+
+    input_key, output_key = entry.get("input_key"), entry.get("output_key")
+    answer_keys = (output_key,) if output_key else named.answer_keys
+    prompt_file, system_file = file("prompt_file"), file("system_prompt_file")
+    return Layout(
+        question_keys=(input_key, "messages") if input_key else named.question_keys,
+        answer_keys=answer_keys,
+        answer_marker=named.answer_marker if answer_keys == named.answer_keys else None,
+        prompt_format=read_prompt_format(prompt_file) if prompt_file else "{}",
+        system_prompt="".join(read_lines(system_file)) if system_file else None,
+        env_name=entry.get("env_name") or "math",
+    )
+
+
+def _open(
+    entry: dict[str, Any], named: _Named, layout: Layout, locate: Locate
+) -> tuple[str, str, Rows]:
+    """The source's name for messages, what its rows' numbers count, and the rows."""
+    name = entry.get("data_path") or named.path
+    if not name:
+        raise InputError("A dataset has neither data_path nor dataset_name. Set one of them.")
+    split, subset = entry.get("split") or named.split, entry.get("subset")
+    path = locate(name)
+    if path is None:
+        if not is_hub_name(name) or name.lower().endswith((*SUFFIXES, ".gz", ".txt", ".xlsx")):
+            raise InputError(f"data_path: there is no file {name}. Check the path.")
+        return name, "row", _dataset_rows(name, subset or named.subset, split)
+    if path.is_dir():
+        files = [path / f"{split}{suffix}{gz}" for suffix in SUFFIXES for gz in ("", ".gz")]
+        file = None if subset else next(filter(Path.is_file, files), None)
+        if file is None:
+            return str(path), "row", _dataset_rows(str(path), subset, split)
+        path = file
+    return str(path), *read_rows(path, layout.question_keys)
+
+
+def _dataset_rows(name: str, subset: str | None, split: str) -> Rows:
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(name, subset, split=split)
+    except Exception as error:  # From the hub, the network, or any of its file readers.
+        raise InputError(
+            f"The dataset {name} (split {split}) cannot be loaded: {error.__cause__ or error}\n"
+            "Check data_path, subset and split, or give a local file as data_path."
+        ) from error
+    return enumerate(dataset, 1)

@@ -1,0 +1,164 @@
+"""Divides the datasets into training and validation prompts, and tokenises them."""
+
+import bisect
+import hashlib
+import json
+import math
+from array import array
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samestep._data.examples import Example
+from samestep._data.sources import Locate, Source
+from samestep._errors import InputError
+from samestep._text import Prompt, Text
+
+_BATCH_ROWS = 1024  # Enough for the tokenizer's threads; few enough that its lists stay small.
+
+
+class _Selection(NamedTuple):
+    source: Source
+    rows: NDArray[np.int64]
+    repeat: int
+
+
+class PromptSet:
+    """Tokenised prompts: prompt i is `tokens[offsets[i] : offsets[i + 1]]`."""
+
+    def __init__(self, selections: list[_Selection], text: Text, max_prompt_tokens: int) -> None:
+        self.notices: list[str] = []
+        self._sources = [selection.source for selection in selections]
+        self._starts: list[int] = []  # Of each source's prompts.
+        self._rows = array("q")
+        self._tokens, self._lengths = array("i"), array("q")
+        self._digest = hashlib.sha256()
+        for selection in selections:
+            self._add(selection, text, max_prompt_tokens)
+
+        self.tokens: NDArray[np.int32] = np.frombuffer(self._tokens, np.int32)
+        self.offsets: NDArray[np.int64] = np.insert(np.cumsum(self._lengths, dtype=np.int64), 0, 0)
+        self._digest.update(self.offsets.data)
+        self._digest.update(self.tokens.data)
+        self.fingerprint = self._digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def example(self, index: int) -> Example:
+        source = self._sources[bisect.bisect_right(self._starts, index % len(self)) - 1]
+        return source.example(self._rows[index])
+
+    def representatives(self) -> list[Example]:
+        """An example from each dataset. Between them they show every environment and column."""
+        return [self.example(start) for start in self._starts]
+
+    def _add(self, selection: _Selection, text: Text, limit: int) -> None:
+        source, rows, repeat = selection
+        start, first_token = len(self), len(self._tokens)
+        self._starts.append(start)
+        overlong = []
+        for row, answer, ids in _encode(source, rows, text):
+            if len(ids) > limit:
+                overlong.append((len(ids), row))
+                continue
+            self._rows.append(row)
+            self._lengths.append(len(ids))
+            self._tokens.fromlist(ids)
+            self._digest.update(json.dumps([answer], default=str).encode())
+
+        if len(overlong) == len(rows):
+            raise InputError(
+                f"{source.name}: every prompt is longer than {limit} tokens; the shortest has "
+                f"{min(overlong)[0]}. Raise policy.max_total_sequence_length and "
+                "data.max_input_seq_length."
+            )
+        if overlong:
+            length, row = max(overlong)
+            self.notices.append(
+                f"Skipped {len(overlong):,} of {len(rows):,} prompts for being longer than "
+                f"{limit} tokens. The longest has {length:,}: {source.place(row)}."
+            )
+        if repeat > 1:
+            self._rows += self._rows[start:] * (repeat - 1)
+            self._lengths += self._lengths[start:] * (repeat - 1)
+            self._tokens += self._tokens[first_token:] * (repeat - 1)
+
+
+class Splits(NamedTuple):
+    train: PromptSet
+    validation: PromptSet | None
+    notices: list[str]
+
+
+def load_splits(
+    data: dict[str, Any], text: Text, *, max_prompt_tokens: int, seed: int, locate: Locate
+) -> Splits:
+    """Reads and checks every row of `data["train"]` and `data["validation"]`."""
+    if not data["train"]:
+        raise InputError("data.train is not set. Give it a data_path or a dataset_name.")
+    train, held_out = [], []
+    for entry in data["train"]:
+        source = Source(entry, locate)
+        kept, drawn = _divide(source, entry, seed)
+        train.append(_Selection(source, kept, entry.get("repeat") or 1))
+        if len(drawn):
+            held_out.append(_Selection(source, drawn, 1))
+    for entry in data["validation"]:
+        source = Source(entry, locate)
+        held_out.append(_Selection(source, np.arange(len(source)), entry.get("repeat") or 1))
+
+    prompts = PromptSet(train, text, max_prompt_tokens)
+    if not held_out:
+        return Splits(prompts, None, prompts.notices)
+    validation = PromptSet(held_out, text, max_prompt_tokens)
+    notices = prompts.notices + [f"Validation: {notice}" for notice in validation.notices]
+    return Splits(prompts, validation, notices)
+
+
+def _divide(
+    source: Source, entry: dict[str, Any], seed: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Training rows in the file's order, and validation rows in the order drawn.
+
+    The draw is that of `datasets`' train_test_split, so NeMo RL holds out the same rows. It comes
+    before lengths are known, so that no limit or tokenizer moves a row to the other side.
+    """
+    size = entry.get("split_validation_size") or 0
+    count = math.ceil(size * len(source)) if size < 1 else int(size)
+    if size < 0 or count >= len(source):
+        raise InputError(
+            f"{source.name}: split_validation_size {size} cannot be taken from {len(source)} rows "
+            "and leave some to train on. Give a smaller fraction or count."
+        )
+    own_seed = entry.get("seed")
+    order = np.random.default_rng(seed if own_seed is None else own_seed).permutation(len(source))
+    return np.sort(order[count:]), order[:count]
+
+
+def _encode(
+    source: Source, rows: NDArray[np.int64], text: Text
+) -> Iterator[tuple[int, Any, list[int]]]:
+    """Each row's index, answer and tokens."""
+    for start in range(0, len(rows), _BATCH_ROWS):
+        batch = rows[start : start + _BATCH_ROWS].tolist()
+        examples = [source.example(row) for row in batch]
+        prompts = [source.layout.conversation(example.prompt) for example in examples]
+        try:
+            encoded = text.encode_prompts(prompts)
+        except InputError:
+            encoded = [[]] * len(batch)  # The culprit is found below.
+        for row, example, prompt, ids in zip(batch, examples, prompts, encoded, strict=True):
+            yield row, example.answer, ids or _encode_alone(prompt, text, source.place(row))
+
+
+def _encode_alone(prompt: Prompt, text: Text, place: str) -> list[int]:
+    try:
+        (ids,) = text.encode_prompts([prompt])
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+    if not ids:
+        raise InputError(f"{place}: the prompt has no tokens. Check the chat template.")
+    return ids

@@ -1,0 +1,244 @@
+import json
+import tracemalloc
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+from samestep._data import Example, load_splits
+from samestep._errors import InputError
+from samestep._text import Text
+from tiny_tokenizer import ASSISTANT, BOS, EOS, SYSTEM, USER, write_tokenizer
+
+GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k"
+ROW = {"input": "2+2", "output": "4"}
+
+
+def say(role, content):
+    return {"role": role, "content": content}
+
+
+def numbered(count):
+    return [{"input": f"q{i}", "output": i} for i in range(count)]
+
+
+def answers(prompts):
+    return [prompts.example(i).answer for i in range(len(prompts))]
+
+
+def ids(prompts, i):
+    return prompts.tokens[prompts.offsets[i] : prompts.offsets[i + 1]].tolist()
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write_tokenizer(folder)
+    return Text(folder)
+
+
+@pytest.fixture
+def load(tmp_path, text):
+    """Loads `rows`, if given, as the first training set, with the other arguments as its keys."""
+
+    def locate(name):
+        return tmp_path / name if (tmp_path / name).exists() else None
+
+    def load(rows=None, *, more=(), validation=(), limit=1000, run_seed=0, **entry):
+        if rows is not None:
+            (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+            entry["data_path"] = "rows.jsonl"
+        data = {"train": [entry, *more], "validation": list(validation)}
+        return load_splits(data, text, max_prompt_tokens=limit, seed=run_seed, locate=locate)
+
+    return load
+
+
+def test_a_question_is_templated_for_the_model_and_stays_a_string_for_rewards(load):
+    train, validation, notices = load([ROW, {"input": "x", "output": 7}])
+    assert (len(train), validation, notices) == (2, None, [])
+    assert (train.tokens.dtype, train.offsets.dtype) == (np.int32, np.int64)
+    assert train.offsets.tolist() == [0, 7, 12]
+    assert ids(train, 0) == [BOS, USER, *b"2+2", EOS, ASSISTANT]
+    assert train.example(0) == Example("2+2", "4", ROW, "math")
+
+
+def test_prompt_files_are_format_strings_and_questions_are_not(load, tmp_path):
+    (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbf{}\r\n\\boxed{{}}")
+    (tmp_path / "system.txt").write_text("Be {brief}")
+    rows = [{"input": "{0} {{x}}", "output": "1"}]
+    train = load(rows, prompt_file="prompt.txt", system_prompt_file="system.txt").train
+    asked = b"{0} {{x}}\n\\boxed{}"
+    assert train.example(0).prompt == asked.decode()
+    assert ids(train, 0) == [BOS, SYSTEM, *b"Be {brief}", EOS, USER, *asked, EOS, ASSISTANT]
+
+
+@pytest.mark.parametrize("prompt", ["no field", "{} {}", "{} \\boxed{}", "{question}", "{} }"])
+def test_a_bad_prompt_file_is_refused(load, tmp_path, prompt):
+    (tmp_path / "prompt.txt").write_text(prompt)
+    with pytest.raises(InputError, match=r"prompt\.txt: a prompt file needs one \{\}"):
+        load([ROW], prompt_file="prompt.txt")
+
+
+def test_a_final_assistant_message_is_the_answer(load, tmp_path):
+    (tmp_path / "prompt.txt").write_text("{}?")
+    (tmp_path / "system.txt").write_text("default")
+    parts = [{"type": "text", "text": "b"}]
+    rows = [
+        {"messages": [say("user", "a"), say("assistant", "1")]},
+        {"messages": [say("system", "own"), say("user", parts)], "output": "2"},
+    ]
+    train = load(rows, prompt_file="prompt.txt", system_prompt_file="system.txt").train
+    assert train.example(0).prompt == [say("system", "default"), say("user", "a?")]
+    assert train.example(1).prompt == [say("system", "own"), say("user", "b?")]
+    assert train.example(0).columns["messages"] == rows[0]["messages"]
+    assert answers(train) == ["1", "2"]
+
+
+def test_headers_match_in_any_case_and_cells_stay_strings(load, tmp_path):
+    (tmp_path / "rows.csv").write_text("My Question;ANSWER\nBond?;007\n")
+    train = load(data_path="rows.csv", input_key="my_question", output_key="answer").train
+    columns = {"My Question": "Bond?", "ANSWER": "007"}
+    assert train.example(0) == Example("Bond?", "007", columns, "math")
+
+
+def test_rows_may_differ_in_columns_and_lack_answers_for_python_rewards(load):
+    train = load([{"input": "a"}, {}, {"input": "b", "tests": [1, "x"]}], env_name="python").train
+    assert train.example(0) == Example("a", None, {"input": "a", "tests": None}, "python")
+    assert train.example(1).columns == {"input": "b", "tests": [1, "x"]}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a"}, r"there is no column 'input' .* one of \['text'\]"),
+        ({"input": " ", "output": "1"}, "the question in column 'input' is empty"),
+        ({"input": "a"}, "there is no column 'output'"),
+        ({"input": "a", "output": float("nan")}, "the answer in column 'output' is empty"),
+        ({"input": "a", "output": [1]}, "the answer in column 'output' holds a list"),
+        ({"messages": ["a"]}, "write each message as"),
+        ({"messages": [say("assistant", "1")]}, "the conversation has no question"),
+        ({"messages": [say("user", [{"type": "image"}])]}, "a message's content is not text"),
+        ({"input": "\ud83d", "output": "1"}, "the prompt holds half a surrogate pair"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_line(load, row, message):
+    with pytest.raises(InputError, match=rf"rows\.jsonl, line 2: {message}"):
+        load([ROW, row, ROW])
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({}, "neither data_path nor dataset_name"),
+        ({"data_path": "data/gone.jsonl"}, "there is no file data/gone.jsonl"),
+        ({"dataset_name": "GSM9K"}, "'GSM9K' is not one of"),
+        ({"rows": []}, "has no rows"),
+        ({"rows": [ROW], "processor": "vlm_hf_data_processor"}, "is not supported"),
+        ({"rows": [ROW], "prompt_file": "gone.txt"}, "prompt_file: there is no file"),
+        ({"rows": [ROW], "env_name": "python", "output_key": "outptu"}, "no row has an answer"),
+        ({"rows": [ROW], "split_validation_size": 0.5}, "leave some to train on"),
+        ({"rows": [ROW], "limit": 6}, "longer than 6 tokens; the shortest has 7"),
+    ],
+)
+def test_a_bad_entry_is_refused(load, entry, message):
+    with pytest.raises(InputError, match=message):
+        load(**entry)
+
+
+def test_fault_length_overlong_prompts_are_skipped_and_counted_at_load(load):
+    rows = [{"input": "x" * length, "output": length} for length in (6, 7, 1, 50)]
+    train, _, (notice,) = load(rows, limit=10)
+    assert answers(train) == [6, 1]
+    assert train.offsets.tolist() == [0, 10, 15]
+    assert "Skipped 2 of 4 prompts" in notice
+    assert "The longest has 54" in notice
+    assert notice.endswith("rows.jsonl, line 4.")
+
+
+@pytest.mark.parametrize("size", [0.1, 7])
+def test_the_validation_rows_are_those_that_nemo_holds_out(load, size):
+    rows = numbered(45)
+    theirs = datasets.Dataset.from_list(rows).train_test_split(test_size=size, seed=3)
+    for seeds in ({"run_seed": 3}, {"run_seed": 4, "seed": 3}):
+        train, validation, _ = load(rows, split_validation_size=size, **seeds)
+        assert answers(validation) == list(theirs["test"]["output"])
+        assert answers(train) == sorted(theirs["train"]["output"])
+
+
+def test_datasets_join_and_repeats_never_reach_the_held_out_rows(load, tmp_path):
+    (tmp_path / "other.csv").write_text("input,output\nz,last\n")
+    other = {"data_path": "other.csv", "env_name": "python", "repeat": 2}
+    train, validation, _ = load(
+        numbered(3), split_validation_size=1, repeat=2, more=[other], validation=[other]
+    )
+    assert answers(train) == [0, 1, 0, 1, "last", "last"]
+    assert answers(validation) == [2, "last", "last"]
+    assert [bytes(ids(train, i)[2:-2]) for i in range(6)] == [b"q0", b"q1"] * 2 + [b"z"] * 2
+    assert [example.env_name for example in train.representatives()] == ["math", "python"]
+
+
+def test_the_fingerprint_follows_tokens_and_answers_only(load):
+    def fingerprint(**changes):
+        return load([ROW | changes]).train.fingerprint
+
+    assert fingerprint() == fingerprint(note="unused")
+    assert len({fingerprint(), fingerprint(input="2+3"), fingerprint(output="5")}) == 3
+    assert fingerprint()[:16] == "9f920b57bb7604d6"  # Checkpoints hold it.
+
+
+DAPO_ROW = {"prompt": [say("user", "q")], "reward_model": {"ground_truth": "7"}}
+NAMED = {
+    "GSM8K": (("openai/gsm8k", "main", "train"), {"question": "q", "answer": "3+4\n#### 7"}),
+    "OpenMathInstruct-2": (
+        ("nvidia/OpenMathInstruct-2", None, "train_1M"),
+        {"problem": "q", "expected_answer": "7"},
+    ),
+    "DeepScaler": (
+        ("agentica-org/DeepScaleR-Preview-Dataset", None, "train"),
+        {"problem": "q", "answer": "7"},
+    ),
+    "AIME2024": (("HuggingFaceH4/aime_2024", None, "train"), {"problem": "q", "answer": "7"}),
+    "DAPOMath17K": (("BytedTsinghua-SIA/DAPO-Math-17k", None, "train"), DAPO_ROW),
+    "DAPOMathAIME2024": (("BytedTsinghua-SIA/AIME-2024", None, "train"), DAPO_ROW),
+}
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_named_datasets_come_from_the_hub_or_a_local_copy(load, monkeypatch, name):
+    request, row = NAMED[name]
+    hub = {request: datasets.Dataset.from_list([row])}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *names, split: hub[*names, split])
+    for train in (load(dataset_name=name).train, load([row], dataset_name=name).train):
+        assert ids(train, 0) == [BOS, USER, *b"q", EOS, ASSISTANT]
+        assert (train.example(0).answer, train.example(0).columns) == ("7", row)
+
+
+def test_a_folder_is_read_by_split(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    datasets.Dataset.from_list(numbered(3)).to_parquet(tmp_path / "set/data/train-0.parquet")
+    assert answers(load(data_path="set", split="train[:2]").train) == [0, 1]
+    with pytest.raises(InputError, match=r"set \(split test\) cannot be loaded"):
+        load(data_path="set", split="test")
+    (tmp_path / "set/test.csv").write_text("input,output\nBond?,007\n")
+    assert answers(load(data_path="set", split="test").train) == ["007"]
+
+
+def test_memory_stays_near_the_tokens_and_rows(load, tmp_path):
+    rows = "".join(json.dumps({"input": f"{i:060}", "output": i}) + "\n" for i in range(2000))
+    (tmp_path / "many.jsonl").write_text(rows)
+    tracemalloc.start()
+    try:
+        train = load(data_path="many.jsonl").train
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 1.5 * (train.tokens.nbytes + len(rows))
+
+
+@pytest.mark.skipif(not GSM8K.is_dir(), reason="the GSM8K sample is not beside this checkout")
+def test_gsm8k(load):
+    train = load(dataset_name="GSM8K", data_path=str(GSM8K / "test.jsonl")).train
+    assert len(train) == 1319
+    assert answers(train)[:3] == ["18", "3", "70000"]
