@@ -1,0 +1,71 @@
+"""Carries a reward function to its workers. Only they run the user's modules."""
+
+import functools
+import importlib
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from samestep._errors import InputError
+
+
+class Loader(NamedTuple):
+    name: str
+    load: Callable[[], Any]  # Picklable; returns the function.
+
+
+def loader_for(reward: Any, locate: Callable[[str], Path | None]) -> Loader:
+    """`reward` is a function, "file.py:function" or "module:function"."""
+    if callable(reward):
+        return _by_value(reward)
+    place, _, name = str(reward).rpartition(":")
+    if not place or not name:
+        raise InputError(f"env.python.reward: write {reward!r} as file.py:name or module:name.")
+    if not place.endswith(".py"):
+        package = place.partition(".")[0]
+        nearby = locate(f"{package}.py") or locate(package)
+        folder = nearby and nearby.absolute().parent
+        return Loader(reward, functools.partial(_from_module, place, folder, name))
+    path = locate(place)
+    if path is None or not path.is_file():
+        raise InputError(f"env.python.reward: there is no file {place}. Check the path.")
+    # Read once, so that an edit during the run cannot reach a worker that replaces another.
+    return Loader(reward, functools.partial(_from_file, path.absolute(), path.read_bytes(), name))
+
+
+def _by_value(function: Any) -> Loader:
+    import cloudpickle
+
+    name = getattr(function, "__name__", type(function).__name__)
+    if code := getattr(function, "__code__", None):
+        name += f" ({Path(code.co_filename).name}, line {code.co_firstlineno})"
+    try:
+        return Loader(name, functools.partial(pickle.loads, cloudpickle.dumps(function)))
+    except Exception as error:
+        raise InputError(
+            f"The reward {name} cannot be sent to a worker process: {error}. "
+            "Create that object inside the function, or name the function as file.py:name."
+        ) from error
+
+
+def _from_module(module: str, folder: Path | None, name: str) -> Any:
+    if folder is not None:
+        sys.path.insert(0, str(folder))
+    return getattr(importlib.import_module(module), name)
+
+
+def _from_file(path: Path, source: bytes, name: str) -> Any:
+    return getattr(_run_file(path, source), name)
+
+
+@functools.cache  # Functions from one file share its globals.
+def _run_file(path: Path, source: bytes) -> ModuleType:
+    sys.path.insert(0, str(path.parent))
+    module = ModuleType(path.stem)
+    module.__file__ = str(path)
+    sys.modules.setdefault(path.stem, module)  # Dataclasses and pickle look themselves up there.
+    exec(compile(source, path, "exec"), module.__dict__)
+    return module

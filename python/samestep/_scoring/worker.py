@@ -1,0 +1,101 @@
+"""A worker process as its parent sees it: calls with a deadline, and replacement after a loss."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+from samestep._scoring.child import Call, Signature
+from samestep._scoring.loaders import Loader
+
+# Not multiprocessing: fork is unsafe beside the engine's threads, and spawn reruns __main__.
+_BOOTSTRAP = (
+    "import sys; descriptor, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from samestep._scoring.child import main; main(int(descriptor))"
+)
+# The guard leads the worker's process group, and kills it when its input closes, which happens
+# however we die. A thread in the worker could not run while C code hangs with the GIL, and
+# PR_SET_PDEATHSIG would miss the processes that a reward starts.
+_GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
+_LOAD_TIMEOUT_S = 600  # A reward's module may load a model.
+_EXIT_GRACE_S = 1  # For the user's files to be flushed.
+
+
+class CallFailed(Exception):
+    """A call gave no scores. The message says why."""
+
+
+class Closing(BaseException):
+    """The scorer is shutting down. Like KeyboardInterrupt, it is nobody's failure."""
+
+
+class Worker:
+    """Belongs to one thread. Others interrupt it by making `closing` readable."""
+
+    def __init__(self, loaders: list[Loader], timeout_s: float | None, closing: Connection) -> None:
+        self._loaders = loaders
+        self._timeout_s = timeout_s
+        self._closing = closing
+        self._running = False
+
+    def start(self) -> list[Signature]:
+        self._pipe, theirs = Pipe()
+        # A process group of its own also keeps the terminal's Ctrl-C away.
+        self._guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=[theirs.fileno()],
+                process_group=self._guard.pid,
+            )
+        self._running = True
+        try:
+            signatures: list[Signature] = self._exchange(self._loaders, _LOAD_TIMEOUT_S)
+        except CallFailed as failure:
+            self.stop()
+            raise CallFailed(f"could not be loaded: {failure}") from None
+        return signatures
+
+    def call(self, call: Call) -> list[float | None]:
+        if not self._running:
+            self.start()
+        scores: list[float | None] = self._exchange(call, self._timeout_s)
+        return scores
+
+    def stop(self, grace_s: float = _EXIT_GRACE_S) -> None:
+        if not self._running:
+            return
+        self._running = False
+        self._pipe.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_s)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self._process.kill()  # In case it left the group.
+        self._process.wait()
+        with self._guard:  # Closes its input and reaps it.
+            pass
+
+    def _exchange(self, request: Any, timeout_s: float | None) -> Any:
+        try:
+            self._pipe.send(request)
+            ready = wait([self._pipe, self._closing], timeout_s)
+            if self._closing in ready:
+                raise Closing
+            if not ready:
+                self.stop(grace_s=0)
+                raise CallFailed(f"outlasted its deadline of {timeout_s:g} s")
+            reply = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self.stop()
+            status = self._process.returncode
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise CallFailed(f"ended its worker process ({cause})") from None
+        if isinstance(reply, str):
+            raise CallFailed(reply)
+        return reply
