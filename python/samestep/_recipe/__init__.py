@@ -1,0 +1,93 @@
+"""Loads recipes: NeMo RL's YAML, checked and translated for the engine."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from samestep._recipe import backends, datasets, document, engine, keys, rules
+from samestep._recipe.interpolation import escape, with_defaults
+from samestep._recipe.overrides import apply as apply_override
+from samestep._recipe.settings import Settings
+
+__all__ = ["Recipe", "load"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    folder: Path
+    resolved: dict[str, Any]  # The user's keys and the defaults in effect. Loads again as YAML.
+    ignored: dict[str, str]  # Why each of these keys, which the user set, has no effect.
+    identity: dict[str, Any]  # By dotted key, what a resumed run may not change.
+    model_name: str
+    tokenizer: dict[str, Any]
+    data: dict[str, Any]
+    env: dict[str, Any]
+    logger: dict[str, Any]
+    engine: dict[str, Any]
+
+    def locate(self, path: str) -> Path | None:
+        """Finds a path that the recipe names: from the working folder, then from the recipe's."""
+        relative = os.path.expanduser(path)  # noqa: PTH111 (Path's raises for an unknown user)
+        candidates = Path.cwd() / relative, self.folder / relative
+        # Path.exists raises for a name that is too long, and this may be a whole chat template.
+        return next(filter(os.path.exists, candidates), None)
+
+
+def load(path: str | Path, overrides: Sequence[str] = (), *, reward_given: bool = False) -> Recipe:
+    """Reads and checks a recipe, or raises InputError. Opens no model, dataset or reward file.
+
+    `reward_given` says that the caller has a reward function, which then scores every dataset.
+    """
+    path = Path(path)
+    written = document.read(path)
+    for override in overrides:
+        apply_override(written, override)
+
+    s = Settings(written)
+    backends.select(s)
+    s.ignored()  # A misspelt key is reported before the trouble that it causes.
+    if reward_given:
+        datasets.use_python_rewards(s)
+    s.refuse_missing_features()
+    train, validation = (datasets.read(s, key) for key in keys.DATASET_LISTS)
+    environments = {dataset["env_name"] for dataset in train + validation}
+    validates = rules.has_validation(train, validation)
+    rules.switch_off_unused(s, environments, validates)
+    s.check_given()
+    backends.translate(s)
+    rules.refuse_contradictions(s)
+
+    length = backends.max_sequence_length(s)
+    data = {
+        "train": train,
+        "validation": validation,
+        "max_input_seq_length": min(s["data.max_input_seq_length"] or length, length),
+        "shuffle": s["data.shuffle"],
+    }
+    return Recipe(
+        name=path.stem,
+        folder=path.absolute().parent,
+        resolved=escape(with_defaults(s.tree, s.in_effect())),
+        ignored=s.ignored(),
+        identity=_identity(s, data),
+        model_name=s["policy.model_name"],
+        tokenizer=s.section("policy.tokenizer"),
+        data=data,
+        env={name: s.section(f"env.{name}") for name in ("math", "python")},
+        logger=s.section("logger"),
+        engine=engine.build(s, environments, validates),
+    )
+
+
+def _identity(s: Settings, data: dict[str, Any]) -> dict[str, Any]:
+    free = {*keys.MAY_CHANGE, "data.default"}  # The datasets below have the defaults merged in.
+    identity = {k: value for k, value in s.in_effect().items() if not keys.is_within(k, free)}
+    identity["policy.max_total_sequence_length"] = backends.max_sequence_length(s)
+    for split in ("train", "validation"):
+        for index, dataset in enumerate(data[split]):
+            section = f"data.{split}.{index}" if len(data[split]) > 1 else f"data.{split}"
+            identity |= {f"{section}.{name}": value for name, value in dataset.items()}
+    return identity

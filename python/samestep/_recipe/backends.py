@@ -1,0 +1,109 @@
+"""Translates the settings of NeMo RL's backends to Samestep's backend-neutral keys."""
+
+from samestep._recipe.settings import Settings
+
+MEGATRON = "policy.megatron_cfg"
+_TRAINERS = ("policy.dtensor_cfg", "policy.automodel_cfg", MEGATRON)
+_TORCH = "policy.optimizer.kwargs"
+_ADAM = f"{MEGATRON}.optimizer"
+_SCHEDULER = f"{MEGATRON}.scheduler"
+_MCORE = "policy.generation.mcore_generation_config"
+_VLLM_CFG = "policy.generation.vllm_cfg"
+_VLLM = "policy.generation.vllm_kwargs"
+
+# Neutral key under `policy` -> what the backends call it. Only one backend's keys are ever on.
+# Two keys that are on together make a pair. `policy.scheduler` is not a value but a small program,
+# so schedules.py reads it.
+TRANSLATIONS = {
+    "lr": [f"{_TORCH}.lr", f"{_ADAM}.lr"],
+    "adam_betas": [f"{_TORCH}.betas", f"{_ADAM}.adam_beta1", f"{_ADAM}.adam_beta2"],
+    "adam_eps": [f"{_TORCH}.eps", f"{_ADAM}.adam_eps"],
+    "weight_decay": [f"{_TORCH}.weight_decay", f"{_SCHEDULER}.start_weight_decay"],
+    "weight_decay_schedule": [f"{_SCHEDULER}.weight_decay_incr_style"],
+    "final_weight_decay": [f"{_SCHEDULER}.end_weight_decay"],
+    "lr_schedule": [f"{_SCHEDULER}.lr_decay_style"],
+    "warmup_steps": [f"{_SCHEDULER}.lr_warmup_iters"],
+    "warmup_lr": [f"{_SCHEDULER}.lr_warmup_init"],
+    "decay_steps": [f"{_SCHEDULER}.lr_decay_iters"],
+    "min_lr": [f"{_ADAM}.min_lr"],
+    "cooldown_steps": [f"{_SCHEDULER}.lr_wsd_decay_iters"],
+    "cooldown_shape": [f"{_SCHEDULER}.lr_wsd_decay_style"],
+    "activation_checkpointing": [f"{trainer}.activation_checkpointing" for trainer in _TRAINERS],
+    "generation.page_tokens": [f"{_MCORE}.block_size_tokens", f"{_VLLM}.block_size"],
+    "generation.max_batch_tokens": [f"{_MCORE}.max_tokens", f"{_VLLM}.max_num_batched_tokens"],
+    "generation.max_batch_sequences": [f"{_MCORE}.max_requests", f"{_VLLM}.max_num_seqs"],
+}
+SCHEDULE_DETAILS = (
+    *("warmup_steps", "warmup_lr", "decay_steps", "min_lr"),
+    *("cooldown_steps", "cooldown_shape"),
+)
+
+# NeMo RL reads only the second key of each pair, whose default is the first.
+_FORWARDED = {
+    "grpo.normalize_rewards": "grpo.adv_estimator.normalize_rewards",
+    "grpo.use_leave_one_out_baseline": "grpo.adv_estimator.use_leave_one_out_baseline",
+    "policy.max_grad_norm": f"{_ADAM}.clip_grad",
+    f"{_ADAM}.weight_decay": f"{_SCHEDULER}.start_weight_decay",
+}
+
+
+def select(s: Settings) -> None:
+    """Switches off the sections of the backends that the recipe does not use."""
+    enabled = [trainer for trainer in _TRAINERS if s[f"{trainer}.enabled"]]
+    if len(enabled) > 1:
+        raise s.error(f"{enabled[1]}.enabled", f"{enabled[0]} is enabled too; disable one of them")
+    if not enabled and s["policy.dtensor_cfg.enabled"] is None:
+        enabled = ["policy.dtensor_cfg"]
+    for trainer in _TRAINERS:
+        if trainer not in enabled:
+            s.switch_off(f"{trainer} is not enabled", trainer)
+    if MEGATRON in enabled:
+        s.switch_off(f"{MEGATRON} has its own optimizer", "policy.optimizer", "policy.scheduler")
+    for backend, sections in {"megatron": [_MCORE], "vllm": [_VLLM_CFG, _VLLM]}.items():
+        if s["policy.generation.backend"] != backend:
+            s.switch_off(f"policy.generation.backend is not {backend}", *sections)
+
+
+def translate(s: Settings) -> None:
+    """Points each neutral key that the user left unset at the backend's key for it."""
+    if s["policy.lr_schedule"]:  # A schedule is replaced whole, so that `constant` means constant.
+        details = (key for name in SCHEDULE_DETAILS for key in TRANSLATIONS[name])
+        s.switch_off("policy.lr_schedule is set, and wins", "policy.scheduler", *details)
+    if s["policy.weight_decay"] is not None:
+        s.switch_off("policy.weight_decay is set, and wins", f"{_ADAM}.weight_decay")
+    for name, candidates in TRANSLATIONS.items():
+        neutral = f"policy.{name}"
+        if s.given.get(neutral) is not None:
+            s.switch_off(f"{neutral} is set, and wins", *candidates)
+        elif sources := [key for key in candidates if not s.why_off(key) and s[key] is not None]:
+            s.sources[neutral] = sources
+    for key, winner in _FORWARDED.items():
+        if not s.why_off(winner) and s[key] != s[winner]:
+            s.switch_off(f"{winner} is set, and wins", key)
+    _switch_off_unused_details(s)
+
+
+def _switch_off_unused_details(s: Settings) -> None:
+    shape = s["policy.lr_schedule"]
+    unused = []
+    if shape == "constant":
+        unused += ["policy.decay_steps", "policy.min_lr"]
+    if shape not in (None, "wsd", "WSD"):
+        unused += ["policy.cooldown_steps", "policy.cooldown_shape"]
+    s.switch_off(f"a {shape} schedule has no use for it", *map(s.spelling, unused))
+    # Megatron wants an end value even for a constant weight decay. It repeats Megatron's start.
+    ours = any(s.given.get(f"policy.weight_decay{x}") is not None for x in ("", "_schedule"))
+    if ours and s["policy.weight_decay_schedule"] == "constant":
+        s.switch_off("the weight decay is constant", f"{_SCHEDULER}.end_weight_decay")
+        s.sources.pop("policy.final_weight_decay", None)
+
+
+def max_grad_norm(s: Settings) -> float | None:
+    norm = s[f"{_ADAM}.clip_grad" if s[f"{MEGATRON}.enabled"] else "policy.max_grad_norm"]
+    return norm if norm is not None and norm > 0 else None
+
+
+def max_sequence_length(s: Settings) -> int:
+    """A sampler's own limit ends a sample just as the policy's does."""
+    limits = s[f"{_MCORE}.max_model_len"], s[f"{_VLLM_CFG}.max_model_len"]
+    return int(min(filter(None, [s["policy.max_total_sequence_length"], *limits])))

@@ -1,0 +1,395 @@
+# Every key that a recipe may hold. A heading is a section; `{a,b}` in it stands for both.
+
+# name: [kind, default]. Kinds are listed in kinds.py, and any other word stands for itself.
+# A key with no default may be null.
+honoured:
+  policy:
+    model_name: [text]
+    hf_config_overrides: [options, {}]
+    precision: [bfloat16|float32, bfloat16]
+    max_total_sequence_length: [count, 512]
+    train_global_batch_size:
+      [count, "${mul:${grpo.num_prompts_per_step},${grpo.num_generations_per_prompt}}"]
+    train_micro_batch_size: [count, 4]
+    logprob_batch_size: [count, "${policy.train_micro_batch_size}"]
+    logprob_chunk_size: [count]
+    max_grad_norm: [number|null, 1.0]
+    # Backend-neutral keys. Those left unset are filled in by backends.py.
+    lr: [nonnegative]
+    lr_schedule: [constant|linear|cosine|inverse_sqrt|wsd]
+    warmup_steps: [natural]
+    warmup_lr: [nonnegative]
+    decay_steps: [count]
+    min_lr: [nonnegative]
+    cooldown_steps: [count]
+    cooldown_shape: [linear|cosine|exponential|minus_sqrt]
+    adam_betas: [betas]
+    adam_eps: [positive]
+    weight_decay: [nonnegative]
+    weight_decay_schedule: [constant|linear|cosine]
+    final_weight_decay: [nonnegative]
+    decay_vectors: [flag]
+    activation_checkpointing: [flag]
+    scheduler:
+      - any  # Checked by schedules.py.
+      - - name: torch.optim.lr_scheduler.LinearLR
+          kwargs: {start_factor: 0.1, end_factor: 1.0, total_iters: 50}
+        - name: torch.optim.lr_scheduler.ConstantLR
+          kwargs: {factor: 1.0, total_iters: 10000000000}
+        - milestones: [50]
+  policy.tokenizer:
+    name: [text, "${policy.model_name}"]
+    chat_template: [text|null, default]
+    chat_template_kwargs: [map]
+  policy.generation:
+    backend: [text|null, vllm]
+    max_new_tokens: [count, "${policy.max_total_sequence_length}"]
+    temperature: [positive, 1.0]
+    top_p: [probability, 1.0]
+    top_k: [limit]
+    val_temperature: [nonnegative, "${policy.generation.temperature}"]
+    val_top_p: [probability, "${policy.generation.top_p}"]
+    val_top_k: [limit|null, "${policy.generation.top_k}"]
+    stop_token_ids: [ids]
+    stop_strings: [texts]
+    ignore_eos: [flag, false]
+    page_tokens: [count, 64]
+    cache_tokens: [count]
+    max_batch_tokens: [count, 2048]
+    max_batch_sequences: [count, 256]
+  policy.sequence_packing:
+    enabled: [flag, true]
+  policy.dynamic_batching:
+    enabled: [flag, false]
+  policy.{sequence_packing,dynamic_batching}:
+    train_mb_tokens:
+      [count, "${mul:${policy.max_total_sequence_length},${policy.train_micro_batch_size}}"]
+    logprob_mb_tokens:
+      [count, "${mul:${policy.max_total_sequence_length},${policy.logprob_batch_size}}"]
+
+  policy.{dtensor,automodel,megatron}_cfg:
+    enabled: [flag]
+    activation_checkpointing: [flag]
+    defer_fp32_logits: [flag]  # Either value holds: logits only ever exist a chunk at a time.
+  policy.optimizer:
+    name: [torch.optim.AdamW, torch.optim.AdamW]
+    kwargs.lr: [nonnegative, 5.0e-6]
+    kwargs.weight_decay: [nonnegative, 0.01]
+    kwargs.betas: [betas, [0.9, 0.999]]
+    kwargs.eps: [positive, 1.0e-8]
+  policy.megatron_cfg.optimizer:
+    optimizer: [adam, adam]
+    lr: [nonnegative, 5.0e-6]
+    min_lr: [nonnegative|null, 5.0e-7]
+    weight_decay: [nonnegative, 0.01]
+    adam_beta1: [beta, 0.9]
+    adam_beta2: [beta, 0.999]
+    adam_eps: [positive, 1.0e-8]
+    clip_grad: [number|null, "${policy.max_grad_norm}"]
+  policy.megatron_cfg.scheduler:
+    lr_decay_style: [constant|linear|cosine|inverse-square-root|WSD, constant]
+    lr_decay_iters: [count|null, 1000]
+    lr_warmup_iters: [natural, 13]
+    lr_warmup_init: [nonnegative, 5.0e-7]
+    lr_wsd_decay_iters: [count]
+    lr_wsd_decay_style: [linear|cosine|exponential|minus_sqrt, exponential]
+    weight_decay_incr_style: [constant|linear|cosine, constant]
+    start_weight_decay: [nonnegative, "${policy.megatron_cfg.optimizer.weight_decay}"]
+    end_weight_decay: [nonnegative, "${policy.megatron_cfg.optimizer.weight_decay}"]
+  policy.generation.mcore_generation_config:
+    max_model_len: [count]
+    block_size_tokens: [count]
+    max_tokens: [count]
+    max_requests: [count]
+  policy.generation.vllm_cfg:
+    max_model_len: [count]
+  policy.generation.vllm_kwargs:
+    block_size: [count]
+    max_num_batched_tokens: [count]
+    max_num_seqs: [count]
+
+  grpo:
+    num_prompts_per_step: [count, 32]
+    num_generations_per_prompt: [count, 16]
+    max_num_epochs: [count, 1]
+    max_num_steps: [natural, 1000000]
+    seed: [natural, 42]
+    normalize_rewards: [flag, true]
+    use_leave_one_out_baseline: [flag, true]
+    overlong_filtering: [flag, false]
+    seq_logprob_error_threshold: [positive]
+    advantage_clip_low: [number]
+    advantage_clip_high: [number]
+    use_dynamic_sampling: [flag, false]
+    dynamic_sampling_max_gen_batches: [count, 10]
+    batch_multiplier: [positive, 1.0]
+    skip_reference_policy_logprobs_calculation: [flag]
+    val_period: [natural, 10]
+    val_start_at: [limit, -1]
+    val_at_start: [flag, false]
+    val_at_end: [flag, false]
+    max_val_samples: [count|null, 256]
+    val_batch_size: [count|null, 256]
+    val_num_generations_per_prompt: [count, 1]
+    stop_at_validation_metric: [accuracy|pass_k|avg_length]
+    stop_at_validation_threshold: [number]
+  grpo.adv_estimator:
+    name: [grpo|reinforce_plus_plus|gdpo|opd, grpo]
+    normalize_rewards: [flag, "${grpo.normalize_rewards}"]
+    use_leave_one_out_baseline: [flag, "${grpo.use_leave_one_out_baseline}"]
+    minus_baseline: [flag, true]
+  grpo.reward_shaping:
+    enabled: [flag, false]
+    overlong_buffer_length: [count, 128]
+    overlong_buffer_penalty: [nonnegative, 1.0]
+    max_response_length: [count, "${policy.max_total_sequence_length}"]
+    stop_properly_penalty_coef: [fraction]
+  grpo.reward_scaling:
+    enabled: [flag, false]
+    source_min: [number, 0.0]
+    source_max: [number, 1.0]
+    target_min: [number, 0.0]
+    target_max: [number, 1.0]
+
+  loss_fn:
+    reference_policy_kl_penalty: [nonnegative, 0.01]
+    reference_policy_kl_type: [k1|k2|k3, k3]
+    kl_input_clamp_value: [positive|null, 20.0]
+    kl_output_clamp_value: [positive|null, 10.0]
+    ratio_clip_min: [nonnegative, 0.2]
+    ratio_clip_max: [nonnegative, 0.2]
+    ratio_clip_c: [number]
+    token_level_loss: [flag, true]
+    use_importance_sampling_correction: [flag, false]
+    truncated_importance_sampling_type: [tis|icepop|seq-mask-tis]
+    truncated_importance_sampling_ratio: [positive]
+    truncated_importance_sampling_ratio_min: [nonnegative]
+    use_on_policy_kl_approximation: [flag, false]
+    sequence_level_importance_ratios: [flag, false]
+    force_on_policy_ratio: [flag, false]
+    use_kl_in_reward: [flag, false]
+    use_cispo: [flag, false]
+    disable_ppo_ratio: [flag, false]
+
+  data:
+    max_input_seq_length: [count|null, "${policy.max_total_sequence_length}"]
+    shuffle: [flag, true]
+  data.default:  # Each dataset under data.train and data.validation takes these keys too.
+    dataset_name: [text]
+    data_path: [text]
+    subset: [text]
+    split: [text]
+    input_key: [text]
+    output_key: [text]
+    split_validation_size: [nonnegative]  # A fraction below 1, else a count of rows.
+    seed: [natural]
+    prompt_file: [text]
+    system_prompt_file: [text]
+    processor: [text|null, math_hf_data_processor]
+    env_name: [math|python|nemo_gym, math]
+    repeat: [count]
+  env.math:
+    math_verify_impl: [hf_math_verify|dapo_math_verify, hf_math_verify]
+  env.python:
+    reward: [text|texts]
+    reward_weights: [numbers]
+  env.{math,python}:
+    num_workers: [count, 8]
+    timeout_s: [positive, 60.0]
+    max_unscored_fraction: [fraction, 0.2]
+
+  checkpointing:
+    enabled: [flag, true]
+    checkpoint_dir: [text, "results/<recipe name>"]  # settings.py fills in the name.
+    metric_name: [metric|null, "val:accuracy"]
+    higher_is_better: [flag, true]
+    keep_top_k: [count|null, 3]
+    save_period: [count, 10]
+    save_optimizer: [flag, true]
+    checkpoint_must_save_by: [duration]
+    allow_changes: [flag, false]
+  logger:
+    log_dir: [text, logs]
+    tensorboard_enabled: [flag, true]
+    rollout_groups_per_step: [natural|null, 8]
+  cluster:
+    device: [auto|cpu|cuda, auto]
+    gpus_per_node: [count, 1]
+    num_nodes: [count, 1]
+
+# Honoured keys and sections that a resumed run may set differently.
+may_change: >
+  checkpointing logger cluster
+  grpo.{max_num_epochs,max_num_steps,stop_at_validation_metric,stop_at_validation_threshold}
+  grpo.val_{period,start_at,at_start,at_end,batch_size}
+  grpo.{dynamic_sampling_max_gen_batches,skip_reference_policy_logprobs_calculation}
+  env.{math,python}.{num_workers,timeout_s,max_unscored_fraction}
+  policy.{train_micro_batch_size,logprob_batch_size,logprob_chunk_size,activation_checkpointing}
+  policy.{sequence_packing,dynamic_batching,dtensor_cfg,automodel_cfg}
+  policy.megatron_cfg.{enabled,activation_checkpointing,defer_fp32_logits}
+  policy.generation.{page_tokens,cache_tokens,max_batch_tokens,max_batch_sequences}
+  policy.generation.{backend,mcore_generation_config,vllm_cfg,vllm_kwargs}
+
+# Features that Samestep lacks, with the values of each key that leave the feature off. So does null.
+refused:
+  more than one rank:
+    cluster: {gpus_per_node: [1], num_nodes: [1]}
+    policy.{dtensor,automodel}_cfg:
+      tensor_parallel_size: [1]
+      context_parallel_size: [1]
+      expert_parallel_size: [1]
+      dp_replicate_size: [1]
+    policy.{megatron_cfg,generation.mcore_generation_config}:
+      tensor_model_parallel_size: [1]
+      pipeline_model_parallel_size: [1]
+      expert_model_parallel_size: [1]
+      expert_tensor_parallel_size: [1]
+      context_parallel_size: [1]
+    policy.generation.vllm_cfg:
+      {tensor_parallel_size: [1], pipeline_parallel_size: [1], expert_parallel_size: [1]}
+  CUDA:
+    cluster: {device: [auto, cpu]}
+  non-colocated generation:
+    policy.generation.colocated: {enabled: [true]}
+  async training:
+    grpo.async_grpo: {enabled: [false]}
+  the data plane:
+    data_plane: {enabled: [false]}
+  NeMo Gym:
+    env: {should_use_nemo_gym: [false]}
+    data.default: {env_name: [math, python]}
+    grpo: {invalid_tool_call_advantage: [], malformed_thinking_advantage: []}
+    reward_penalties:
+      penalize_duplicated_reasoning: [false]
+      penalize_empty_final_answer: [false]
+      penalize_unwanted_tokens: [false]
+      penalize_malformed_think_tag: [false]
+  multi-turn rollouts:
+    grpo: {max_rollout_turns: [1]}
+  LoRA:
+    policy.{dtensor_cfg.lora_cfg,automodel_cfg.lora_cfg,megatron_cfg.peft}: {enabled: [false]}
+  FP8:
+    policy.{megatron_cfg,generation.mcore_generation_config}.fp8_cfg: {enabled: [false]}
+    policy.generation.vllm_cfg: {precision: [bfloat16, float32, float16, auto]}
+    policy.generation.vllm_{cfg,kwargs}: {kv_cache_dtype: [auto, bfloat16]}
+  quantisation:
+    policy.megatron_cfg.fp4_cfg: {enabled: [false]}
+    policy.generation.vllm_kwargs: {quantization: []}
+    policy{,.generation}: {quant_cfg: []}
+  multi-token prediction (MTP):
+    policy.megatron_cfg: {mtp_num_layers: [0]}
+  draft models:
+    policy.draft: {enabled: [false]}
+  distillation:
+    "": {distillation: [], teacher: []}
+    on_policy_distillation: {enabled: [false]}
+  router replay:
+    policy.router_replay: {enabled: [false]}
+  the gdpo and opd estimators:
+    grpo.adv_estimator: {name: [grpo, reinforce_plus_plus]}
+  multiple dataloaders:
+    data: {use_multiple_dataloader: [false]}
+  reward models:
+    policy.reward_model_cfg: {enabled: [false]}
+  changes to a backend's model (use policy.hf_config_overrides):
+    policy.megatron_cfg: {model_overrides: [{}], freeze_config: [{}]}
+    policy.{dtensor,automodel}_cfg.automodel_kwargs: {freeze_config: [{}]}
+    policy.generation.vllm_kwargs: {hf_overrides: [{}]}
+  variants of AdamW:
+    policy.optimizer.kwargs: {amsgrad: [false], maximize: [false]}
+  a warm-up given as a fraction (use lr_warmup_iters):
+    policy.megatron_cfg.scheduler: {lr_warmup_fraction: []}
+
+# reason: {section: names}. `*` is any name that does not look like a misspelling of a listed one.
+ignored:
+  it only tunes another training backend:
+    policy: offload_optimizer_for_logprob make_sequence_length_divisible_by refit_buffer_size_gb
+    policy.tokenizer: use_fastokens
+    policy.optimizer.kwargs: foreach fused capturable
+    policy.{sequence_packing,dynamic_batching}: sequence_length_round
+    policy.sequence_packing: algorithm microbatch_order fuse_loss max_sequences_per_bin
+    policy.{dtensor,automodel}_cfg: >
+      _v2 cpu_offload sequence_parallel custom_parallel_plan clear_cache_every_n_steps env_vars
+      defer_fsdp_grad_sync checkpoint.* automodel_kwargs.force_hf automodel_kwargs.backend
+      automodel_kwargs.use_liger_kernel automodel_kwargs.attn_implementation
+    policy.{megatron_cfg,generation.mcore_generation_config}: >
+      env_vars sequence_parallel transformer_impl attention_backend cuda_graph_impl
+      cuda_graph_modules cuda_graph_scope cuda_graph_warmup_steps apply_rope_fusion
+      bias_activation_fusion gradient_accumulation_fusion use_fused_weighted_squared_relu
+      pipeline_dtype num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
+    policy.megatron_cfg: >
+      checkpoint.* distributed_data_parallel_config.* converter_type force_reconvert_from_hf
+      empty_unused_memory_level clear_memory_caches_before_refit use_gloo_process_groups
+      fine_grained_activation_offloading offload_modules recompute_granularity recompute_modules
+      use_fused_linear_logprobs fused_linear_logprobs_chunk_size
+    policy.megatron_cfg.optimizer: >
+      use_distributed_optimizer optimizer_cpu_offload optimizer_offload_fraction
+      overlap_cpu_optimizer_d2h_h2d sgd_momentum
+    policy.megatron_cfg.scheduler: override_opt_param_scheduler
+    grpo: calculate_advantages_on_gpu
+    data: num_workers
+    cluster: master_port_range_low master_port_range_high segment_size
+  it only tunes another generation backend:
+    policy: generation_batch_size
+    policy.generation: >
+      port_range_low port_range_high refit_transport refit_cfg.* real_quant_export_cpu_offload
+      sglang_cfg.* trtllm_cfg.* vllm_kwargs.*
+    policy.generation.mcore_generation_config: >
+      inference_cuda_graph_scope num_cuda_graphs use_cuda_graphs_for_non_decode_steps
+      enable_chunked_prefill enable_prefix_caching kv_cache_management_mode unified_memory_level
+      materialize_only_last_token_logits num_speculative_tokens refit_backend parsers
+      expose_http_server activation_checkpointing
+    policy.generation.vllm_cfg: >
+      async_engine enforce_eager use_tqdm use_deep_gemm enable_prefix_caching skip_tokenizer_init
+      load_format env_vars enable_vllm_metrics_logger vllm_metrics_logger_interval
+      expose_http_server http_server_serving_chat_kwargs.* reasoning_parser_plugin
+      tool_parser_plugin http_refit_api_key_env_var http_refit_server_port zmq_refit_server_port
+      reset_encoder_cache_after_weight_update
+  the cache is sized by policy.generation.cache_tokens:
+    policy.generation.mcore_generation_config: buffer_size_gb buffer_guaranteed_fraction
+    policy.generation.vllm_cfg: gpu_memory_utilization
+  the sampler and the trainer share one precision and one logprob function:
+    policy.generation.{mcore_generation_config,vllm_cfg}: logprobs_mode
+    policy.generation.vllm_cfg: precision kv_cache_dtype fp32_lm_head
+    policy.megatron_cfg: fp32_lm_head
+  master weights and optimizer state are always FP32:
+    policy.megatron_cfg.optimizer: >
+      bf16 fp16 params_dtype use_precision_aware_optimizer exp_avg_dtype exp_avg_sq_dtype
+      store_param_remainders
+  it cannot affect a dense transformer:
+    policy.{dtensor,automodel}_cfg: moe_parallelizer.*
+    policy.{megatron_cfg,generation.mcore_generation_config}: >
+      freeze_moe_router moe_router_dtype moe_router_load_balancing_type moe_router_bias_update_rate
+      moe_router_enable_expert_bias moe_router_num_groups moe_router_group_topk moe_aux_loss_coeff
+      moe_permute_fusion moe_grouped_gemm moe_shared_expert_overlap moe_per_layer_logging
+      track_moe_metrics moe_token_dispatcher_type moe_enable_deepep moe_flex_dispatcher_backend
+      moe_hybridep_num_sms moe_hybridep_prepad_packed_inputs hybridep_num_ranks_per_nvlink_domain
+      hybridep_use_mnnvl moe_pad_experts_for_cuda_graph_inference inference_grouped_gemm_backend
+      inference_moe_token_dispatcher_type mamba_inference_ssm_states_dtype
+      mamba_inference_conv_states_dtype
+  its feature is switched off:
+    "": async_rl.* data_plane.* on_policy_distillation.* reward_penalties.token_ids
+    grpo: async_grpo.* adv_estimator.reward_weights
+    data: custom_dataloader num_prompts_per_dataloader
+    env: nemo_gym.* should_log_nemo_gym_responses should_mask_flagged_samples
+    policy: draft.* router_replay.* reward_model_cfg.* generation.colocated.resources.*
+    policy.{dtensor,automodel}_cfg: lora_cfg.*
+    policy.megatron_cfg: >
+      peft.* fp8_cfg.* fp4_cfg.* mtp_loss_scaling_factor mtp_use_repeated_layer mtp_detach_heads
+      first_last_layers_bf16 num_layers_at_start_in_bf16 num_layers_at_end_in_bf16
+    policy.generation.mcore_generation_config: fp8_cfg.*
+    policy.generation.vllm_cfg: >
+      is_mx quantization_ignored_layer_kws num_first_layers_in_bf16 num_last_layers_in_bf16
+      pow2_weight_scaling_factors pow2_activation_scaling_factors
+  no dataset uses this environment:
+    env: "*"
+  it has no effect in NeMo RL's GRPO either:
+    loss_fn: positive_example_nll_weight
+    policy.megatron_cfg: train_iters
+    data: add_system_prompt
+  a checkpoint always holds a complete safetensors model:
+    checkpointing: model_save_format save_consolidated
+  metrics go to metrics.jsonl and TensorBoard, and samples to rollouts.jsonl:
+    logger: >
+      wandb_enabled mlflow_enabled swanlab_enabled wandb.* mlflow.* swanlab.* tensorboard.*
+      monitor_gpus gpu_monitoring.* num_val_samples_to_print

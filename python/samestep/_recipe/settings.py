@@ -1,0 +1,121 @@
+"""A recipe's values by dotted key: checked, with defaults, and aware of what is switched off."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+from samestep._errors import InputError
+from samestep._recipe import keys
+from samestep._recipe.document import Document
+from samestep._recipe.interpolation import Interpolator
+from samestep._recipe.keys import HONOURED, IGNORED, REFUSED, join, lineage, listed_as
+from samestep._recipe.kinds import convert, show
+
+
+class Settings:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._defaults = {key: entry.default for key, entry in HONOURED.items()}
+        self._defaults["checkpointing.checkpoint_dir"] = f"results/{document.path.stem}"
+        # Recipes refer to these too, as in ${policy.dtensor_cfg.tensor_parallel_size}.
+        off_values = {key: off[0] for key, (_, off) in REFUSED.items() if off}
+        self._interpolator = Interpolator(document, off_values | self._defaults)
+        self._off: dict[str, str] = {}  # Key or section -> why it has no effect.
+        self.sources: dict[str, list[str]] = {}  # Neutral key -> the keys that stand in for it.
+        self.tree = self._interpolator.user_tree()
+        self.given = dict(self._flatten("", self.tree))  # What the user set, unchecked.
+
+    def __getitem__(self, key: str) -> Any:
+        """The value in effect. A key that is switched off has its default."""
+        if key in self.sources:
+            values = [self[source] for source in self.sources[key]]
+            return values if len(values) > 1 else values[0]
+        listed = listed_as(key)
+        if key in self.given and not self.why_off(key):
+            value = self.given[key]
+        else:
+            value = self._interpolator.default(deepcopy(self._defaults[listed]))
+        return self.convert(key, HONOURED[listed].kind, value)
+
+    def section(self, section: str) -> dict[str, Any]:
+        return {name: self[join(section, name)] for name in keys.names_in(section)}
+
+    def in_effect(self) -> dict[str, Any]:
+        """Every honoured key that takes part in this run, with its value."""
+        return {k: self[k] for k in HONOURED if not self.why_off(k) and k not in self.sources}
+
+    def convert(self, key: str, kind: str, value: Any) -> Any:
+        try:
+            return convert(kind, value)
+        except ValueError as error:
+            raise self.error(key, str(error)) from None
+
+    def spelling(self, key: str) -> str:
+        """The key as this recipe spells it."""
+        return self.sources.get(key, [key])[0]
+
+    def error(self, key: str, problem: str) -> InputError:
+        return self._document.error(self.spelling(key), problem)
+
+    def switch_off(self, reason: str, *keys_or_sections: str) -> None:
+        self._off |= {key: reason for key in keys_or_sections if not self.why_off(key)}
+
+    def why_off(self, key: str) -> str | None:
+        # A section's own switch stays in effect.
+        off = (part for part in lineage(key) if part in self._off and key != f"{part}.enabled")
+        return next((self._off[part] for part in off), None)
+
+    def ignored(self) -> dict[str, str]:
+        """Why each key that has no effect has none. Raises for a key that is not known."""
+        reasons = {key: self._why_ignored(key) for key in self.given}
+        return {key: reason for key, reason in reasons.items() if reason}
+
+    def check_given(self) -> None:
+        """Checks the user's values before any default refers to them and takes the blame."""
+        for key in self.given:
+            if key in HONOURED and not self.why_off(key):
+                self.convert(key, HONOURED[key].kind, self.given[key])
+
+    def refuse_missing_features(self) -> None:
+        """Names every such feature at once, so that a large recipe is scaled down in one go."""
+        problems = []
+        for key, value in self.given.items():
+            if listed_as(key) not in REFUSED or self.why_off(key):
+                continue
+            feature, off_values = REFUSED[listed_as(key)]
+            value = self[key] if listed_as(key) in HONOURED else value
+            if value is not None and value not in off_values:
+                remedy = " or ".join(map(show, off_values or [None]))
+                problem = f"{show(value)} needs {feature}, which Samestep does not support"
+                problems.append(str(self.error(key, f"{problem}; set it to {remedy}")))
+        if problems:
+            raise InputError("\n".join(problems))
+
+    def _why_ignored(self, key: str) -> str | None:
+        if key in HONOURED and (self.given[key], HONOURED[key].default) == (None, None):
+            return None  # As good as unset.
+        if listed_as(key) in keys.LEAVES:
+            return self.why_off(key) or IGNORED.get(key)
+        if key.endswith("._override_"):
+            return "_override_ only works in a top-level section"
+        section, name = keys.split_unknown(key)
+        # Other tools' sections grow new keys, which are harmless where the section has no effect.
+        reason = self.why_off(key) or IGNORED.get(join(section, "*"))
+        if reason and not keys.similar(section, name, 0.8):
+            return reason
+        unknown, guess = join(section, name), keys.suggest(section, name)
+        place = unknown if unknown in self._document.places else key
+        raise self.error(place, f"unknown key; did you mean {guess}?" if guess else "unknown key")
+
+    def _flatten(self, key: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if key in keys.DATASET_LISTS and isinstance(value, list):
+            value = dict(enumerate(value))
+        if listed_as(key) in keys.SECTIONS:
+            value = self.convert(key, "map|null", value) or {}
+        elif listed_as(key) in keys.LEAVES or not (value and isinstance(value, dict)):
+            yield key, value
+            return
+        for name, child in value.items():
+            if "." in str(name) and join(key, "*") not in IGNORED and key in keys.SECTIONS:
+                raise self.error(join(key, name), "in a file, write each part as a nested key")
+            yield from self._flatten(join(key, name), child)
