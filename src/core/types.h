@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -12,6 +13,9 @@ using Tokens = std::vector<Token>;
 
 // Keyed by full name, such as "train/loss".
 using Metrics = std::map<std::string, double>;
+
+// Long work calls this often to say how far it is. It may throw to abandon the work.
+using Heartbeat = std::function<void(int64_t done, int64_t total)>;
 
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }

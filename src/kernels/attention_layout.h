@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/types.h"
+
+namespace samestep {
+
+// Keys and values are stored in tiles of this many slots. Slot s lies in tile s / kTileSlots.
+constexpr int64_t kTileSlots = 32;
+
+// The first `count` slots of a tile. Any tile of a context may be partly filled, which is what lets
+// samples share a prompt of any length without copying its last tile.
+struct KeyTile {
+  int64_t index = 0;
+  int64_t count = 0;
+};
+
+// Appends the tiles that hold `slots` slots, from the start of tile `first` onwards.
+void append_tiles(std::vector<KeyTile>& context, int64_t first, int64_t slots);
+
+// Consecutive rows of a batch that hold consecutive positions of one sequence.
+struct Segment {
+  int64_t row = 0;
+  int64_t rows = 0;
+  int64_t position = 0;
+  // Its whole context in order, its own rows included, as a range of AttentionLayout::tiles.
+  int64_t first_tile = 0;
+  int64_t end_tile = 0;
+  // Rows before this one may attend to the segment: its own, then those of its continuations.
+  int64_t readers_end = 0;
+};
+
+// Where each row of a packed batch puts its key and value, and where it finds its context.
+struct AttentionLayout {
+  std::vector<Segment> segments;
+  std::vector<KeyTile> tiles;
+  std::vector<int64_t> slots;  // One for each row.
+
+  // For a cache: adds rows that take the last slots of `context`.
+  void add_segment(int64_t rows, std::span<const KeyTile> context);
+
+  // For a batch that holds its whole context, in tiles of its own. A continuation follows on from
+  // the latest prompt.
+  void add_prompt(int64_t rows);
+  void add_continuation(int64_t rows);
+  int64_t tiles_written() const { return slots.empty() ? 0 : slots.back() / kTileSlots + 1; }
+};
+
+// A row of the fused projection holds all queries, then all keys, then all values.
+struct AttentionShape {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  float scale = 1;
+
+  int64_t group() const { return heads / kv_heads; }
+  int64_t query_width() const { return heads * head_dim; }
+  int64_t kv_width() const { return kv_heads * head_dim; }
+  int64_t width() const { return query_width() + 2 * kv_width(); }
+};
+
+}  // namespace samestep

@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/cpu/isa/simd.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/threads.h"
+
+// The kernels that see one token at a time: RMS norm, RoPE and SwiGLU.
+namespace samestep::cpu::SAMESTEP_ISA {
+namespace {
+
+float inverse_rms(const float* x, const NormShape& shape) {
+  return 1 / std::sqrt(dot(x, x, shape.width) / static_cast<float>(shape.width) + shape.eps);
+}
+
+void rms_norm(const float* x, const float* weight, const NormShape& shape, float* y) {
+  for_each_row(shape.rows, shape.count * shape.width, [&](int64_t row) {
+    for (int64_t i = 0; i < shape.count; ++i) {
+      const int64_t start = row * shape.row_stride + i * shape.width;
+      const Vec scale(inverse_rms(x + start, shape));
+      for_each_vector(shape.width, [&](int64_t at, int64_t n) {
+        store(load(x + start + at, n) * scale * load(weight + at, n), y + start + at, n);
+      });
+    }
+  });
+}
+
+void differentiate_norm(const float* x, const float* weight, const float* dy,
+                        const NormShape& shape, float* dx, float* dw) {
+  const Vec scale(inverse_rms(x, shape));
+  const float projection = sum_over(shape.width, [&](int64_t at, int64_t n) {
+    return load(dy + at, n) * load(weight + at, n) * (load(x + at, n) * scale);
+  });
+  const Vec mean_projection(projection / static_cast<float>(shape.width));
+  for_each_vector(shape.width, [&](int64_t at, int64_t n) {
+    const Vec unit = load(x + at, n) * scale;
+    const Vec gradient = load(dy + at, n);
+    store((gradient * load(weight + at, n) - unit * mean_projection) * scale, dx + at, n);
+    store(fma(gradient, unit, load(dw + at, n)), dw + at, n);
+  });
+}
+
+void rms_norm_backward(const float* x, const float* weight, const float* dy, const NormShape& shape,
+                       float* dx, float* dw_partials) {
+  run_tasks(ceil_div(shape.rows, kNormPartialRows), [&](int64_t task) {
+    float* dw = dw_partials + task * shape.width;
+    std::fill_n(dw, shape.width, 0.0F);
+    const int64_t end = std::min(shape.rows, (task + 1) * kNormPartialRows);
+    for (int64_t row = task * kNormPartialRows; row < end; ++row) {
+      for (int64_t i = 0; i < shape.count; ++i) {
+        const int64_t start = row * shape.row_stride + i * shape.width;
+        differentiate_norm(x + start, weight, dy + start, shape, dx + start, dw);
+      }
+    }
+  });
+}
+
+void rope(const float* qkv, const float* turns, int64_t rows, const AttentionShape& shape,
+          float direction, float* out) {
+  const int64_t half = shape.head_dim / 2;
+  const int64_t turned = shape.query_width() + shape.kv_width();
+  for_each_row(rows, shape.width(), [&](int64_t row) {
+    const float* from = qkv + row * shape.width();
+    float* to = out + row * shape.width();
+    for_each_vector(half, [&](int64_t at, int64_t n) {
+      const Vec cos = load(turns + row * shape.head_dim + at, n);
+      const Vec sin = load(turns + row * shape.head_dim + half + at, n) * Vec(direction);
+      for (int64_t i = at; i < turned; i += shape.head_dim) {
+        const Vec first = load(from + i, n);
+        const Vec second = load(from + i + half, n);
+        store(first * cos - second * sin, to + i, n);
+        store(second * cos + first * sin, to + i + half, n);
+      }
+    });
+    std::copy_n(from + turned, shape.kv_width(), to + turned);
+  });
+}
+
+SAMESTEP_INLINE Vec sigmoid(Vec x) { return Vec(1) / (Vec(1) + exp(Vec(0) - x)); }
+
+void swiglu(const float* gate_up, int64_t rows, int64_t width, float* y) {
+  for_each_row(rows, 2 * width, [&](int64_t row) {
+    const float* gates = gate_up + row * 2 * width;
+    for_each_vector(width, [&](int64_t at, int64_t n) {
+      const Vec gate = load(gates + at, n);
+      store(gate * sigmoid(gate) * load(gates + width + at, n), y + row * width + at, n);
+    });
+  });
+}
+
+void swiglu_backward(const float* gate_up, const float* dy, int64_t rows, int64_t width,
+                     float* d_gate_up) {
+  for_each_row(rows, 2 * width, [&](int64_t row) {
+    const float* gates = gate_up + row * 2 * width;
+    float* d_gates = d_gate_up + row * 2 * width;
+    for_each_vector(width, [&](int64_t at, int64_t n) {
+      const Vec gate = load(gates + at, n);
+      const Vec open = sigmoid(gate);
+      const Vec gradient = load(dy + row * width + at, n);
+      const Vec slope = open * fma(gate, Vec(1) - open, Vec(1));
+      store(gradient * load(gates + width + at, n) * slope, d_gates + at, n);
+      store(gradient * gate * open, d_gates + width + at, n);
+    });
+  });
+}
+
+}  // namespace
+
+extern const RowKernels kRows{rms_norm, rms_norm_backward, rope, swiglu, swiglu_backward};
+
+}  // namespace samestep::cpu::SAMESTEP_ISA

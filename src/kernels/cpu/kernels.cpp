@@ -1,0 +1,42 @@
+#include "kernels/cpu/kernels.h"
+
+#define SAMESTEP_DECLARE_KERNELS(isa)                                                      \
+  namespace samestep::cpu::isa {                                                           \
+  extern const MatmulKernels kMatmul;                                                      \
+  extern const AttentionKernels kAttention;                                                \
+  extern const RowKernels kRows;                                                           \
+  extern const HeadKernels kHead;                                                          \
+  extern const OptimizerKernels kOptimizer;                                                \
+  static Kernels table() { return {#isa, kMatmul, kAttention, kRows, kHead, kOptimizer}; } \
+  }
+
+#ifdef __x86_64__
+SAMESTEP_DECLARE_KERNELS(avx512)
+SAMESTEP_DECLARE_KERNELS(avx2)
+#endif
+#ifdef __aarch64__
+SAMESTEP_DECLARE_KERNELS(neon)
+#else
+SAMESTEP_DECLARE_KERNELS(plain)
+#endif
+
+namespace samestep::cpu {
+
+std::vector<Kernels> runnable_kernels() {
+  std::vector<Kernels> tables;
+#ifdef __x86_64__
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (has_avx2 && has_avx512) tables.push_back(avx512::table());
+  if (has_avx2) tables.push_back(avx2::table());
+#endif
+#ifdef __aarch64__
+  tables.push_back(neon::table());  // Every such CPU has NEON, and at::vec always uses it there.
+#else
+  tables.push_back(plain::table());
+#endif
+  return tables;
+}
+
+}  // namespace samestep::cpu

@@ -1,0 +1,58 @@
+#include "ops/autograd.h"
+
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <utility>
+
+namespace samestep {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+struct Closure : torch::CustomClassHolder {
+  Tensor output;
+  Backward backward;
+};
+
+struct Recorded : torch::autograd::Function<Recorded> {
+  static Tensor forward(AutogradContext* context, at::TensorList /*inputs*/,
+                        const Tensor& /*anchor*/, const c10::intrusive_ptr<Closure>& closure) {
+    context->saved_data["closure"] = c10::IValue::make_capsule(closure);
+    return std::move(closure->output);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    auto& closure = static_cast<Closure&>(*context->saved_data["closure"].toCapsule());
+    variable_list result = std::exchange(closure.backward, nullptr)(gradients[0].contiguous());
+    result.resize(result.size() + 2);  // None for the anchor or the closure.
+    return result;
+  }
+};
+
+}  // namespace
+
+Tensor record(Tensor output, at::TensorList inputs, Backward backward) {
+  if (!c10::GradMode::is_enabled()) return output;
+  static const Tensor kAnchor = at::zeros({}).requires_grad_();
+  const auto closure = c10::make_intrusive<Closure>();
+  closure->output = std::move(output);
+  closure->backward = std::move(backward);
+  return Recorded::apply(inputs, kAnchor, closure);
+}
+
+Tensor checkpoint(const std::function<Tensor(const Tensor&)>& function, const Tensor& x) {
+  const auto without_graph = [&] {
+    const c10::NoGradGuard off;
+    return function(x);
+  };
+  return record(without_graph(), {x}, [function, x](const Tensor& gradient) {
+    const c10::AutoGradMode on(true);
+    const Tensor leaf = x.detach().requires_grad_();
+    function(leaf).backward(gradient);
+    return std::vector{leaf.grad()};
+  });
+}
+
+}  // namespace samestep

@@ -1,0 +1,62 @@
+#include "ops/backends.h"
+
+#include <cstdlib>
+#include <iostream>
+#include <map>
+#include <mutex>
+
+#include "core/error.h"
+#include "kernels/cpu/kernels.h"
+#include "ops/cpu_backend.h"
+#include "ops/portable_backend.h"
+#include "ops/self_check.h"
+
+namespace samestep {
+namespace {
+
+constexpr const char* kPortable = "portable";
+
+std::shared_ptr<const Backend> first_sound_backend(const std::string& forced, Precision precision) {
+  for (const std::string& name : forced.empty() ? backend_names() : std::vector{forced}) {
+    auto backend = named_backend(name, precision);
+    const std::string faults = name == kPortable ? "" : compare_with_portable(*backend);
+    if (faults.empty()) return backend;
+    const std::string report = concat("The ", name, " kernels failed their self-check:", faults);
+    if (!forced.empty()) throw RunError(report, "\nUnset SAMESTEP_KERNELS to use another set.");
+    std::cerr << "samestep: WARNING: " << report << "\nSlower kernels take over.\n";
+  }
+  throw std::logic_error("The portable backend is always there.");
+}
+
+}  // namespace
+
+std::vector<std::string> backend_names() {
+  std::vector<std::string> names;
+  for (const cpu::Kernels& kernels : cpu::runnable_kernels()) names.emplace_back(kernels.name);
+  names.emplace_back(kPortable);
+  return names;
+}
+
+std::shared_ptr<const Backend> named_backend(const std::string& name, Precision precision) {
+  if (name == kPortable) return make_portable_backend(precision);
+  std::string others;
+  for (const cpu::Kernels& kernels : cpu::runnable_kernels()) {
+    if (kernels.name == name) return make_cpu_backend(kernels, precision);
+    others += concat(kernels.name, ", ");
+  }
+  throw InputError("SAMESTEP_KERNELS: this machine cannot run \"", name,
+                   "\". Choose from: ", others, kPortable);
+}
+
+std::shared_ptr<const Backend> choose_backend(Precision precision) {
+  static std::mutex mutex;
+  static std::map<std::pair<std::string, Precision>, std::shared_ptr<const Backend>> checked;
+  const std::scoped_lock lock(mutex);
+  const char* setting = std::getenv("SAMESTEP_KERNELS");
+  const std::string forced = setting != nullptr ? setting : "";
+  auto& backend = checked[{forced, precision}];
+  if (!backend) backend = first_sound_backend(forced, precision);
+  return backend;
+}
+
+}  // namespace samestep

@@ -1,0 +1,116 @@
+#include "ops/buffers.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/Allocator.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <list>
+#include <mutex>
+#include <new>
+
+#include "core/types.h"
+
+namespace samestep {
+namespace {
+
+// Blocks are mapped directly, because malloc keeps, and fragments, much of what it is given back.
+class Block {
+ public:
+  explicit Block(int64_t size)
+      : size_(size),
+        data_(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+    if (data_ == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    madvise(data_, size, MADV_HUGEPAGE);
+#endif
+  }
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block() { munmap(data_, size_); }
+
+  int64_t size() const { return size_; }
+  void* data() const { return data_; }
+
+ private:
+  int64_t size_;
+  void* data_;
+};
+
+// Idle blocks are dropped, oldest first, to keep the total near the most that was ever in use.
+class Pool final : public c10::Allocator {
+ public:
+  static Pool& instance() {
+    static Pool* const kPool = new Pool();  // Never destroyed: tensors may outlive main.
+    return *kPool;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    Block* block = take(size_class(static_cast<int64_t>(bytes))).release();
+    const auto give_back = [](void* held) { instance().keep(static_cast<Block*>(held)); };
+    return {block->data(), block, give_back, c10::Device(c10::kCPU)};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  // Eight sizes to an octave, so that batches of slightly different lengths share blocks.
+  static int64_t size_class(int64_t bytes) {
+    constexpr int64_t kPage = 4096;
+    const auto octave = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)));
+    return round_up(std::max(bytes, kPage), std::max(octave / 8, kPage));
+  }
+
+  std::unique_ptr<Block> take(int64_t size) {
+    const std::scoped_lock lock(mutex_);
+    auto block = reuse(size);
+    if (!block) {
+      const int64_t limit = std::max(peak_, in_use_ + size) * 9 / 8;
+      while (!idle_.empty() && in_use_ + idle_bytes_ + size > limit) {
+        idle_bytes_ -= idle_.back()->size();
+        idle_.pop_back();
+      }
+      block = std::make_unique<Block>(size);
+    }
+    in_use_ += block->size();
+    peak_ = std::max(peak_, in_use_);
+    return block;
+  }
+
+  // The most recently freed block that fits, as it is the likeliest to be in cache.
+  std::unique_ptr<Block> reuse(int64_t size) {
+    const auto found = std::ranges::find_if(idle_, [&](const auto& block) {
+      return block->size() >= size && block->size() <= size + size / 4;
+    });
+    if (found == idle_.end()) return nullptr;
+    auto block = std::move(*found);
+    idle_.erase(found);
+    idle_bytes_ -= block->size();
+    return block;
+  }
+
+  void keep(Block* block) {
+    const std::scoped_lock lock(mutex_);
+    in_use_ -= block->size();
+    idle_bytes_ += block->size();
+    idle_.emplace_front(block);
+  }
+
+  std::mutex mutex_;
+  std::list<std::unique_ptr<Block>> idle_;
+  int64_t idle_bytes_ = 0;
+  int64_t in_use_ = 0;
+  int64_t peak_ = 0;
+};
+
+}  // namespace
+
+at::Tensor recycled_tensor(at::IntArrayRef shape, at::ScalarType type) {
+  return at::detail::empty_generic(shape, &Pool::instance(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), type, std::nullopt);
+}
+
+}  // namespace samestep

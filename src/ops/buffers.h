@@ -1,0 +1,11 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace samestep {
+
+// An uninitialised CPU tensor whose memory is used again once it is freed. torch's own allocator
+// hands large blocks back to the system, and every step would fault their pages in afresh.
+at::Tensor recycled_tensor(at::IntArrayRef shape, at::ScalarType type = at::kFloat);
+
+}  // namespace samestep

@@ -1,0 +1,221 @@
+#include "ops/portable_backend.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+
+#include <cmath>
+#include <limits>
+
+#include "ops/autograd.h"
+#include "ops/backend.h"
+
+namespace samestep {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// The weight as an FP32 tensor whose gradient flows into the weight's own.
+Tensor read(const Weight& weight) {
+  Tensor values = weight.values.to(at::kFloat).detach();
+  if (!weight.gradient.defined()) return values;
+  return record(std::move(values), {}, [total = weight.gradient](const Tensor& gradient) {
+    total.add_(gradient);
+    return std::vector<Tensor>{};
+  });
+}
+
+Tensor normalise(const Tensor& x, const Weight& weight, float eps) {
+  return x * (x.square().mean(-1, /*keepdim=*/true) + eps).rsqrt() * read(weight);
+}
+
+// Queries, keys and values, each [rows, its heads, head_dim].
+std::vector<Tensor> split_heads(const Tensor& qkv, const AttentionShape& shape) {
+  return qkv.unflatten(1, {-1, shape.head_dim})
+      .split_with_sizes({shape.heads, shape.kv_heads, shape.kv_heads}, 1);
+}
+
+Tensor context_slots(const AttentionLayout& layout, const Segment& segment) {
+  std::vector<int64_t> slots;
+  for (int64_t i = segment.first_tile; i < segment.end_tile; ++i) {
+    const KeyTile& tile = layout.tiles[i];
+    for (int64_t slot = 0; slot < tile.count; ++slot)
+      slots.push_back(tile.index * kTileSlots + slot);
+  }
+  return at::tensor(slots);
+}
+
+// queries is [rows, heads, head_dim], and context [keys, 2, kv_heads, head_dim].
+Tensor attend(const Tensor& queries, const Tensor& context, const AttentionShape& shape,
+              int64_t position) {
+  const Tensor by_head = context.repeat_interleave(shape.group(), 2).permute({1, 2, 0, 3});
+  const Tensor scores = queries.transpose(0, 1).matmul(by_head[0].transpose(1, 2)) * shape.scale;
+  const Tensor future =
+      scores.new_ones({queries.size(0), context.size(0)}, at::kBool).triu(position + 1);
+  return scores.masked_fill(future, -kInfinity).softmax(-1).matmul(by_head[1]).transpose(0, 1);
+}
+
+// Logits over the temperature, with -inf for the ids that the filter drops.
+Tensor apply_filter(const Tensor& logits, const SamplingFilter& filter) {
+  Tensor scaled = logits * filter.inverse_temperature();
+  if (filter.greedy()) return scaled;
+  const Tensor values = logits.detach();
+  if (filter.top_k > 0 && filter.top_k < logits.size(1)) {
+    const Tensor last = std::get<0>(values.topk(filter.top_k)).narrow(1, filter.top_k - 1, 1);
+    scaled = scaled.masked_fill(values < last, -kInfinity);
+  }
+  if (filter.top_p < 1) {
+    const auto [sorted, order] = values.sort(1, /*descending=*/true);
+    const Tensor shares = scaled.detach().gather(1, order).softmax(1, at::kDouble);
+    const Tensor surplus = shares.cumsum(1) - shares >= filter.top_p;
+    const Tensor last = sorted.masked_fill(surplus, kInfinity).amin(1, /*keepdim=*/true);
+    scaled = scaled.masked_fill(values < last, -kInfinity);
+  }
+  return scaled;
+}
+
+Tensor score(const Tensor& logits, const Tensor& targets, const SamplingFilter& filter) {
+  const Tensor index = targets.unsqueeze(1);
+  const Tensor kept = apply_filter(logits, filter).log_softmax(1).gather(1, index);
+  const Tensor all = (logits * filter.inverse_temperature()).log_softmax(1).gather(1, index);
+  // The fill changes no value. It stops the gradient of a target outside the filter.
+  return at::cat({kept.masked_fill(kept.isneginf(), -kInfinity), all}, 1);
+}
+
+class PortableBackend final : public Backend {
+ public:
+  using Backend::Backend;
+
+  std::string_view name() const override { return "portable"; }
+
+  void pack(const Tensor& master, Weight& weight) const override {
+    weight.shape = master.sizes().vec();
+    if (!weight.values.defined()) weight.values = master.new_empty(master.sizes(), stored_type());
+    weight.values.copy_(master);
+  }
+
+  Tensor unpack(const Weight& weight) const override {
+    return weight.values.to(at::kFloat, false, /*copy=*/true);
+  }
+
+  Tensor embed(const Tensor& ids, const Weight& table) const override {
+    return read(table).index_select(0, ids);
+  }
+
+  Tensor linear(const Tensor& x, const Weight& weight, const Weight* bias,
+                const Tensor& residual) const override {
+    Tensor y = round(x).matmul(read(weight).t());
+    if (bias != nullptr) y = y + read(*bias);
+    return residual.defined() ? y + residual : y;
+  }
+
+  Tensor rms_norm(const Tensor& x, const Weight& weight, float eps) const override {
+    return normalise(x, weight, eps);
+  }
+
+  Tensor head_norm(const Tensor& qkv, const AttentionShape& shape, const Weight& queries,
+                   const Weight& keys, float eps) const override {
+    const auto parts = split_heads(qkv, shape);
+    return at::cat({normalise(parts[0], queries, eps), normalise(parts[1], keys, eps), parts[2]}, 1)
+        .flatten(1);
+  }
+
+  Tensor rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& turns) const override {
+    const auto parts = split_heads(qkv, shape);
+    const auto halves = at::cat({parts[0], parts[1]}, 1).chunk(2, 2);
+    const auto cos_sin = turns.unsqueeze(1).chunk(2, 2);
+    const Tensor turned = at::cat({halves[0] * cos_sin[0] - halves[1] * cos_sin[1],
+                                   halves[1] * cos_sin[0] + halves[0] * cos_sin[1]},
+                                  2);
+    return at::cat({turned, parts[2]}, 1).flatten(1);
+  }
+
+  Tensor swiglu(const Tensor& gate_up) const override {
+    const auto halves = gate_up.chunk(2, 1);
+    return at::silu(halves[0]) * halves[1];
+  }
+
+  Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const override {
+    return at::empty({tiles * kTileSlots, 2, shape.kv_heads, shape.head_dim}, stored_type());
+  }
+
+  Tensor attention(const Tensor& qkv, const AttentionShape& shape, const AttentionLayout& layout,
+                   const Tensor& kv_store) const override {
+    const auto parts = split_heads(qkv, shape);
+    const Tensor fresh = round(at::stack({parts[1], parts[2]}, 1));
+    const Tensor store = kv_store.defined() ? kv_store
+                                            : fresh.new_zeros({layout.tiles_written() * kTileSlots,
+                                                               2, shape.kv_heads, shape.head_dim});
+    store.index_copy_(0, at::tensor(layout.slots).to(qkv.device()), fresh.to(store.scalar_type()));
+    std::vector<Tensor> outputs;
+    for (const Segment& segment : layout.segments) {
+      const Tensor context = store.index_select(0, context_slots(layout, segment).to(qkv.device()));
+      outputs.push_back(attend(parts[0].narrow(0, segment.row, segment.rows),
+                               context.to(at::kFloat), shape, segment.position));
+    }
+    return at::cat(outputs).flatten(1).contiguous();
+  }
+
+  Tensor logprobs(const Tensor& hidden, const Weight& head, const Tensor& targets,
+                  const SamplingFilter& filter, int64_t chunk) const override {
+    std::vector<Tensor> chunks;
+    for (int64_t row = 0; row < hidden.size(0); row += chunk) {
+      const auto score_chunk = [=, this](const Tensor& x) {
+        return score(linear(x, head, nullptr, {}), targets.slice(0, row, row + chunk), filter);
+      };
+      chunks.push_back(checkpoint(score_chunk, hidden.slice(0, row, row + chunk)));
+    }
+    return at::cat(chunks);
+  }
+
+  std::vector<DrawnToken> sample(const Tensor& hidden, const Weight& head,
+                                 std::span<const Draw> draws) const override {
+    const Tensor logits = linear(hidden, head, nullptr, {});
+    std::vector<DrawnToken> drawn;
+    for (const Draw& draw : draws) {
+      const Tensor logprobs =
+          apply_filter(logits.narrow(0, draw.row, 1), draw.filter).log_softmax(1)[0];
+      const Tensor cumulative = logprobs.exp().cumsum(0, at::kDouble);
+      const Tensor token = draw.filter.greedy()
+                               ? logprobs.argmax()
+                               : (cumulative <= cumulative[-1] * draw.uniform).sum();
+      drawn.push_back({token.item<int64_t>(), logprobs[token].item<float>()});
+    }
+    return drawn;
+  }
+
+  double sum_of_squares(const Tensor& values) const override {
+    return values.square().sum(at::kDouble).item<double>();
+  }
+
+  void adamw(const AdamWStep& step, const AdamWState& state,
+             const Tensor& gradient) const override {
+    const auto count = static_cast<double>(step.count);
+    gradient.mul_(step.gradient_scale);
+    state.mean.lerp_(gradient, 1 - step.beta1);
+    state.mean_square.mul_(step.beta2).addcmul_(gradient, gradient, 1 - step.beta2);
+    const Tensor spread = (state.mean_square / (1 - std::pow(step.beta2, count))).sqrt() + step.eps;
+    state.master.mul_(1 - step.learning_rate * step.weight_decay)
+        .addcdiv_(state.mean, spread, -step.learning_rate / (1 - std::pow(step.beta1, count)));
+    gradient.zero_();
+  }
+
+ private:
+  // The difference is exact, so the sum is the rounded value, and the gradient is the identity.
+  Tensor round(const Tensor& x) const {
+    if (precision() == Precision::kFloat32) return x;
+    const Tensor values = x.detach();
+    return x + (values.to(stored_type()).to(at::kFloat) - values);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<const Backend> make_portable_backend(Precision precision) {
+  return std::make_shared<PortableBackend>(precision);
+}
+
+}  // namespace samestep

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "kernels/attention_layout.h"
+
+namespace samestep {
+
+class Backend;
+
+// The defaults are no multiple of any tile, and span several segments of a product.
+struct CheckSizes {
+  int64_t seed = 0;
+  int64_t prompt_rows = 37;
+  int64_t continuation_rows = 14;  // There are two continuations.
+  int64_t inputs = 150;
+  int64_t outputs = 139;
+  AttentionShape attention{4, 2, 20, 0.25F};
+};
+
+// Runs every op, forward and backward, on `backend` and in its portable form. Returns a line for
+// each result that differs by more than rounding, or nothing.
+std::string compare_with_portable(const Backend& backend, const CheckSizes& sizes = {});
+
+}  // namespace samestep
