@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/types.h"
+#include "kernels/arguments.h"
+#include "kernels/attention_layout.h"
+
+namespace samestep {
+
+// All that the forward pass is told about its rows. Decode, prefill and training differ only in
+// how they fill `attention`.
+struct Batch {
+  std::vector<int64_t> tokens;
+  AttentionLayout attention;
+  std::vector<int64_t> head_rows;  // The rows whose next token is wanted. A row may repeat.
+
+  int64_t rows() const { return std::ssize(tokens); }
+  void add_tokens(std::span<const Token> more) {
+    tokens.insert(tokens.end(), more.begin(), more.end());
+  }
+};
+
+// A batch that holds its whole context, with the token to score at each of its head rows.
+struct ScoringBatch {
+  Batch batch;
+  std::vector<int64_t> targets;
+};
+
+// How to turn hidden states into logprobs.
+struct ScoringOptions {
+  SamplingFilter filter;
+  int64_t chunk_size = 256;  // Positions whose logits exist at once.
+  bool activation_checkpointing = false;
+};
+
+}  // namespace samestep

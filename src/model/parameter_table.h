@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace samestep {
+
+// A tensor as Hugging Face checkpoints store it. These names are also the logical names of saved
+// training state, which therefore does not depend on what the engine fuses.
+struct StoredTensor {
+  std::string name;
+  int64_t rows = 0;
+};
+
+// What the engine computes with: one or more stored tensors, stacked by rows.
+struct Parameter {
+  std::vector<StoredTensor> parts;
+  int64_t columns = 0;  // 0 for a vector.
+
+  bool is_vector() const { return columns == 0; }
+
+  std::vector<int64_t> shape_with(int64_t rows) const {
+    return is_vector() ? std::vector{rows} : std::vector{rows, columns};
+  }
+
+  std::vector<int64_t> shape() const {
+    int64_t rows = 0;
+    for (const StoredTensor& part : parts) rows += part.rows;
+    return shape_with(rows);
+  }
+};
+
+// An index into the table, and into every list of weights, masters or moments.
+using ParameterId = size_t;
+
+// A family's parameters. This one list drives loading, refit, checkpoints and export.
+struct ParameterTable {
+  std::vector<Parameter> parameters;
+  // Names that a checkpoint may hold as copies of a parameter, such as a tied head.
+  std::vector<std::pair<std::string, ParameterId>> aliases;
+
+  ParameterId add(std::vector<StoredTensor> parts, int64_t columns = 0) {
+    parameters.push_back({std::move(parts), columns});
+    return parameters.size() - 1;
+  }
+};
+
+}  // namespace samestep
