@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "rl/sample.h"
+
+// What the edge supplies: prompts as token ids, and scores for what was sampled from them.
+namespace samestep {
+
+class PromptSource {
+ public:
+  virtual ~PromptSource() = default;
+  virtual int64_t size() const = 0;
+  virtual std::span<const Token> prompt(int64_t row) const = 0;
+};
+
+struct Verdict {
+  int64_t ticket = 0;
+  std::vector<std::optional<double>> scores;  // One for each sample; empty where it is unscored.
+  std::string error;                          // Why the first of those is.
+};
+
+// Scores groups, perhaps in the background while sampling goes on.
+class Environment {
+ public:
+  virtual ~Environment() = default;
+  // Must not wait for the scores.
+  virtual void submit(int64_t ticket, const Group& group) = 0;
+  // The verdicts that are ready, in any order. Waits at most this long for the first.
+  virtual std::vector<Verdict> collect(double wait_seconds) = 0;
+};
+
+struct Task {
+  const PromptSource* prompts = nullptr;
+  Environment* environment = nullptr;
+};
+
+class PromptList final : public PromptSource {
+ public:
+  explicit PromptList(std::vector<Tokens> prompts) : prompts_(std::move(prompts)) {}
+  int64_t size() const override { return std::ssize(prompts_); }
+  std::span<const Token> prompt(int64_t row) const override { return prompts_[row]; }
+
+ private:
+  std::vector<Tokens> prompts_;
+};
+
+// Scores each sample at once, with a function.
+class FunctionEnvironment final : public Environment {
+ public:
+  using Score = std::function<std::optional<double>(const Group&, const Sample&)>;
+  explicit FunctionEnvironment(Score score) : score_(std::move(score)) {}
+
+  void submit(int64_t ticket, const Group& group) override {
+    Verdict& verdict = ready_.emplace_back(Verdict{ticket, {}, {}});
+    for (const Sample& sample : group.samples) verdict.scores.push_back(score_(group, sample));
+  }
+  std::vector<Verdict> collect(double /*wait_seconds*/) override {
+    return std::exchange(ready_, {});
+  }
+
+ private:
+  Score score_;
+  std::vector<Verdict> ready_;
+};
+
+}  // namespace samestep

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/random.h"
+#include "core/types.h"
+#include "kernels/arguments.h"
+#include "rl/sample.h"
+
+namespace samestep {
+
+// Turns ids into text, special tokens included.
+using Detokenizer = std::function<std::string(std::span<const Token>)>;
+
+// What ends a sample before its length limit. The token that does so stays in the sample.
+struct StopRule {
+  Tokens ids;
+  std::vector<std::string> strings;
+  Detokenizer detokenize;  // Needed only for strings.
+
+  // Asked after each token, so it looks at the end alone.
+  bool ends(std::span<const Token> generated) const;
+};
+
+// One prompt, to be continued once for each key.
+struct Request {
+  int64_t id = 0;
+  Tokens prompt;
+  std::vector<RandomKey> keys;  // A sample draws the token at position p with key.child(p).
+  int64_t max_new_tokens = 1;
+  SamplingFilter filter;
+  StopRule stop;
+};
+
+struct Completion {
+  int64_t request_id = 0;
+  int64_t index = 0;  // Into Request::keys.
+  Sample sample;
+};
+
+// None of these changes a bit of any sample.
+struct SamplerLimits {
+  int64_t max_sequence_tokens = 512;
+  int64_t page_tokens = 64;             // Rounded up to whole tiles.
+  std::optional<int64_t> cache_tokens;  // Unset: what a full batch needs, if memory allows.
+  int64_t max_batch_tokens = 2048;
+  int64_t max_batch_sequences = 256;
+};
+
+}  // namespace samestep

@@ -1,0 +1,151 @@
+#include "rollout/scheduler.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace samestep {
+namespace {
+
+// The longest sequence, and a page for the gap that a fork leaves.
+int64_t fewest_pages(const SamplerLimits& limits, int64_t page_tokens) {
+  return ceil_div(limits.max_sequence_tokens, page_tokens) + 1;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const SamplerLimits& limits)
+    : limits_(limits),
+      page_tokens_(round_up(limits.page_tokens, kTileSlots)),
+      cache_pages_(std::max(limits.cache_tokens.value_or(0) / page_tokens_,
+                            fewest_pages(limits, page_tokens_))),
+      pool_(cache_pages_) {}
+
+void Scheduler::submit(Request request) {
+  const int64_t room = limits_.max_sequence_tokens - std::ssize(request.prompt);
+  request.max_new_tokens = std::min(request.max_new_tokens, room);
+  std::vector<int64_t> samples(request.keys.size());
+  std::iota(samples.begin(), samples.end(), 0);
+  const auto shared = std::make_shared<const Request>(std::move(request));
+  waiting_.push_back(std::make_unique<Sequence>(
+      Sequence{shared, std::move(samples), shared->prompt, {}, 0, PageTable(pool_, page_tokens_)}));
+}
+
+void Scheduler::abandon_all() {
+  waiting_.clear();
+  running_.clear();
+  pool_.forget_prefixes();
+}
+
+Work Scheduler::plan(int64_t weight_version) {
+  if (std::exchange(weight_version_, weight_version) != weight_version) {
+    while (!running_.empty()) preempt_newest();
+    pool_.forget_prefixes();
+  }
+  Work work;
+  int64_t samples = 0;
+  const int64_t preemptions = counts_.preemptions;
+  for (size_t index = 0; samples < limits_.max_batch_sequences; ++index) {
+    const int64_t budget = limits_.max_batch_tokens - work.batch.rows();
+    if (budget == 0) break;
+    if (index == running_.size() && (counts_.preemptions > preemptions || !admit_next())) break;
+    Sequence& sequence = *running_[index];
+    const int64_t tokens = std::min(sequence.uncomputed(), budget);
+    if (!make_room(index, tokens)) break;
+    schedule(sequence, tokens, work);
+    samples += std::ssize(sequence.samples);
+  }
+  return work;
+}
+
+// Admits a sequence only if it leaves a page for every sample to grow into. Otherwise it would be
+// preempted at once, and its prefill wasted.
+bool Scheduler::admit_next() {
+  if (waiting_.empty()) return false;
+  Sequence& next = *waiting_.front();
+  // The last token is always computed, as its logits are wanted.
+  next.pages.reuse_prefix(std::span(next.tokens).first(next.tokens.size() - 1));
+  const int64_t headroom = std::ssize(running_) + std::ssize(next.samples);
+  if (!running_.empty() &&
+      pool_.available() < next.pages.pages_needed(next.uncomputed()) + headroom) {
+    next.pages.clear();
+    return false;
+  }
+  running_.push_back(std::move(waiting_.front()));
+  waiting_.pop_front();
+  return true;
+}
+
+void Scheduler::preempt_newest() {
+  running_.back()->pages.clear();
+  waiting_.push_front(std::move(running_.back()));
+  running_.pop_back();
+  ++counts_.preemptions;
+}
+
+// False if the sequence had to give way itself.
+bool Scheduler::make_room(size_t index, int64_t tokens) {
+  while (running_[index]->pages.pages_needed(tokens) > pool_.available()) {
+    preempt_newest();
+    if (index == running_.size()) return false;
+  }
+  return true;
+}
+
+void Scheduler::schedule(Sequence& sequence, int64_t tokens, Work& work) {
+  Batch& batch = work.batch;
+  batch.add_tokens(std::span(sequence.tokens).subspan(sequence.pages.length(), tokens));
+  sequence.pages.extend(tokens);
+  batch.attention.add_segment(tokens, sequence.pages.tiles());
+  counts_.computed_tokens += tokens;
+  if (sequence.uncomputed() > 0) return;
+  const Request& request = *sequence.request;
+  for (const int64_t sample : sequence.samples) {
+    const double uniform = request.keys[sample].child(std::ssize(sequence.tokens)).uniform();
+    work.draws.push_back({std::ssize(batch.head_rows), request.filter, uniform});
+  }
+  batch.head_rows.push_back(batch.rows() - 1);
+}
+
+std::vector<Completion> Scheduler::accept(std::span<const DrawnToken> drawn) {
+  std::vector<Completion> completions;
+  auto next = drawn.begin();
+  for (auto& sequence : std::exchange(running_, {})) {
+    sequence->pages.publish(sequence->tokens);
+    if (sequence->uncomputed() > 0) {
+      running_.push_back(std::move(sequence));
+      continue;
+    }
+    const std::vector<int64_t> samples = std::move(sequence->samples);
+    for (const int64_t sample : samples) {
+      auto fork = sample == samples.back() ? std::exchange(sequence, nullptr)
+                                           : std::make_unique<Sequence>(*sequence);
+      fork->samples = {sample};
+      if (auto completion = append(*fork, *next++)) {
+        completions.push_back(std::move(*completion));
+      } else {
+        running_.push_back(std::move(fork));
+      }
+    }
+  }
+  return completions;
+}
+
+std::optional<Completion> Scheduler::append(Sequence& sequence, DrawnToken drawn) const {
+  const Request& request = *sequence.request;
+  if (sequence.logprobs.empty()) sequence.first_version = weight_version_;
+  sequence.tokens.push_back(static_cast<Token>(drawn.token));
+  sequence.logprobs.push_back(drawn.logprob);
+  const auto generated = std::span(sequence.tokens).subspan(request.prompt.size());
+  const bool stopped = request.stop.ends(generated);
+  if (!stopped && std::ssize(generated) < request.max_new_tokens) return std::nullopt;
+
+  Completion completion{request.id, sequence.samples[0], {}};
+  completion.sample.tokens.assign(generated.begin(), generated.end());
+  completion.sample.turns = {{0, std::ssize(generated), sequence.first_version}};
+  completion.sample.finish = stopped ? Finish::kStop : Finish::kLength;
+  completion.sample.sampler_logprobs = std::move(sequence.logprobs);
+  return completion;
+}
+
+}  // namespace samestep

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "model/batch.h"
+#include "rollout/page_table.h"
+#include "rollout/request.h"
+
+namespace samestep {
+
+// One forward pass, and the tokens to draw from it.
+struct Work {
+  Batch batch;
+  std::vector<Draw> draws;
+};
+
+struct SchedulerCounts {
+  int64_t computed_tokens = 0;
+  int64_t preemptions = 0;
+};
+
+// Continuous batching over a paged cache, without a tensor in sight.
+//
+// A request starts as one sequence, and forks into its samples when its prompt has been computed.
+// The oldest sequence has first claim on pages. One that loses its pages is computed again later.
+class Scheduler {
+ public:
+  explicit Scheduler(const SamplerLimits& limits);
+
+  // The cache must have this many tiles.
+  int64_t cache_tiles() const { return cache_pages_ * page_tokens_ / kTileSlots; }
+  const SchedulerCounts& counts() const { return counts_; }
+  bool idle() const { return running_.empty() && waiting_.empty(); }
+
+  // Its prompt leaves room for a token, and it has at least one key.
+  void submit(Request request);
+  void abandon_all();
+
+  // Calls alternate: plan, run the model, accept what it drew. Under a new weight version nothing
+  // that was cached is used again.
+  Work plan(int64_t weight_version);
+  std::vector<Completion> accept(std::span<const DrawnToken> drawn);
+
+ private:
+  struct Sequence {
+    std::shared_ptr<const Request> request;
+    std::vector<int64_t> samples;  // Those that it stands for: all until the fork, then one.
+    Tokens tokens;
+    std::vector<float> logprobs;
+    int64_t first_version = 0;
+    PageTable pages;
+
+    int64_t uncomputed() const { return std::ssize(tokens) - pages.length(); }
+  };
+  using Queue = std::deque<std::unique_ptr<Sequence>>;
+
+  bool admit_next();
+  void preempt_newest();
+  bool make_room(size_t index, int64_t tokens);
+  void schedule(Sequence& sequence, int64_t tokens, Work& work);
+  std::optional<Completion> append(Sequence& sequence, DrawnToken drawn) const;
+
+  SamplerLimits limits_;
+  int64_t page_tokens_;
+  int64_t cache_pages_;
+  PagePool pool_;
+  Queue waiting_;
+  Queue running_;  // Oldest first.
+  int64_t weight_version_ = 0;
+  SchedulerCounts counts_;
+};
+
+}  // namespace samestep
