@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "model/batch.h"
+#include "rl/sample.h"
+
+namespace samestep {
+
+struct SampleRef {
+  const Group* group = nullptr;
+  Sample* sample = nullptr;
+};
+
+std::vector<SampleRef> all_samples(std::span<Group> groups);
+
+// Samples whose rows share a forward pass. Those of one group stand together, and share its prompt.
+using MicroBatch = std::vector<SampleRef>;
+
+// Fills micro-batches of at most `max_tokens` rows, longest first. A group that is too large is
+// split, and a sample that is too large stands alone. The result depends on the lengths alone.
+std::vector<MicroBatch> pack_micro_batches(std::span<const SampleRef> samples, int64_t max_tokens);
+
+// Its head rows are those that predict the policy's tokens, sample by sample.
+ScoringBatch lay_out(const MicroBatch& samples);
+
+int64_t policy_token_count(const Sample& sample);
+
+}  // namespace samestep
