@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "model/model_folder.h"
+#include "run/checkpoint_folder.h"
+#include "run/config.h"
+#include "run/data_order.h"
+#include "run/edge.h"
+
+namespace samestep {
+
+class Optimizer;
+
+// Where a run stands between two steps. Randomness and schedules follow from the step.
+struct RunState {
+  int64_t step = 0;
+  DataPosition position;
+  int64_t consumed_samples = 0;  // Prompts, as NeMo RL counts them.
+  int64_t total_valid_tokens = 0;
+  Metrics metrics;      // Of that step.
+  std::string log_dir;  // The edge's folder for this run.
+};
+
+// What a checkpoint holds, and whether a run may resume from it.
+class Checkpoints {
+ public:
+  Checkpoints(const std::filesystem::path& directory, const RunConfig& config, const Edge& edge,
+              const ModelFolder& model);
+
+  // Loads the newest whole checkpoint into the optimizer, if there is one. Changes nothing on disk.
+  std::optional<RunState> resume(Optimizer& optimizer);
+
+  // A save has two halves, so that the step can be logged between them.
+  void write(const RunState& state, const Optimizer& optimizer);
+  void publish(int64_t step);
+
+  // The newest, saved or resumed from.
+  int64_t latest_step() const { return latest_step_; }
+  const std::optional<std::filesystem::path>& latest_path() const { return latest_path_; }
+
+ private:
+  void refuse_changes(const Checkpoint& saved, RunState& state) const;
+
+  CheckpointFolder folder_;
+  const RunConfig& config_;
+  const Edge& edge_;
+  const ModelFolder& model_;
+  int64_t latest_step_ = 0;
+  std::optional<std::filesystem::path> latest_path_;
+};
+
+}  // namespace samestep

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/precision.h"
+#include "rl/rewards.h"
+#include "rollout/request.h"
+#include "train/config.h"
+
+// All that a run is told. Fields are named after their recipe keys; docs/recipes.md explains them.
+namespace samestep {
+
+struct GenerationConfig {
+  int64_t max_new_tokens = 512;
+  SamplingFilter filter;
+  Tokens stop_token_ids;  // Besides the model's own.
+  std::vector<std::string> stop_strings;
+  bool ignore_eos = false;
+  SamplerLimits limits;
+};
+
+struct RolloutConfig {
+  int64_t num_prompts_per_step = 32;
+  int64_t num_generations_per_prompt = 16;
+  bool shuffle = true;
+  int64_t max_num_epochs = 1;
+  bool use_dynamic_sampling = false;
+  int64_t dynamic_sampling_max_gen_batches = 10;
+  double batch_multiplier = 1;
+  RewardScaling reward_scaling;
+  RewardShaping reward_shaping;
+  double max_unscored_fraction = 0.2;
+};
+
+struct ValidationConfig {
+  int64_t val_period = 10;  // 0 for none.
+  int64_t val_start_at = -1;
+  bool val_at_start = false;
+  bool val_at_end = false;
+  std::optional<int64_t> max_val_samples = 256;
+  std::optional<int64_t> val_batch_size = 256;
+  int64_t val_num_generations_per_prompt = 1;
+  SamplingFilter filter;
+  std::optional<std::string> stop_at_validation_metric;
+  std::optional<double> stop_at_validation_threshold;
+};
+
+struct CheckpointConfig {
+  std::optional<std::filesystem::path> checkpoint_dir;  // Unset: neither save nor resume.
+  int64_t save_period = 10;
+  bool save_optimizer = true;
+  std::optional<std::string> metric_name;
+  bool higher_is_better = true;
+  std::optional<int64_t> keep_top_k = 3;
+  std::optional<double> must_save_by_seconds;  // From the run's construction.
+  bool allow_changes = false;
+  // What may not change on resume, as text by recipe key.
+  std::map<std::string, std::string> identity;
+};
+
+struct RunConfig {
+  std::filesystem::path model_folder;
+  std::string hf_config_overrides = "{}";
+  Precision precision = Precision::kBfloat16;
+  int64_t seed = 42;
+  int64_t max_num_steps = 1'000'000;
+  std::optional<int64_t> rollout_groups_per_step = 8;  // To log. Unset: all.
+  GenerationConfig generation;
+  RolloutConfig rollout;
+  LearnerConfig learner;  // Its filter is overwritten by generation's.
+  ValidationConfig validation;
+  CheckpointConfig checkpointing;
+};
+
+// Reads the JSON that the Python edge resolves a recipe to. That has checked the values already.
+RunConfig parse_run_config(const std::string& json);
+
+}  // namespace samestep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "rollout/environment.h"
+#include "rollout/request.h"
+
+namespace samestep {
+
+// Where a run reports. Whatever is not overridden is dropped.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  // Called before the step's checkpoint appears, so a resumed run never misses a step's record.
+  // Step 0 is the validation before training.
+  virtual void on_step(int64_t /*step*/, const Metrics& /*metrics*/) {}
+  virtual void on_rollouts(int64_t /*step*/, std::span<const Group> /*groups*/) {}
+  virtual void on_progress(const std::string& /*phase*/, int64_t /*done*/, int64_t /*total*/) {}
+  virtual void on_notice(const std::string& /*text*/) {}
+};
+
+// What a run needs from outside the engine. All of it must outlive the run.
+struct Edge {
+  Task train;
+  std::optional<Task> validation;
+  Observer* observer = nullptr;
+  // Changes whenever the training data does. Resuming compares it.
+  std::string data_fingerprint;
+  Detokenizer detokenize;  // For stop strings.
+  // Adds a tokenizer's files to an exported model's folder.
+  std::function<void(const std::filesystem::path&)> save_tokenizer;
+};
+
+}  // namespace samestep

@@ -1,0 +1,86 @@
+#include "run/inference.h"
+
+#include <algorithm>
+
+#include "ops/backends.h"
+#include "rollout/episodes.h"
+#include "rollout/sampler.h"
+#include "train/trainer.h"
+
+namespace samestep {
+namespace {
+
+void check_options(const GenerateOptions& options) {
+  const SamplingFilter& filter = options.filter;
+  if (options.samples_per_prompt < 1) throw InputError("n must be at least 1");
+  if (options.max_new_tokens < 1) throw InputError("max_new_tokens must be at least 1");
+  if (!filter.greedy() && !(filter.temperature >= 1e-6 && filter.temperature <= 1e6)) {
+    throw InputError("temperature must be from 1e-6 to 1e6, or 0 to pick the likeliest token");
+  }
+  if (!(filter.top_p > 0 && filter.top_p <= 1)) throw InputError("top_p must be in (0, 1]");
+  if (filter.top_k < 0) throw InputError("top_k must be positive, or None to keep every token");
+}
+
+void check_sequences(const Architecture& model, const std::vector<Tokens>& sequences,
+                     const char* noun, int64_t max_tokens) {
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    check_sequence(model, sequences[i], max_tokens, concat(noun, " ", i));
+  }
+}
+
+}  // namespace
+
+Inference::Inference(const std::filesystem::path& folder, Precision precision)
+    : folder_(folder),
+      model_(std::make_unique<Model>(folder_.architecture(), choose_backend(precision))) {
+  model_->load(folder);
+}
+
+Inference::~Inference() = default;
+
+std::vector<std::vector<float>> Inference::logprobs(const std::vector<Tokens>& sequences,
+                                                    const Heartbeat& heartbeat) const {
+  check_sequences(model_->architecture(), sequences, "Sequence",
+                  model_->architecture().max_positions);
+  std::vector<Group> groups;
+  for (const Tokens& sequence : sequences) {
+    Sample rest;
+    rest.tokens.assign(sequence.begin() + 1, sequence.end());
+    rest.turns = {{0, std::ssize(rest.tokens)}};
+    groups.push_back({0, {sequence[0]}, {std::move(rest)}});
+  }
+  std::vector<SampleRef> samples = all_samples(groups);
+  std::erase_if(samples, [](const SampleRef& ref) { return ref.sample->tokens.empty(); });
+  const TrainerConfig defaults;
+  compute_logprobs(*model_, samples, &Sample::old_logprobs, defaults.scoring,
+                   defaults.logprob_mb_tokens, heartbeat);
+  std::vector<std::vector<float>> result(groups.size());
+  for (size_t i = 0; i < groups.size(); ++i)
+    result[i] = std::move(groups[i].samples[0].old_logprobs);
+  return result;
+}
+
+std::vector<std::vector<Sample>> Inference::generate(const std::vector<Tokens>& prompts,
+                                                     const GenerateOptions& options,
+                                                     const Heartbeat& heartbeat) const {
+  const int64_t max_positions = model_->architecture().max_positions;
+  check_options(options);
+  check_sequences(model_->architecture(), prompts, "Prompt", max_positions - 1);
+  std::vector<Group> groups;
+  int64_t longest = 0;
+  for (const Tokens& prompt : prompts) {
+    groups.push_back({0, prompt, {}});
+    longest = std::max<int64_t>(longest, std::ssize(prompt));
+  }
+  EpisodeSettings settings{options.samples_per_prompt, options.max_new_tokens, options.filter, {}};
+  settings.stop.ids = folder_.stop_ids(options.stop_ids);
+  SamplerLimits limits;
+  limits.max_sequence_tokens = longest + std::min(options.max_new_tokens, max_positions - longest);
+  Sampler sampler(*model_, limits);
+  sample_groups(sampler, groups, settings, RandomKey(options.seed), heartbeat, [](int64_t) {});
+  std::vector<std::vector<Sample>> result(groups.size());
+  for (size_t i = 0; i < groups.size(); ++i) result[i] = std::move(groups[i].samples);
+  return result;
+}
+
+}  // namespace samestep

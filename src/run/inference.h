@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "core/precision.h"
+#include "kernels/arguments.h"
+#include "model/model_folder.h"
+#include "rl/sample.h"
+
+namespace samestep {
+
+class Model;
+
+struct GenerateOptions {
+  int64_t samples_per_prompt = 1;
+  int64_t max_new_tokens = 16;
+  SamplingFilter filter;
+  int64_t seed = 0;
+  Tokens stop_ids;  // Besides the model's own.
+};
+
+// A model outside a run, through the same two paths as inside one. Threads may share it.
+class Inference {
+ public:
+  Inference(const std::filesystem::path& folder, Precision precision);
+  Inference(const Inference&) = delete;
+  Inference& operator=(const Inference&) = delete;
+  ~Inference();
+
+  // The trainer's forward: for each sequence, the logprobs of all its tokens but the first.
+  std::vector<std::vector<float>> logprobs(const std::vector<Tokens>& sequences,
+                                           const Heartbeat& heartbeat) const;
+  // The sampler's: for each prompt, its samples.
+  std::vector<std::vector<Sample>> generate(const std::vector<Tokens>& prompts,
+                                            const GenerateOptions& options,
+                                            const Heartbeat& heartbeat) const;
+
+ private:
+  ModelFolder folder_;
+  std::unique_ptr<Model> model_;
+};
+
+}  // namespace samestep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "model/model_folder.h"
+#include "rollout/episodes.h"
+#include "rollout/sampler.h"
+#include "run/config.h"
+#include "run/data_order.h"
+#include "run/edge.h"
+#include "run/trajectory_store.h"
+
+namespace samestep {
+
+// The sampler's half of a step: from the next prompts to scored groups. Also validation.
+class Rollouts {
+ public:
+  Rollouts(const Model& model, const ModelFolder& folder, const RunConfig& config,
+           const Edge& edge);
+
+  // An upper bound under dynamic sampling, where a step may take several batches.
+  int64_t steps_left(DataPosition position) const { return order_.batches_left(position); }
+
+  // Fills the store for `step` and advances the position. Returns nothing if the data ran out.
+  std::optional<Metrics> fill(TrajectoryStore& store, int64_t step, DataPosition& position,
+                              const Heartbeat& heartbeat);
+  Metrics validate(const Task& task, int64_t step, const Heartbeat& heartbeat);
+
+ private:
+  Episodes play(const Task& task, std::span<const int64_t> rows, const EpisodeSettings& settings,
+                RandomKey key, const Heartbeat& heartbeat);
+
+  const RunConfig& config_;
+  const Edge& edge_;
+  StopRule stop_;
+  DataOrder order_;
+  Sampler sampler_;
+};
+
+}  // namespace samestep

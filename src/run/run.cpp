@@ -1,0 +1,243 @@
+#include "run/run.h"
+
+#include <algorithm>
+
+#include "core/timer.h"
+#include "ops/backends.h"
+#include "run/checkpoints.h"
+#include "run/rollouts.h"
+#include "run/stop_signals.h"
+#include "run/throughput.h"
+#include "train/learner.h"
+
+namespace samestep {
+namespace {
+
+struct Interrupted : std::exception {};
+
+RunConfig with_one_filter(RunConfig config) {
+  config.learner.trainer.scoring.filter = config.generation.filter;
+  return config;
+}
+
+std::unique_ptr<Model> frozen_reference(const RunConfig& config, const ModelFolder& folder) {
+  if (!config.learner.trainer.loss.needs_reference()) return nullptr;
+  auto reference = std::make_unique<Model>(folder.architecture(), choose_backend(config.precision));
+  reference->load(folder.path());
+  return reference;
+}
+
+}  // namespace
+
+class Run::Controller {
+ public:
+  Controller(RunConfig config, Edge edge)
+      : config_(with_one_filter(std::move(config))),
+        edge_(std::move(edge)),
+        folder_(config_.model_folder, config_.hf_config_overrides),
+        policy_(folder_.architecture(), choose_backend(config_.precision)),
+        optimizer_(policy_, config_.learner.optimizer),
+        rollouts_(policy_, folder_, config_, edge_),
+        store_(config_.rollout.num_prompts_per_step),
+        reference_(frozen_reference(config_, folder_)),
+        learner_(policy_, reference_.get(), optimizer_, config_.learner) {
+    std::optional<RunState> resumed;
+    if (const auto& directory = config_.checkpointing.checkpoint_dir) {
+      checkpoints_ = std::make_unique<Checkpoints>(*directory, config_, edge_, folder_);
+      resumed = checkpoints_->resume(optimizer_);
+    }
+    if (!resumed) optimizer_.load_pretrained(folder_.path());
+    state_ = resumed.value_or(RunState{});
+    updates_at_step_ = optimizer_.updates();
+  }
+
+  const RunState& state() const { return state_; }
+  const Model& policy() const { return policy_; }
+
+  int64_t last_step() const {
+    return state_.step + std::clamp<int64_t>(config_.max_num_steps - state_.step, 0,
+                                             rollouts_.steps_left(state_.position));
+  }
+
+  Outcome train(const std::string& log_dir) {
+    const StopSignals signals;
+    state_.log_dir = log_dir;
+    Ending ending = Ending::kSignalled;
+    try {
+      ending = loop();
+    } catch (const Interrupted&) {
+      edge_.observer->on_notice(
+          concat("Stopping after step ", state_.step, ". Signal again to exit at once"));
+    } catch (...) {
+      save_despite_failure();
+      throw;
+    }
+    save_last_whole_step();
+    return {ending, StopSignals::received(), state_.step,
+            checkpoints_ ? checkpoints_->latest_path() : std::nullopt};
+  }
+
+ private:
+  Ending loop() {
+    if (state_.step == 0 && config_.validation.val_at_start && edge_.validation) {
+      state_.metrics = rollouts_.validate(*edge_.validation, 0, heartbeat("validating"));
+      edge_.observer->on_step(0, state_.metrics);
+    }
+    while (!finished()) {
+      const Stopwatch watch;
+      if (!take_step()) break;
+      try {
+        validate_if_due();
+      } catch (...) {
+        save_and_log(watch);  // The step itself is whole.
+        throw;
+      }
+      save_and_log(watch);
+      if (StopSignals::received() != 0) throw Interrupted();
+      if (!finished() && out_of_time()) return Ending::kOutOfTime;
+    }
+    return Ending::kDone;
+  }
+
+  // False if the data ran out first.
+  bool take_step() {
+    DataPosition position = state_.position;
+    auto metrics = rollouts_.fill(store_, state_.step + 1, position, heartbeat("sampling"));
+    if (!metrics) return false;
+    std::vector<Group> groups = store_.drain();
+    metrics->merge(learner_.prepare(groups, heartbeat("logprobs")));
+    metrics->merge(learner_.train(groups, state_.step, heartbeat("training")));
+    metrics->merge(refit());
+    advance(position, std::move(*metrics), groups);
+    return true;
+  }
+
+  // Sampler and trainer share one model, so publishing the weights is a repack.
+  Metrics refit() {
+    const Stopwatch watch;
+    optimizer_.refit();
+    const double seconds = watch.seconds();
+    return {{"timing/train/prepare_for_generation/total", seconds},
+            {"timing/train/prepare_for_generation/transfer_and_update_weights", seconds}};
+  }
+
+  void advance(DataPosition position, Metrics metrics, std::span<const Group> groups) {
+    if (config_.rollout.use_dynamic_sampling) {
+      metrics["train/filtered_reward"] = rollout_metrics(groups).at("train/reward");
+    }
+    const auto tokens = static_cast<int64_t>(metrics.at("train/global_valid_toks"));
+    ++state_.step;
+    state_.position = position;
+    state_.consumed_samples += std::ssize(groups);
+    state_.total_valid_tokens += tokens;
+    state_.metrics = std::move(metrics);
+    updates_at_step_ = optimizer_.updates();
+    if (tokens == 0) {
+      edge_.observer->on_notice(
+          concat("Step ", state_.step, " had no token to train on, and was skipped"));
+    }
+    const int64_t logged = config_.rollout_groups_per_step.value_or(std::ssize(groups));
+    edge_.observer->on_rollouts(state_.step, groups.first(std::min(logged, std::ssize(groups))));
+  }
+
+  void validate_if_due() {
+    const ValidationConfig& config = config_.validation;
+    const bool periodic = config.val_period > 0 && state_.step % config.val_period == 0 &&
+                          state_.step >= config.val_start_at;
+    if (!edge_.validation || !(periodic || (config.val_at_end && finished()))) return;
+    state_.metrics.merge(
+        rollouts_.validate(*edge_.validation, state_.step, heartbeat("validating")));
+  }
+
+  void save_and_log(const Stopwatch& step_watch) {
+    const int64_t period = config_.checkpointing.save_period;
+    const bool saving = checkpoints_ && (finished() || (period > 0 && state_.step % period == 0));
+    if (saving) {
+      const ScopedTimer timer(state_.metrics, "timing/train/checkpointing");
+      write_checkpoint();
+    }
+    state_.metrics["timing/train/total_step_time"] = step_watch.seconds();
+    longest_step_ = std::max(longest_step_, step_watch.seconds());
+    const RolloutConfig& rollout = config_.rollout;
+    add_throughput(state_.metrics,
+                   rollout.num_prompts_per_step * rollout.num_generations_per_prompt);
+    edge_.observer->on_step(state_.step, state_.metrics);
+    if (saving) checkpoints_->publish(state_.step);
+  }
+
+  void write_checkpoint() {
+    edge_.observer->on_progress("saving", 0, 1);
+    attempted_save_ = state_.step;
+    checkpoints_->write(state_, optimizer_);
+  }
+
+  void save_last_whole_step() {
+    if (!checkpoints_ || !weights_are_whole()) return;
+    if (state_.step == checkpoints_->latest_step() || state_.step == attempted_save_) return;
+    write_checkpoint();
+    checkpoints_->publish(state_.step);
+  }
+
+  void save_despite_failure() {
+    try {
+      save_last_whole_step();
+    } catch (const std::exception& error) {
+      edge_.observer->on_notice(error.what());  // The first failure is the one to report.
+    }
+  }
+
+  // Once a step has begun to update the weights, a signal waits for it to finish.
+  Heartbeat heartbeat(std::string phase) {
+    return [this, phase = std::move(phase)](int64_t done, int64_t total) {
+      if (StopSignals::received() != 0 && weights_are_whole()) throw Interrupted();
+      edge_.observer->on_progress(phase, done, total);
+    };
+  }
+
+  bool weights_are_whole() const { return optimizer_.updates() == updates_at_step_; }
+
+  bool finished() const {
+    const ValidationConfig& config = config_.validation;
+    if (config.stop_at_validation_metric && config.stop_at_validation_threshold) {
+      const auto found = state_.metrics.find("validation/" + *config.stop_at_validation_metric);
+      if (found != state_.metrics.end() && found->second >= *config.stop_at_validation_threshold) {
+        return true;
+      }
+    }
+    return state_.step == last_step();
+  }
+
+  // Leaves room for another step, and for a save that may take as long again.
+  bool out_of_time() const {
+    const auto& limit = config_.checkpointing.must_save_by_seconds;
+    return checkpoints_ && limit && age_.seconds() + 2 * longest_step_ > *limit;
+  }
+
+  Stopwatch age_;
+  RunConfig config_;
+  Edge edge_;
+  ModelFolder folder_;
+  Model policy_;
+  Optimizer optimizer_;
+  Rollouts rollouts_;
+  TrajectoryStore store_;
+  std::unique_ptr<Model> reference_;
+  Learner learner_;
+  std::unique_ptr<Checkpoints> checkpoints_;
+  RunState state_;
+  int64_t updates_at_step_ = 0;
+  int64_t attempted_save_ = 0;
+  double longest_step_ = 0;
+};
+
+Run::Run(RunConfig config, Edge edge)
+    : controller_(std::make_unique<Controller>(std::move(config), std::move(edge))) {}
+Run::~Run() = default;
+
+int64_t Run::step() const { return controller_->state().step; }
+int64_t Run::last_step() const { return controller_->last_step(); }
+std::string Run::log_dir() const { return controller_->state().log_dir; }
+std::string Run::kernels() const { return std::string(controller_->policy().backend().name()); }
+Outcome Run::train(const std::string& log_dir) { return controller_->train(log_dir); }
+
+}  // namespace samestep

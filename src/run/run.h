@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "run/config.h"
+#include "run/edge.h"
+
+namespace samestep {
+
+enum class Ending : uint8_t {
+  kDone,
+  kOutOfTime,  // Saved ahead of must_save_by_seconds. Run again to go on.
+  kSignalled,
+};
+
+struct Outcome {
+  Ending ending = Ending::kDone;
+  int signal = 0;
+  int64_t step = 0;
+  std::optional<std::filesystem::path> checkpoint;
+};
+
+// A training run. This header is free of tensors, so that it is quick to include.
+class Run {
+ public:
+  // Checks every input, and loads the newest checkpoint or else the pretrained model. Throws an
+  // InputError before it has changed any file.
+  Run(RunConfig config, Edge edge);
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  ~Run();
+
+  // The steps already taken, and the most that there will be.
+  int64_t step() const;
+  int64_t last_step() const;
+  // What train was given when the resumed checkpoint was saved.
+  std::string log_dir() const;
+  std::string kernels() const;
+
+  // Call it once. If it is signalled or fails, it first saves the last whole step, if it can.
+  Outcome train(const std::string& log_dir = "");
+
+ private:
+  class Controller;
+  std::unique_ptr<Controller> controller_;
+};
+
+}  // namespace samestep
