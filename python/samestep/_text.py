@@ -84,10 +84,14 @@ class Text:
         return text
 
 
+def has_tokenizer(folder: Path) -> bool:
+    vocabularies = ("tokenizer.json", "tokenizer.model", "vocab.json")
+    return any((folder / name).is_file() for name in vocabularies)
+
+
 def _load_tokenizer(folder: Path) -> Any:
     # Given only a config.json, transformers makes up an empty vocabulary without complaint.
-    vocabularies = ("tokenizer.json", "tokenizer.model", "vocab.json")
-    if not any((folder / name).is_file() for name in vocabularies):
+    if not has_tokenizer(folder):
         raise InputError(f"{folder} has no tokenizer.json. Add it, or set policy.tokenizer.name.")
 
     from transformers import AutoTokenizer

@@ -29,8 +29,8 @@ _QUIET_SECONDS = 30
 class Progress:
     """Shows a run on `stream`, which is standard error unless given."""
 
-    def __init__(self, total_steps: int, stream: TextIO | None = None) -> None:
-        self._total_steps = total_steps
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._total_steps = 0
         self._stream = stream or sys.stderr
         self._last_printed = time.monotonic()
         self._step_times: deque[float] = deque(maxlen=50)
@@ -46,7 +46,7 @@ class Progress:
             refresh_per_second=4,  # Drawing takes its time from the cores that train.
             redirect_stdout=sys.stdout.isatty(),
         )
-        self._steps = self._bars.add_task("steps", total=total_steps, note="")
+        self._steps = self._bars.add_task("steps", visible=False, note="")
         self._phase = self._bars.add_task("", visible=False, note="")
 
     def __enter__(self) -> Self:
@@ -58,6 +58,10 @@ class Progress:
         if self._live:
             with suppress(OSError):
                 self._bars.stop()
+
+    def begin(self, step: int, total_steps: int) -> None:
+        self._total_steps = total_steps
+        self._bars.update(self._steps, completed=step, total=total_steps, visible=True)
 
     def phase(self, name: str, done: int, total: int) -> None:
         self._bars.update(self._phase, description=name, completed=done, total=total, visible=True)
@@ -71,6 +75,9 @@ class Progress:
         self._bars.update(self._phase, visible=False)
         shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
         self._print("  ".join([f"step {step}/{self._total_steps}", *shown]))
+
+    def say(self, text: str) -> None:
+        self._print(text)
 
     def notice(self, text: str) -> None:
         self._print(text, style="yellow")

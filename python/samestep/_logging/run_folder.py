@@ -1,5 +1,6 @@
 """The exp_NNN folder of one run."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -68,6 +69,11 @@ class RunFolder:
     def log_rollouts(self, step: int, groups: Iterable[Mapping[str, Any]]) -> None:
         with self._writing(_ROLLOUTS) as path:
             jsonl.append(path, step, groups)
+
+    def log_ignored_keys(self, reasons: Mapping[str, str]) -> None:
+        if reasons:
+            with self._writing("ignored_keys.json") as path:
+                path.write_text(json.dumps(reasons, indent=2) + "\n", encoding="utf-8")
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return jsonl.read(self.path / _METRICS)

@@ -20,7 +20,7 @@ class Recipe:
     folder: Path
     resolved: dict[str, Any]  # The user's keys and the defaults in effect. Loads again as YAML.
     ignored: dict[str, str]  # Why each of these keys, which the user set, has no effect.
-    identity: dict[str, Any]  # By dotted key, what a resumed run may not change.
+    identity: dict[str, Any]  # By dotted key, what a resumed run may not change, bar defaults.
     model_name: str
     tokenizer: dict[str, Any]
     data: dict[str, Any]
@@ -90,4 +90,9 @@ def _identity(s: Settings, data: dict[str, Any]) -> dict[str, Any]:
         for index, dataset in enumerate(data[split]):
             section = f"data.{split}.{index}" if len(data[split]) > 1 else f"data.{split}"
             identity |= {f"{section}.{name}": value for name, value in dataset.items()}
-    return identity
+    return {key: value for key, value in identity.items() if value != _default_of(key)}
+
+
+def _default_of(key: str) -> Any:
+    entry = keys.HONOURED.get(keys.listed_as(key))
+    return entry.default if entry else None

@@ -1,0 +1,61 @@
+PYTHON ?= python3
+WERROR ?= OFF
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip
+export PATH := $(BIN):$(PATH)
+
+NATIVE := $(shell find src bindings cmake -type f -not -name '*.pyc') CMakeLists.txt
+CXX_FILES := $(shell find src bindings tests/cpp examples bench -name '*.cpp' -o -name '*.h')
+
+.PHONY: setup demo test lint format bench example
+
+setup: build/.installed
+
+demo: setup
+	$(BIN)/python examples/demo/run.py $(ARGS)
+
+test: example .venv/.dev
+	cmake --build build --target engine_tests
+	build/engine_tests --gtest_brief=1
+	$(BIN)/pytest -q
+
+lint: setup .venv/.dev
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python tools/tidy.py build
+
+format: .venv/.dev
+	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+bench: setup build/peers/.installed
+	$(BIN)/python bench/step.py --peer-python build/peers/bin/python $(ARGS)
+
+example: setup
+	cmake --build build --target train_without_python
+
+# The build runs in .venv and not in isolation, so that it is incremental.
+.venv/.tools: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) install -q 'pip>=25.1'
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'], sep='\n')" > .venv/build.txt
+	$(PIP) install -q -r .venv/build.txt cmake ninja
+	touch $@
+
+.venv/.dev: .venv/.tools
+	$(PIP) install -q --group dev
+	touch $@
+
+build/.installed: .venv/.tools $(NATIVE)
+	@echo "Building the engine. The first time takes some minutes."
+	$(PIP) install -q --no-build-isolation --editable . --config-settings build-dir=build \
+	  --config-settings cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR)
+	touch $@
+
+build/peers/.installed: bench/peers.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/python -m pip install -q -r bench/peers.txt
+	touch $@

@@ -1,0 +1,49 @@
+#include "run/inference.h"
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "bindings.h"
+#include "ops/backends.h"
+
+namespace py = pybind11;
+
+namespace samestep {
+namespace {
+
+// Lets Ctrl-C through.
+void check_signals(int64_t /*done*/, int64_t /*total*/) {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+}  // namespace
+
+void bind_inference(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("backend_names", backend_names);
+  py::class_<Inference>(module, "Inference")
+      .def(py::init([](const std::filesystem::path& folder, bool bfloat16) {
+        const py::gil_scoped_release released;
+        return std::make_unique<Inference>(folder,
+                                           bfloat16 ? Precision::kBfloat16 : Precision::kFloat32);
+      }))
+      .def(
+          "logprobs",
+          [](const Inference& model, const std::vector<Tokens>& sequences) {
+            return model.logprobs(sequences, check_signals);
+          },
+          without_gil)
+      .def(
+          "generate",
+          [](const Inference& model, const std::vector<Tokens>& prompts, int64_t n,
+             int64_t max_new_tokens, double temperature, double top_p, int64_t top_k, int64_t seed,
+             const Tokens& stop_ids) {
+            return model.generate(prompts,
+                                  {n, max_new_tokens, {temperature, top_p, top_k}, seed, stop_ids},
+                                  check_signals);
+          },
+          without_gil);
+}
+
+}  // namespace samestep

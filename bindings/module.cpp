@@ -1,0 +1,54 @@
+#include <pybind11/stl.h>
+
+#include "bindings.h"
+#include "core/error.h"
+#include "rl/sample.h"
+
+namespace py = pybind11;
+
+namespace samestep {
+namespace {
+
+void raise(const char* type, const std::string& message) {
+  // A message may quote a damaged file, whose bytes need not be UTF-8.
+  py::set_error(py::module_::import("samestep._errors").attr(type),
+                py::bytes(message).attr("decode")("utf-8", "replace"));
+}
+
+void translate_errors(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const InputError& error) {
+    raise("InputError", error.what());
+  } catch (const RunError& error) {
+    raise("RunError", error.what());
+  }
+}
+
+void bind_samples(py::module_& module) {
+  py::class_<Sample>(module, "Sample")
+      .def_readonly("token_ids", &Sample::tokens)
+      .def_readonly("logprobs", &Sample::sampler_logprobs)
+      .def_readonly("score", &Sample::score)
+      .def_readonly("reward", &Sample::reward)
+      .def_readonly("masked", &Sample::masked)
+      .def_readonly("advantages", &Sample::advantages)
+      .def_property_readonly("finish_reason", [](const Sample& sample) {
+        return sample.finish == Finish::kStop ? "stop" : "length";
+      });
+  py::class_<Group>(module, "Group")
+      .def_readonly("row", &Group::row)
+      .def_readonly("prompt", &Group::prompt)
+      .def_readonly("samples", &Group::samples);
+}
+
+}  // namespace
+}  // namespace samestep
+
+PYBIND11_MODULE(_engine, module) {
+  module.doc() = "Samestep's C++ engine. Internal: use the samestep package.";
+  py::register_local_exception_translator(samestep::translate_errors);
+  samestep::bind_samples(module);
+  samestep::bind_inference(module);
+  samestep::bind_run(module);
+}

@@ -1,0 +1,5 @@
+import sys
+
+from samestep._cli import main
+
+sys.exit(main())

@@ -1,0 +1,78 @@
+"""What the engine calls while it trains: scoring and reporting."""
+
+from typing import TYPE_CHECKING, Any
+
+from samestep._data import PromptSet
+from samestep._logging import Progress, RunFolder
+from samestep._scoring import Scorer
+from samestep._text import Text
+
+if TYPE_CHECKING:
+    from samestep._engine import Group, Sample
+
+
+class Task:
+    """A set of prompts, and the means to score what is sampled from them."""
+
+    def __init__(self, prompts: PromptSet, scorer: Scorer, text: Text) -> None:
+        self.tokens = prompts.tokens
+        self.offsets = prompts.offsets
+        self.fingerprint = prompts.fingerprint
+        self._prompts = prompts
+        self._scorer = scorer
+        self._text = text
+
+    def submit(self, ticket: int, group: "Group") -> None:
+        ids = [sample.token_ids for sample in group.samples]
+        completions = [self._text.decode(each) for each in ids]
+        self._scorer.submit(ticket, self._prompts.example(group.row), completions, ids)
+
+    def collect(self, wait_s: float) -> list[tuple[int, list[float | None], bytes]]:
+        verdicts = self._scorer.collect(wait_s)
+        return [
+            (ticket, scores, (error or "" if None in scores else "").encode(errors="replace"))
+            for ticket, scores, error in verdicts
+        ]
+
+
+class Reporter:
+    """Passes a run's reports to the display and, once that is open, to the run's folder."""
+
+    def __init__(self, progress: Progress, prompts: PromptSet, text: Text) -> None:
+        self.folder: RunFolder  # Not made until every input has been accepted.
+        self._progress = progress
+        self._prompts = prompts
+        self._text = text
+
+    def on_step(self, step: int, metrics: dict[str, float]) -> None:
+        self.folder.log_metrics(step, metrics)
+        self._progress.step(step, metrics)
+
+    def on_rollouts(self, step: int, groups: list["Group"]) -> None:
+        self.folder.log_rollouts(step, [self._describe_group(group) for group in groups])
+
+    def on_progress(self, phase: str, done: int, total: int) -> None:
+        self._progress.phase(phase, done, total)
+
+    def on_notice(self, text: str) -> None:
+        self._progress.notice(text)
+
+    def _describe_group(self, group: "Group") -> dict[str, Any]:
+        answer = self._prompts.example(group.row).answer
+        return {
+            "row": group.row,
+            "prompt": self._text.decode(group.prompt, keep_special=True),
+            "prompt_ids": group.prompt,
+            "answer": None if answer is None else str(answer),
+            "samples": [self._describe_sample(sample) for sample in group.samples],
+        }
+
+    def _describe_sample(self, sample: "Sample") -> dict[str, Any]:
+        return {
+            "text": self._text.decode(sample.token_ids),
+            "token_ids": sample.token_ids,
+            "finish_reason": sample.finish_reason,
+            "reward": None if sample.score is None else sample.reward,
+            "advantage": sum(sample.advantages) / len(sample.advantages),
+            "masked": sample.masked,
+        }

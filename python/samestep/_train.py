@@ -1,0 +1,141 @@
+"""Turns a recipe into the engine's inputs, and starts it."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from samestep import _recipe
+from samestep._data import PromptSet, Splits, load_splits
+from samestep._edge import Reporter, Task
+from samestep._hub import fetch_model, fetch_tokenizer
+from samestep._logging import Progress, RunFolder
+from samestep._recipe import Recipe
+from samestep._scoring import Scorer
+from samestep._text import Text
+
+if TYPE_CHECKING:
+    from samestep import _engine
+
+Reward = Callable[..., Any] | Sequence[Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Run:
+    metrics: list[dict[str, Any]]  # The rows of metrics.jsonl, from before a resume too.
+    checkpoint: Path | None  # The newest step_N. Its model/ is a Hugging Face folder.
+    log_dir: Path  # The exp_NNN folder.
+    finished: bool  # False if it stopped for checkpoint_must_save_by. Train again to go on.
+
+
+def train(
+    recipe: str | os.PathLike[str], overrides: Sequence[str] = (), reward: Reward | None = None
+) -> Run:
+    """Trains, or resumes. `reward`, a function or a list of them, replaces the recipe's.
+
+    Bad input raises InputError before any work, and a failure RunError. After SIGINT or SIGTERM it
+    saves the last whole step, then raises KeyboardInterrupt or SystemExit.
+    """
+    started = time.monotonic()
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    loaded = _recipe.load(Path(recipe), overrides, reward_given=reward is not None)
+    datasets = loaded.data["train"] + loaded.data["validation"]
+    env_names = {dataset["env_name"] for dataset in datasets}
+    with (
+        Scorer(loaded.env, env_names, locate=loaded.locate, reward=reward) as scorer,
+        Progress() as progress,
+    ):
+        if loaded.ignored:
+            progress.notice(_describe_ignored(loaded.ignored))
+        text = _load_text(loaded)
+        splits = _load_data(loaded, text, scorer)
+        for notice in splits.notices:
+            progress.notice(notice)
+        reporter = Reporter(progress, splits.train, text)
+        config = _engine_config(loaded, text, started)
+
+        from samestep._native import engine  # Last, so that a refusal need not wait for torch.
+
+        def task(prompts: PromptSet) -> Task:
+            return Task(prompts, scorer, text)
+
+        validation = task(splits.validation) if splits.validation else None
+        with closing(engine.Run(config, task(splits.train), validation, reporter, text)) as run:
+            return _train_and_log(run, loaded, reporter, progress)
+
+
+def _describe_ignored(ignored: dict[str, str], shown: int = 6) -> str:
+    names = ", ".join(list(ignored)[:shown]) + (", ..." if len(ignored) > shown else "")
+    return f"Ignoring {len(ignored)} keys that have no effect here (see ignored_keys.json): {names}"
+
+
+def _load_text(recipe: Recipe) -> Text:
+    settings = recipe.tokenizer
+    template = settings["chat_template"]
+    if template and template.endswith(".jinja"):
+        template = str(recipe.locate(template) or template)
+    folder = fetch_tokenizer(settings["name"] or recipe.model_name, recipe.locate)
+    return Text(folder, template, settings["chat_template_kwargs"])
+
+
+def _load_data(recipe: Recipe, text: Text, scorer: Scorer) -> Splits:
+    splits = load_splits(
+        recipe.data,
+        text,
+        max_prompt_tokens=recipe.data["max_input_seq_length"] - 1,
+        seed=recipe.engine["grpo"]["seed"],
+        locate=recipe.locate,
+    )
+    for prompts in filter(None, (splits.train, splits.validation)):
+        for example in prompts.representatives():
+            scorer.check(example)
+    return splits
+
+
+def _engine_config(recipe: Recipe, text: Text, started: float) -> str:
+    config = json.loads(json.dumps(recipe.engine))
+    config["policy"]["model_folder"] = str(fetch_model(recipe.model_name, recipe.locate))
+    generation = config["policy"]["generation"]
+    generation["stop_token_ids"] = [*(generation["stop_token_ids"] or []), *text.eos_ids]
+    checkpointing = config["checkpointing"]
+    checkpointing["identity"] = recipe.identity
+    checkpointing["checkpoint_dir"] = str(_absolute(checkpointing["checkpoint_dir"]))
+    if checkpointing["must_save_by_seconds"] is not None:
+        checkpointing["must_save_by_seconds"] -= time.monotonic() - started
+    return json.dumps(config)
+
+
+def _absolute(path: str) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def _train_and_log(
+    run: "_engine.Run", recipe: Recipe, reporter: Reporter, progress: Progress
+) -> Run:
+    log_dir = _absolute(recipe.logger["log_dir"])
+    earlier = Path(run.log_dir)
+    with RunFolder.open(
+        log_dir,
+        resume=earlier if earlier.parent == log_dir else None,
+        step=run.step or None,
+        recipe=recipe.resolved,
+        tensorboard=recipe.logger["tensorboard_enabled"],
+    ) as folder:
+        reporter.folder = folder
+        folder.log_ignored_keys(recipe.ignored)
+        progress.begin(run.step, run.last_step)
+        progress.say(f"Training {recipe.model_name} on {run.kernels} kernels. Logs: {folder.path}")
+        outcome = run.train(str(folder.path))
+        saved = f" Model: {outcome.checkpoint / 'model'}" if outcome.checkpoint else ""
+        ending = "Stopped" if outcome.signal or outcome.out_of_time else "Finished"
+        progress.say(f"{ending} after step {outcome.step}.{saved}")
+        if outcome.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if outcome.signal:
+            raise SystemExit(128 + outcome.signal)
+        return Run(folder.read_metrics(), outcome.checkpoint, folder.path, not outcome.out_of_time)
