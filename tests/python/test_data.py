@@ -5,10 +5,11 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
+from tiny_tokenizer import ASSISTANT, BOS, EOS, SYSTEM, USER, write_tokenizer
+
 from samestep._data import Example, load_splits
 from samestep._errors import InputError
 from samestep._text import Text
-from tiny_tokenizer import ASSISTANT, BOS, EOS, SYSTEM, USER, write_tokenizer
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k"
 ROW = {"input": "2+2", "output": "4"}

@@ -4,6 +4,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+
 from samestep._data.files import read_rows
 from samestep._errors import InputError
 

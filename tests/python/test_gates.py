@@ -3,6 +3,7 @@ import math
 import re
 
 import pytest
+
 from samestep._errors import InputError
 from samestep._gates import Verdict, check, load_metrics
 

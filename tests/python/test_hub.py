@@ -4,6 +4,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects
+
 from samestep._errors import InputError
 from samestep._hub import fetch_model, fetch_tokenizer
 

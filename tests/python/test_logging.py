@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from omegaconf import OmegaConf
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
+
 from samestep._errors import InputError, RunError
 from samestep._logging import Progress, RunFolder
-from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 RECIPE = {"policy": {"model_name": "1e5", "lr": 5e-6}, "grpo": {"seed": 1, "note": "naïve"}}
 
@@ -156,7 +157,8 @@ NOT_MARKUP = "[/oops] [bold]kept[/bold] :smile:"
 def test_progress_without_a_terminal_is_plain_lines(monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     stream = io.StringIO()
-    with Progress(20, stream) as progress:
+    with Progress(stream) as progress:
+        progress.begin(0, 20)
         progress.step(0, {"validation/accuracy": 0.25})
         progress.phase("generating", 3, 32)
         progress.step(1, METRICS)
@@ -168,7 +170,8 @@ def test_a_long_phase_breaks_the_silence(monkeypatch):
     now = 0
     monkeypatch.setattr("time.monotonic", lambda: now)
     stream = io.StringIO()
-    with Progress(20, stream) as progress:
+    with Progress(stream) as progress:
+        progress.begin(0, 20)
         for now in range(0, 80, 10):
             progress.phase("generating", now, 80)
     assert stream.getvalue() == "generating 30/80\ngenerating 60/80\n"
@@ -180,7 +183,8 @@ def test_progress_on_a_terminal_draws_bars(monkeypatch):
     monkeypatch.delenv("TTY_INTERACTIVE", raising=False)
     stream = io.StringIO()
     stream.isatty = lambda: True
-    with Progress(20, stream) as progress:
+    with Progress(stream) as progress:
+        progress.begin(0, 20)
         progress.step(1, METRICS)
         progress.notice(NOT_MARKUP)
         progress.phase("[/scoring]", 3, 32)
@@ -195,5 +199,6 @@ def test_a_closed_pipe_does_not_stop_the_run():
         def write(self, text):
             raise BrokenPipeError
 
-    with Progress(20, ClosedPipe()) as progress:
+    with Progress(ClosedPipe()) as progress:
+        progress.begin(0, 20)
         progress.step(1, METRICS)

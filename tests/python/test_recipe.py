@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+
 from samestep._errors import InputError
 from samestep._recipe import load
 

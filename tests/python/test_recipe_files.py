@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+
 from samestep._errors import InputError
 from samestep._recipe import load
 from samestep._recipe.interpolation import escape

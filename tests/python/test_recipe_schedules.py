@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import yaml
+
 from samestep._errors import InputError
 from samestep._recipe import load
 

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import math_verify
 import pytest
+
 from samestep import rewards
 from samestep._scoring.answers import dapo
 

@@ -8,6 +8,7 @@ import threading
 import time
 
 import pytest
+
 from samestep._data import Example
 from samestep._errors import InputError
 from samestep._scoring import Scorer, Verdict

@@ -1,10 +1,11 @@
 import json
 
 import pytest
-from samestep._errors import InputError
-from samestep._text import Text
 from tiny_tokenizer import ASSISTANT, BOS, EOS, USER, write_tokenizer
 from tokenizers import Tokenizer, processors
+
+from samestep._errors import InputError
+from samestep._text import Text
 
 HI = [{"role": "user", "content": "hi"}]
 TEMPLATED_HI = [BOS, USER, *b"hi", EOS, ASSISTANT]

@@ -1,0 +1,179 @@
+#include "rollout/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <map>
+
+#include "dice.h"
+
+namespace samestep {
+namespace {
+
+uint64_t absorb(uint64_t digest, int64_t token) { return digest * 1'000'003 + token + 1; }
+
+// Stands in for a model. Each slot keeps a digest of the context that it was computed in, and a
+// row fails the test unless its context's slots hold exactly its own prefixes, under these weights.
+class FakeModel {
+ public:
+  int64_t version = 1;
+
+  std::map<std::pair<int64_t, int64_t>, Sample> run(Scheduler& scheduler,
+                                                    const SamplerLimits& limits) {
+    std::map<std::pair<int64_t, int64_t>, Sample> samples;
+    for (int64_t steps = 0; !scheduler.idle() && steps < 100'000; ++steps) {
+      const Work work = scheduler.plan(version);
+      EXPECT_GT(work.batch.rows(), 0);
+      EXPECT_LE(work.batch.rows(), limits.max_batch_tokens);
+      EXPECT_LE(std::ssize(work.batch.attention.segments), limits.max_batch_sequences);
+      for (auto& done : scheduler.accept(forward(work, scheduler.cache_tiles()))) {
+        EXPECT_TRUE(samples.try_emplace({done.request_id, done.index}, done.sample).second);
+      }
+    }
+    EXPECT_TRUE(scheduler.idle());
+    return samples;
+  }
+
+  std::vector<DrawnToken> forward(const Work& work, int64_t tiles) {
+    const AttentionLayout& layout = work.batch.attention;
+    slots_.resize(tiles * kTileSlots);
+    for (int64_t row = 0; row < work.batch.rows(); ++row) {
+      slots_.at(layout.slots[row]) = {work.batch.tokens[row], std::nullopt};
+    }
+    for (const Segment& segment : layout.segments) read_context(layout, segment);
+    std::vector<DrawnToken> drawn;
+    for (const Draw& draw : work.draws) {
+      const uint64_t digest =
+          slots_[layout.slots[work.batch.head_rows[draw.row]]].digest.value_or(0);
+      drawn.push_back({next_token(digest, draw.uniform), -1});
+    }
+    return drawn;
+  }
+
+  static int64_t next_token(uint64_t digest, double uniform) {
+    return static_cast<int64_t>((digest + static_cast<uint64_t>(uniform * 1000)) % 50);
+  }
+
+ private:
+  struct Slot {
+    int64_t token = -1;
+    std::optional<uint64_t> digest;
+  };
+
+  void read_context(const AttentionLayout& layout, const Segment& segment) {
+    auto digest = static_cast<uint64_t>(version);
+    int64_t position = 0;
+    for (int64_t i = segment.first_tile; i < segment.end_tile; ++i) {
+      for (int64_t place = 0; place < layout.tiles[i].count; ++place, ++position) {
+        Slot& slot = slots_.at(layout.tiles[i].index * kTileSlots + place);
+        digest = absorb(digest, slot.token);
+        if (position >= segment.position) slot.digest = digest;
+        ASSERT_EQ(slot.digest, digest);
+      }
+    }
+    ASSERT_EQ(position, segment.position + segment.rows);
+  }
+
+  std::vector<Slot> slots_;
+};
+
+Request request(int64_t id, Tokens prompt, int64_t samples, int64_t max_new_tokens) {
+  Request made{id, std::move(prompt), {}, max_new_tokens, {}, {}};
+  for (int64_t i = 0; i < samples; ++i) made.keys.push_back(RandomKey(id).child(i));
+  return made;
+}
+
+// What the fake model writes with no cache and no batch.
+Tokens alone(const Request& asked, int64_t sample, int64_t max_sequence_tokens) {
+  uint64_t digest = 1;
+  for (const Token token : asked.prompt) digest = absorb(digest, token);
+  Tokens tokens;
+  for (auto position = std::ssize(asked.prompt); position < max_sequence_tokens; ++position) {
+    const int64_t token =
+        FakeModel::next_token(digest, asked.keys[sample].child(position).uniform());
+    tokens.push_back(static_cast<Token>(token));
+    digest = absorb(digest, token);
+    if (token == 0 || std::ssize(tokens) == asked.max_new_tokens) break;
+  }
+  return tokens;
+}
+
+TEST(Scheduler, EverySampleSeesItsOwnContextUnderAnyLimits) {
+  int64_t preemptions = 0;
+  for (int64_t seed = 0; seed < 150; ++seed) {
+    Dice dice(seed);
+    const SamplerLimits limits{160, dice.pick({1, 32, 50, 96}), dice.pick({0, 300, 600, 9000}),
+                               dice.pick({1, 7, 64, 500}), dice.pick({1, 3, 64})};
+    Scheduler scheduler(limits);
+    const Tokens common = dice.tokens(dice.pick({0, 32, 70, 96}), 50);
+    std::vector<Request> requests;
+    size_t total = 0;
+    for (int64_t id = dice.between(1, 6); id > 0; --id) {
+      Tokens prompt = common;
+      for (const Token token : dice.tokens(dice.between(common.empty(), 63), 50))
+        prompt.push_back(token);
+      requests.push_back(
+          request(std::ssize(requests), prompt, dice.between(1, 5), dice.between(1, 80)));
+      requests.back().stop.ids = {0};
+      total += requests.back().keys.size();
+      scheduler.submit(requests.back());
+    }
+    const auto samples = FakeModel().run(scheduler, limits);
+    ASSERT_EQ(samples.size(), total) << "seed " << seed;
+    for (const auto& [key, sample] : samples) {
+      ASSERT_EQ(sample.tokens, alone(requests[key.first], key.second, 160)) << "seed " << seed;
+      EXPECT_EQ(sample.finish == Finish::kStop, sample.tokens.back() == 0);
+    }
+    preemptions += scheduler.counts().preemptions;
+  }
+  EXPECT_GT(preemptions, 100);
+}
+
+const SamplerLimits kRoomy{256, 32, 8192, 2048, 256};
+
+TEST(Scheduler, ComputesAPromptOnceForItsGroup) {
+  Scheduler scheduler(kRoomy);
+  scheduler.submit(request(0, Dice(1).tokens(75, 50), 8, 10));
+  EXPECT_EQ(FakeModel().run(scheduler, kRoomy).size(), 8);
+  EXPECT_EQ(scheduler.counts().computed_tokens, 75 + 8 * 9);
+}
+
+TEST(Scheduler, FaultRefitAPrefixIsReusedOnlyUnderTheSameWeights) {
+  Scheduler scheduler(kRoomy);
+  FakeModel model;
+  const auto cost = [&] {
+    const int64_t before = scheduler.counts().computed_tokens;
+    scheduler.submit(request(0, Dice(1).tokens(75, 50), 1, 1));
+    model.run(scheduler, kRoomy);
+    return scheduler.counts().computed_tokens - before;
+  };
+  EXPECT_EQ(cost(), 75);
+  EXPECT_EQ(cost(), 75 - 64);
+  ++model.version;
+  EXPECT_EQ(cost(), 75);
+}
+
+TEST(Scheduler, ASequenceInFlightIsComputedAgainUnderNewWeights) {
+  Scheduler scheduler(kRoomy);
+  FakeModel model;
+  scheduler.submit(request(0, Dice(1).tokens(40, 50), 2, 5));
+  scheduler.accept(model.forward(scheduler.plan(model.version), scheduler.cache_tiles()));
+  ++model.version;
+  const auto samples = model.run(scheduler, kRoomy);
+  EXPECT_EQ(samples.at({0, 1}).tokens.size(), 5);
+  EXPECT_EQ(samples.at({0, 1}).turns[0].weight_version, 1);
+}
+
+TEST(StopRule, FindsAStringThatSpansTokensOrEndsInsideOne) {
+  const std::vector<std::string> pieces{"a", "</", "ans", "wer>!", "b"};
+  const StopRule rule{{}, {"</answer>"}, [&](std::span<const Token> ids) {
+                        std::string text;
+                        for (const Token id : ids) text += pieces[id];
+                        return text;
+                      }};
+  EXPECT_FALSE(rule.ends(Tokens{0, 1, 2}));
+  EXPECT_TRUE(rule.ends(Tokens{0, 1, 2, 3}));
+  EXPECT_FALSE(rule.ends(Tokens{1, 4, 2, 3}));
+}
+
+}  // namespace
+}  // namespace samestep

@@ -1,0 +1,72 @@
+#include "tiny_model.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/files.h"
+#include "dice.h"
+#include "model/model_folder.h"
+#include "model/parameter_files.h"
+#include "ops/backends.h"
+#include "rollout/sampler.h"
+#include "temp_folder.h"
+
+namespace samestep {
+
+TinyModel::TinyModel(const std::string& family, const std::string& backend, Precision precision,
+                     const OptimizerConfig& config) {
+  const TempFolder folder;
+  const nlohmann::json settings{{"model_type", family},
+                                {"vocab_size", kVocab},
+                                {"hidden_size", 54},
+                                {"intermediate_size", 139},
+                                {"num_hidden_layers", 2},
+                                {"num_attention_heads", 6},
+                                {"num_key_value_heads", 2},
+                                {"head_dim", family == "qwen3" ? 40 : 10},
+                                {"tie_word_embeddings", family != "qwen3"}};
+  write_file(folder.path() / "config.json", settings.dump());
+  const auto architecture = ModelFolder(folder.path()).architecture();
+  Dice dice(0);
+  std::vector<Tensor> weights;
+  for (const Parameter& parameter : architecture->table.parameters) {
+    const Tensor& values = weights.emplace_back(at::empty(parameter.shape(), at::kFloat));
+    for (float& value : std::span(values.data_ptr<float>(), values.numel())) {
+      value = static_cast<float>(parameter.is_vector() ? dice.uniform(0.5, 1.5)
+                                                       : dice.uniform(-0.3, 0.3));
+    }
+  }
+  write_parameters(architecture->table, folder.path(), kModelStem, Precision::kFloat32,
+                   [&](ParameterId id) { return weights[id]; });
+  model = std::make_unique<Model>(architecture, named_backend(backend, precision));
+  optimizer = std::make_unique<Optimizer>(*model, config);
+  optimizer->load_pretrained(folder.path());
+}
+
+Tensor TinyModel::take_gradient() {
+  std::vector<Tensor> parts;
+  for (ParameterId id = 0; id < model->architecture().table.parameters.size(); ++id) {
+    parts.push_back(model->weight(id).gradient.flatten().clone());
+    model->weight(id).gradient.zero_();
+  }
+  return at::cat(parts);
+}
+
+std::vector<Group> sample_all(const Model& model, const std::vector<Request>& requests,
+                              const SamplerLimits& limits, int64_t* preemptions) {
+  Sampler sampler(model, limits);
+  std::vector<Group> groups;
+  for (const Request& request : requests) {
+    groups.push_back({request.id, request.prompt, std::vector<Sample>(request.keys.size())});
+    sampler.submit(request);
+  }
+  while (!sampler.idle()) {
+    for (auto& [id, index, sample] : sampler.step()) groups[id].samples[index] = std::move(sample);
+  }
+  if (preemptions != nullptr) *preemptions += sampler.counts().preemptions;
+  return groups;
+}
+
+}  // namespace samestep

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "rl/sample.h"
+#include "rollout/request.h"
+#include "train/optimizer.h"
+
+namespace samestep {
+
+// A trainable model with random weights, whose sizes are no multiple of any tile.
+struct TinyModel {
+  static constexpr int64_t kVocab = 603;
+
+  TinyModel(const std::string& family, const std::string& backend, Precision precision,
+            const OptimizerConfig& config = {});
+
+  // Each parameter's gradient, end to end. Zeroes them.
+  Tensor take_gradient();
+
+  std::unique_ptr<Model> model;
+  std::unique_ptr<Optimizer> optimizer;
+};
+
+// Runs requests, whose ids are their places in the list, to the end.
+std::vector<Group> sample_all(const Model& model, const std::vector<Request>& requests,
+                              const SamplerLimits& limits, int64_t* preemptions = nullptr);
+
+inline void ignore_progress(int64_t /*done*/, int64_t /*total*/) {}
+
+}  // namespace samestep

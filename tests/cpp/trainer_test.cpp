@@ -1,0 +1,156 @@
+#include "train/trainer.h"
+
+#include <ATen/Parallel.h>
+#include <gtest/gtest.h>
+
+#include "dice.h"
+#include "ops/backends.h"
+#include "tiny_model.h"
+#include "train/learner.h"
+
+namespace samestep {
+namespace {
+
+Sample scored_sample(Tokens tokens, double score) {
+  Sample sample;
+  sample.turns = {{0, std::ssize(tokens)}};
+  sample.sampler_logprobs.assign(tokens.size(), -6);
+  sample.advantages.assign(tokens.size(), static_cast<float>(score));
+  sample.tokens = std::move(tokens);
+  sample.score = sample.reward = score;
+  return sample;
+}
+
+// Lengths as far apart as 1 and 200.
+std::vector<Group> uneven_groups() {
+  Dice dice(3);
+  const auto ids = [&](int64_t count) { return dice.tokens(count, TinyModel::kVocab); };
+  return {{0,
+           ids(45),
+           {scored_sample(ids(2), 1), scored_sample(ids(200), -0.5), scored_sample(ids(9), 0)}},
+          {1, ids(1), {scored_sample(ids(1), -2), scored_sample(ids(33), 0.7)}}};
+}
+
+TrainerConfig without_kl() {
+  TrainerConfig config;
+  config.loss.reference_policy_kl_penalty = 0;
+  return config;
+}
+
+Tensor gradient(TinyModel& tiny, const TrainerConfig& config,
+                std::vector<Group> groups = uneven_groups()) {
+  const LossTotals totals =
+      accumulate_gradient(*tiny.model, all_samples(groups), config, ignore_progress);
+  return tiny.take_gradient().div(totals.denominator(config.loss));
+}
+
+double distance(const Tensor& a, const Tensor& b) {
+  return a.sub(b).norm().div(b.norm()).item<double>();
+}
+
+TinyModel fastest(const std::string& family, Precision precision) {
+  return {family, backend_names().front(), precision};
+}
+
+TEST(Trainer, FaultLossAnySplitGivesTheSameRawGradient) {
+  TinyModel tiny = fastest("qwen3", Precision::kBfloat16);
+  for (const bool token_level : {true, false}) {
+    TrainerConfig config = without_kl();
+    config.loss.token_level_loss = token_level;
+    const Tensor whole = gradient(tiny, config);
+    for (const int64_t budget : {1, 60, 250}) {
+      config.train_mb_tokens = config.logprob_mb_tokens = budget;
+      config.scoring.chunk_size = budget;
+      EXPECT_LT(distance(gradient(tiny, config), whole), 1e-5) << budget;
+    }
+  }
+}
+
+TEST(Trainer, AGradientIsRepeatableAndCheckpointingKeepsItsBits) {
+  TinyModel tiny = fastest("llama", Precision::kBfloat16);
+  TrainerConfig config = without_kl();
+  const Tensor plain = gradient(tiny, config);
+  config.scoring.activation_checkpointing = true;
+  EXPECT_TRUE(gradient(tiny, config).equal(plain));
+  const int threads = at::get_num_threads();
+  at::set_num_threads(3);
+  const Tensor first = gradient(tiny, config);
+  EXPECT_TRUE(gradient(tiny, config).equal(first));
+  at::set_num_threads(threads);
+  EXPECT_LT(distance(first, plain), 1e-6);
+}
+
+TEST(Trainer, TheWholeModelMatchesItsPortableForm) {
+  for (const char* family : {"llama", "qwen2", "qwen3"}) {
+    TinyModel tuned = fastest(family, Precision::kFloat32);
+    TinyModel portable(family, "portable", Precision::kFloat32);
+    EXPECT_LT(distance(gradient(tuned, without_kl()), gradient(portable, without_kl())), 2e-5)
+        << family;
+  }
+}
+
+TEST(Trainer, ThePortableSamplerAgreesWithItsTrainerWithinRounding) {
+  const TinyModel tiny("qwen3", "portable", Precision::kFloat32);
+  const Request request{
+      0, Dice(0).tokens(45, TinyModel::kVocab), {RandomKey(1), RandomKey(2)}, 6, {}, {}};
+  std::vector<Group> groups = sample_all(*tiny.model, {request}, {64, 32, 1024, 20, 8});
+  compute_logprobs(*tiny.model, all_samples(groups), &Sample::old_logprobs, {}, 100,
+                   ignore_progress);
+  for (const Sample& sample : groups[0].samples) {
+    for (size_t i = 0; i < 6; ++i)
+      EXPECT_NEAR(sample.old_logprobs.at(i), sample.sampler_logprobs.at(i), 1e-4);
+  }
+}
+
+TEST(Packing, APromptHasOneSetOfRowsInEachMicroBatch) {
+  std::vector<Group> groups = uneven_groups();
+  const auto rows = [&](int64_t budget) {
+    std::vector<int64_t> sizes;
+    for (const MicroBatch& batch : pack_micro_batches(all_samples(groups), budget)) {
+      sizes.push_back(lay_out(batch).batch.rows());
+    }
+    return sizes;
+  };
+  EXPECT_EQ(rows(2048), (std::vector<int64_t>{45 + 1 + 199 + 8 + 1 + 0 + 32}));
+  EXPECT_EQ(rows(100), (std::vector<int64_t>{45 + 199, 45 + 8 + 1, 1 + 0 + 32}));
+}
+
+TEST(Packing, OnlyThePolicysTurnsAreScored) {
+  Group group{0, {7, 8}, {scored_sample({1, 2, 3, 4, 5}, 1)}};
+  group.samples[0].turns = {{0, 2}, {4, 5}};
+  const ScoringBatch scored = lay_out(all_samples({&group, 1}));
+  EXPECT_EQ(scored.batch.tokens, (std::vector<int64_t>{7, 8, 1, 2, 3, 4}));
+  EXPECT_EQ(scored.batch.head_rows, (std::vector<int64_t>{1, 2, 5}));
+  EXPECT_EQ(scored.targets, (std::vector<int64_t>{1, 2, 5}));
+}
+
+TEST(Learner, FaultLossAnEmptyBatchIsSkippedAndItsMetricsAreFinite) {
+  const TinyModel tiny = fastest("llama", Precision::kBfloat16);
+  LearnerConfig config;
+  config.trainer = without_kl();
+  config.overlong_filtering = true;
+  std::vector<Group> groups = uneven_groups();
+  for (const SampleRef& ref : all_samples(groups)) ref.sample->finish = Finish::kLength;
+  const Tensor before = tiny.optimizer->master(0).clone();
+
+  Learner learner(*tiny.model, nullptr, *tiny.optimizer, config);
+  Metrics metrics = learner.prepare(groups, ignore_progress);
+  metrics.merge(learner.train(groups, 0, ignore_progress));
+
+  EXPECT_EQ(metrics.at("train/global_valid_toks"), 0);
+  for (const auto& [name, value] : metrics) EXPECT_TRUE(std::isfinite(value)) << name;
+  EXPECT_EQ(tiny.optimizer->updates(), 0);
+  EXPECT_TRUE(tiny.optimizer->master(0).equal(before));
+}
+
+TEST(Optimizer, AGradientThatIsNotFiniteChangesNothing) {
+  const TinyModel tiny = fastest("llama", Precision::kBfloat16);
+  const Tensor before = tiny.optimizer->master(0).clone();
+  tiny.model->weight(3).gradient.flatten()[5].fill_(NAN);
+  EXPECT_THROW(tiny.optimizer->step(1, 0), RunError);
+  EXPECT_EQ(tiny.optimizer->updates(), 0);
+  EXPECT_TRUE(tiny.optimizer->master(0).equal(before));
+}
+
+}  // namespace
+}  // namespace samestep

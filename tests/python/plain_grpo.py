@@ -1,0 +1,111 @@
+"""One GRPO step in plain PyTorch, on transformers' model, written from the formulas alone."""
+
+from dataclasses import dataclass, field
+
+import torch
+from tiny_models import load_oracle
+
+
+@dataclass
+class Options:
+    beta: float = 0.01
+    kl_type: str = "k3"
+    on_policy_kl: bool = False
+    clip: tuple[float, float] = (0.2, 0.2)
+    dual_clip: float | None = None
+    token_level: bool = True
+    variant: str = "ppo"  # Or gspo, cispo, reinforce.
+    estimator: str = "grpo"
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    drop_truncated: bool = False
+    max_grad_norm: float = float("inf")
+    updates: int = 1
+    adamw: dict = field(default_factory=lambda: {"lr": 3e-3, "eps": 1e-8})
+
+
+def _logprobs(model, prompt, ids, options):
+    """Under the whole filter, and under temperature alone."""
+    logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+    logits = filtered = logits / options.temperature
+    if options.top_k:
+        filtered = logits.masked_fill(
+            logits < logits.topk(options.top_k).values[:, -1:], -torch.inf
+        )
+    if options.top_p < 1:
+        ascending, order = filtered.detach().sort()
+        dropped = ascending.softmax(-1).cumsum(-1) <= 1 - options.top_p
+        filtered = filtered.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
+    index = torch.tensor(ids)[:, None]
+    return tuple(each.log_softmax(-1).gather(1, index)[:, 0] for each in (filtered, logits))
+
+
+def _advantages(groups, options):
+    values = []
+    for group in groups:
+        rewards = torch.tensor(
+            [sample["reward"] for sample in group["samples"]], dtype=torch.double
+        )
+        for i, reward in enumerate(rewards):
+            others = torch.cat([rewards[:i], rewards[i + 1 :]])
+            spread = others.std() + 1e-6 if others.max() > others.min() else 1
+            grpo = options.estimator == "grpo"
+            values.append((reward - others.mean()) / spread if grpo else reward - rewards.mean())
+    values = torch.stack(values)
+    if options.estimator == "grpo":
+        return values.tolist()
+    lengths = [len(sample["token_ids"]) for group in groups for sample in group["samples"]]
+    tokens = values.repeat_interleave(torch.tensor(lengths))
+    return ((values - tokens.mean()) / tokens.std(correction=0)).tolist()
+
+
+def _token_losses(current, unfiltered, old, reference, advantage, options):
+    kept = current.isfinite()
+    current, unfiltered, old, reference = (x[kept] for x in (current, unfiltered, old, reference))
+    log_ratio = current - old
+    ratio = (log_ratio.mean().expand_as(old) if options.variant == "gspo" else log_ratio).exp()
+    clamped = ratio.clamp(1 - options.clip[0], 1 + options.clip[1])
+    loss = torch.maximum(-advantage * ratio, -advantage * clamped)
+    if options.dual_clip and advantage < 0:
+        loss = loss.clamp(max=-advantage * options.dual_clip)
+    if options.variant == "cispo":
+        loss = -advantage * clamped.detach() * current
+    if options.variant == "reinforce":
+        loss = -advantage * current
+    d = reference - unfiltered
+    estimate = {"k1": -d, "k2": d * d / 2, "k3": d.exp() - 1 - d}[options.kl_type]
+    weight = (unfiltered - (old if options.on_policy_kl else unfiltered.detach())).exp()
+    return loss + options.beta * (weight * estimate).clamp(-10, 10)
+
+
+def train(folder, steps, options):
+    """Replays logged rollouts. Returns the model, its optimizer, and each step's loss and norm."""
+    model, reference = load_oracle(folder), load_oracle(folder)
+    optimizer = torch.optim.AdamW(model.parameters(), **options.adamw)
+    history = []
+    for groups in steps:
+        samples = [(group["prompt_ids"], sample) for group in groups for sample in group["samples"]]
+        with torch.no_grad():
+            old = [_logprobs(model, p, s["token_ids"], options)[0] for p, s in samples]
+            frozen = [_logprobs(reference, p, s["token_ids"], options)[1] for p, s in samples]
+        rows = list(zip(samples, old, frozen, _advantages(groups, options), strict=True))
+        size = len(rows) // options.updates
+        losses = []
+        for first in range(0, len(rows), size):
+            terms = [
+                _token_losses(
+                    *_logprobs(model, prompt, sample["token_ids"], options), *rest, options
+                )
+                for (prompt, sample), *rest in rows[first : first + size]
+                if not (options.drop_truncated and sample["finish_reason"] == "length")
+            ]
+            means = [term.mean() for term in terms]
+            loss = (torch.cat(terms) if options.token_level else torch.stack(means)).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), options.max_grad_norm)
+            optimizer.step()
+            losses.append(loss.item())
+        history.append((sum(losses) / len(losses), norm.item()))
+    return model, optimizer, history

@@ -1,0 +1,202 @@
+"""Checkpoints, resuming and signals."""
+
+import json
+import random
+import resource
+import signal
+import time
+
+import pytest
+from workspace import series
+
+import samestep
+
+# A schedule, a reference model and a short epoch, so that each must be restored.
+VARIED = ["policy.lr_schedule=cosine", "policy.decay_steps=50", "grpo.num_prompts_per_step=12"]
+
+
+def wait_for(process, text):
+    lines = []
+    for line in process.stderr:
+        lines.append(line)
+        if line.startswith(text):
+            return
+    pytest.fail("".join(lines))
+
+
+def learning_curve(work):
+    return [(row["step"], row["train/reward"], row["train/grad_norm"]) for row in work.log()]
+
+
+def test_fault_resume_n_steps_and_m_more_equal_n_plus_m(new_workspace):
+    whole, parts = new_workspace(), new_workspace()
+    whole.train(*VARIED, "grpo.max_num_steps=8")
+    parts.train(*VARIED, "grpo.max_num_steps=3")
+    parts.train(*VARIED, "grpo.max_num_steps=5")
+    run = parts.train(*VARIED, "grpo.max_num_steps=8", "policy.generation.max_batch_tokens=9")
+    assert parts.state_bytes() == whole.state_bytes()
+    assert learning_curve(parts) == learning_curve(whole)
+    assert run.log_dir.name == "exp_001"
+
+
+def test_sigkill_at_any_moment_changes_no_bit(new_workspace):
+    overrides = [*VARIED, "grpo.max_num_steps=60", "checkpointing.save_period=1"]
+    calm, stormy = new_workspace(), new_workspace()
+    calm.train(*overrides)
+    dice = random.Random(0)
+    for attempt in range(6):
+        with stormy.start(*overrides) as process:
+            wait_for(process, "step " if attempt else "Training")
+            if attempt % 2:  # Aim at the middle of a save, or of pruning.
+                while process.poll() is None and not any(stormy.checkpoints.glob("tmp_*")):
+                    pass
+                time.sleep(dice.uniform(0, 0.01))
+            else:
+                time.sleep(dice.uniform(0, 0.1))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    stormy.train(*overrides)
+    assert stormy.state_bytes() == calm.state_bytes()
+    assert learning_curve(stormy) == learning_curve(calm)
+    assert stormy.log("rollouts.jsonl") == calm.log("rollouts.jsonl")
+    assert sorted(p.name for p in stormy.checkpoints.glob("*step*")) == [
+        "step_58",
+        "step_59",
+        "step_60",
+    ]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_last_whole_step(new_workspace, number):
+    overrides = ["checkpointing.save_period=100000", "policy.train_global_batch_size=4"]
+    calm, stopped = new_workspace(), new_workspace()
+    with stopped.start(*overrides, "grpo.max_num_steps=10000") as process:
+        wait_for(process, "step 2/")
+        process.send_signal(number)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 128 + number
+    [step] = stopped.saved_steps()
+    assert step == stopped.log()[-1]["step"]
+    for work in (calm, stopped):
+        work.train(*overrides, f"grpo.max_num_steps={step + 2}")
+    assert stopped.state_bytes() == calm.state_bytes()
+
+
+def test_a_signal_abandons_a_rollout_that_waits_for_its_reward(work):
+    (work.folder / "slow.py").write_text(
+        "import pathlib, time\n"
+        "def score(completions, output, **_):\n"
+        "    if int(output[0]) >= 4:\n"
+        "        pathlib.Path('waiting').touch()\n"
+        "        time.sleep(1000)\n"
+        "    return list(range(len(completions)))\n"
+    )
+    with work.start("data.shuffle=false", "env.python.reward=slow.py:score") as process:
+        while process.poll() is None and not (work.folder / "waiting").exists():
+            time.sleep(0.01)
+        process.terminate()
+        assert process.wait(timeout=30) == 128 + signal.SIGTERM
+    assert work.saved_steps() == [1]
+
+
+def test_the_deadline_saves_and_asks_to_be_run_again(work):
+    with work.start("checkpointing.checkpoint_must_save_by=00:00:00:01") as process:
+        process.communicate()
+    assert (process.returncode, work.saved_steps()) == (75, [1])
+    assert series(work.train().metrics, "step") == [1, 2, 3]
+
+
+def test_a_finished_run_does_nothing_more(work):
+    first = work.train()
+    saved = work.checkpoint_bytes()
+    assert work.train() == first
+    assert work.checkpoint_bytes() == saved
+
+
+def test_pruning_keeps_the_best_and_the_latest(work):
+    ranking = ["checkpointing.metric_name=train:reward", "checkpointing.higher_is_better=false"]
+    run = work.train(
+        *ranking,
+        "checkpointing.keep_top_k=2",
+        "checkpointing.save_period=1",
+        "grpo.max_num_steps=12",
+    )
+    worst = sorted(run.metrics, key=lambda row: (row["train/reward"], -row["step"]))[:2]
+    assert work.saved_steps() == sorted({12, *series(worst, "step")})
+
+
+@pytest.mark.parametrize("damage", ["truncate", "flip", "remove"])
+def test_fault_checkpoint_a_damaged_one_is_named_and_the_previous_used(work, capsys, damage):
+    work.train("checkpointing.save_period=1")
+    wanted = work.state_bytes()
+    victim = work.checkpoints / "step_3/state/exp_avg.safetensors"
+    data = victim.read_bytes()
+    victim.unlink()
+    if damage != "remove":
+        victim.write_bytes(data[:-9] if damage == "truncate" else data[:-1] + bytes([data[-1] ^ 1]))
+    capsys.readouterr()
+    run = work.train("checkpointing.save_period=1")
+    said = capsys.readouterr().err
+    assert "exp_avg.safetensors" in said
+    assert "step_2" in said
+    assert work.state_bytes() == wanted
+    assert series(run.metrics, "step") == [1, 2, 3]
+
+
+def test_fault_checkpoint_a_full_disk_leaves_the_old_one_whole(work):
+    work.train("checkpointing.keep_top_k=1")
+    saved = work.checkpoint_bytes()
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    with work.start(
+        "checkpointing.keep_top_k=1", "grpo.max_num_steps=4", preexec_fn=limit_files
+    ) as process:
+        said = process.communicate()[1]
+    assert process.returncode == 1
+    assert "Step 4 could not be saved" in said
+    assert "Traceback" not in said
+    assert work.checkpoint_bytes() == saved
+
+
+def test_fault_resume_missing_optimizer_state_is_an_error_unless_chosen(new_workspace, capsys):
+    (work := new_workspace()).train()
+    (work.checkpoints / "step_3/state/exp_avg_sq.safetensors").unlink()
+    with pytest.raises(samestep.InputError, match="step_3"):
+        work.train("grpo.max_num_steps=4")
+
+    (work := new_workspace()).train("checkpointing.save_optimizer=false")
+    assert work.train("grpo.max_num_steps=4").checkpoint.name == "step_4"
+    assert "fresh optimizer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "change", ["grpo.seed=1", "policy.lr=1e-4", "policy.weight_decay=0.5", "loss_fn.ratio_clip_c=3"]
+)
+def test_a_changed_recipe_is_refused_by_key_unless_allowed(work, change):
+    work.train()
+    saved = work.checkpoint_bytes()
+    with pytest.raises(samestep.InputError, match=change.partition("=")[0]):
+        work.train(change, "grpo.max_num_steps=4")
+    assert work.checkpoint_bytes() == saved
+    run = work.train(change, "grpo.max_num_steps=4", "checkpointing.allow_changes=true")
+    assert run.checkpoint.name == "step_4"
+
+
+def test_changed_data_is_refused(work):
+    work.train()
+    with (work.folder / "rows.jsonl").open("a") as rows:
+        rows.write(json.dumps({"input": "new", "output": "1"}) + "\n")
+    with pytest.raises(samestep.InputError, match=r"data\.train: its prompts or answers differ"):
+        work.train("grpo.max_num_steps=4")
+
+
+def test_a_second_run_on_one_folder_is_refused(work):
+    with work.start("grpo.max_num_steps=10000") as process:
+        wait_for(process, "Training")
+        try:
+            with pytest.raises(samestep.InputError, match="nother run"):
+                work.train()
+        finally:
+            process.kill()

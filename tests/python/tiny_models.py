@@ -1,0 +1,64 @@
+"""Generated Hugging Face folders, written by transformers itself."""
+
+import json
+
+import torch
+import transformers
+from tiny_tokenizer import BOS, EOS, write_tokenizer
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+# Between them: tied and untied heads, every bias, head norms, and a head size of its own.
+FAMILIES = {
+    "llama": ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
+    "llama_biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"head_dim": 24}),
+}
+
+
+def write_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", **changes):
+    model_type, extras = FAMILIES[family]
+    settings = {
+        "vocab_size": write_tokenizer(folder),
+        "hidden_size": 64,
+        "intermediate_size": 136,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(model_type, **(settings | extras | changes))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        # Fresh biases are 0 and fresh norms 1, which would hide a kernel that skipped them.
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.12)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def load_oracle(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+@torch.no_grad()
+def oracle_logprobs(model, ids):
+    ids = torch.tensor(ids)
+    logits = model(ids[None]).logits[0, :-1].float()
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+def edit_json(path, remove=(), **changes):
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
+    path.write_text(json.dumps(kept | changes))
