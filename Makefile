@@ -15,19 +15,21 @@ demo: setup
 	$(BIN)/python examples/demo/run.py $(ARGS)
 
 test: example .venv/.dev
+	@# Looks for GoogleTest again, if it was missing before.
+	@if grep -q GTest_DIR-NOTFOUND build/CMakeCache.txt; then cmake build; fi
 	cmake --build build --target engine_tests
 	build/engine_tests --gtest_brief=1
 	$(BIN)/pytest -q
 
 lint: setup .venv/.dev
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python tools/tidy.py build
 
 format: .venv/.dev
-	$(BIN)/clang-format -i $(CXX_FILES)
+	@$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
@@ -39,6 +41,7 @@ example: setup
 
 # The build runs in .venv and not in isolation, so that it is incremental.
 .venv/.tools: pyproject.toml
+	@test -x $(BIN)/python || $(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Samestep needs Python 3.11 or newer. Name one: make PYTHON=python3.12')"
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) install -q 'pip>=25.1'
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'], sep='\n')" > .venv/build.txt

@@ -32,14 +32,15 @@ def model_is_available() -> bool:
     try:
         samestep.Model(MODEL)
     except samestep.InputError as error:
-        print(f"{error}\nTraining a tiny generated model instead, to repeat the last of four digits.")
+        print(error)
+        print("Training a tiny generated model instead, to repeat the last of four digits.")
         return False
     return True
 
 
 def show_samples(run: samestep.Run) -> None:
-    groups = [json.loads(line) for line in (run.log_dir / "rollouts.jsonl").read_text().splitlines()]
-    for group in (groups[0], groups[-1]):
+    logged = (run.log_dir / "rollouts.jsonl").read_text().splitlines()
+    for group in map(json.loads, (logged[0], logged[-1])):
         lines = group["prompt"].replace("<|im_end|>", "").splitlines()
         print(f"\nStep {group['step']}: {max(lines, key=len)}")
         for sample in group["samples"][:4]:

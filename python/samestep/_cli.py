@@ -26,7 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (RunError, OSError) as error:
         return _fail(error, _FAILED)
     except MemoryError:
-        remedy = "lower policy.train_micro_batch_size, or set policy.activation_checkpointing"
+        remedy = (
+            "lower policy.train_micro_batch_size or policy.generation.cache_tokens, "
+            "or set policy.activation_checkpointing"
+        )
         return _fail(f"out of memory: {remedy}.", _FAILED)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

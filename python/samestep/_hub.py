@@ -1,8 +1,11 @@
 """Turns a model's name into a folder, downloading from the Hugging Face hub when it is not one."""
 
 import re
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from samestep._errors import InputError
 
@@ -54,15 +57,15 @@ def _fetch(name: str, locate: Callable[[str], Path | None], patterns: list[str])
         raise InputError(f"There is no model folder {name}. Check the path.")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    files: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _DUPLICATES}
     failures = []
     # The client turns to its cache only if the first request fails; a later one may fail too.
     for offline in (False, True):
         try:
-            folder = snapshot_download(
-                name, allow_patterns=patterns, ignore_patterns=_DUPLICATES, local_files_only=offline
-            )
-            return Path(folder)
+            with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+                return Path(snapshot_download(name, **files, local_files_only=offline))
         except Exception as error:  # Its HTTP library's errors share no base with its own.
             failures.append(error)
     raise InputError(_explain(name, failures[0])) from failures[0]

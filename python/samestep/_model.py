@@ -32,7 +32,7 @@ class Model:
         self._model = engine.Inference(self._folder, precision == "bfloat16")
 
     def logprobs(self, sequences: Iterable[Sequence[int]]) -> list[list[float]]:
-        """The trainer's forward pass: for each sequence, the logprob of every token but the first."""
+        """The trainer's forward: for each sequence, the logprob of every token but the first."""
         return self._model.logprobs([_token_ids(sequence) for sequence in sequences])
 
     def generate(

@@ -111,7 +111,7 @@ def _engine_config(recipe: Recipe, text: Text, started: float) -> str:
 
 
 def _absolute(path: str) -> Path:
-    return Path(path).expanduser().absolute()
+    return Path(path).expanduser().resolve()
 
 
 def _train_and_log(
@@ -121,6 +121,7 @@ def _train_and_log(
     earlier = Path(run.log_dir)
     with RunFolder.open(
         log_dir,
+        owner=str(_absolute(recipe.engine["checkpointing"]["checkpoint_dir"])),
         resume=earlier if earlier.parent == log_dir else None,
         step=run.step or None,
         recipe=recipe.resolved,

@@ -18,14 +18,14 @@ std::string concat(const Parts&... parts) {
 class InputError : public std::runtime_error {
  public:
   template <class... Parts>
-  explicit InputError(const Parts&... parts) : std::runtime_error(concat(parts...)) {}
+  explicit InputError(const Parts&... parts) : std::runtime_error(samestep::concat(parts...)) {}
 };
 
 // Work began and could not go on.
 class RunError : public std::runtime_error {
  public:
   template <class... Parts>
-  explicit RunError(const Parts&... parts) : std::runtime_error(concat(parts...)) {}
+  explicit RunError(const Parts&... parts) : std::runtime_error(samestep::concat(parts...)) {}
 };
 
 }  // namespace samestep

@@ -44,7 +44,7 @@ class JsonFields {
   }
 
   template <class T>
-  T get_or(const std::string& key, T fallback) const {
+  T get_or(const std::string& key, const T& fallback) const {
     return has(key) ? get<T>(key) : fallback;
   }
 

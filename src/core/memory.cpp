@@ -3,12 +3,29 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <filesystem>
 #include <fstream>
 #include <string>
 
 namespace samestep {
 
-int64_t physical_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+int64_t usable_memory_bytes() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  // A line is id:controllers:path. Version 2 names no controllers. Any ancestor may set the limit.
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const bool version_1 = line.find(":memory:") != std::string::npos;
+    if (!version_1 && !line.starts_with("0::")) continue;
+    std::filesystem::path folder = version_1 ? "/sys/fs/cgroup/memory" : "/sys/fs/cgroup";
+    for (const auto& part : std::filesystem::path("." + line.substr(line.find(":/") + 1))) {
+      folder /= part;
+      std::ifstream file(folder / (version_1 ? "memory.limit_in_bytes" : "memory.max"));
+      if (int64_t limit = 0; file >> limit) bytes = std::min(bytes, limit);
+    }
+  }
+  return bytes;
+}
 
 int64_t peak_resident_bytes() {
   // On Linux, getrusage would count the peak of the process that started this one.

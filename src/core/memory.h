@@ -4,7 +4,8 @@
 
 namespace samestep {
 
-int64_t physical_memory_bytes();
+// The machine's memory, or less under a container's or a scheduler's limit.
+int64_t usable_memory_bytes();
 
 // The most that this process has had resident.
 int64_t peak_resident_bytes();

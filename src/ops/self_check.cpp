@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
+#include <c10/core/InferenceMode.h>
 
 #include <deque>
 #include <map>
@@ -28,7 +29,7 @@ class Trial {
         key_(sizes.seed) {}
 
   std::map<std::string, Tensor> run() && {
-    const c10::AutoGradMode gradients(true);
+    const c10::InferenceMode off(false);  // Which also turns gradients on.
     products();
     row_ops();
     attention();

@@ -17,7 +17,7 @@ SamplerLimits with_cache_size(SamplerLimits limits, const Model& model) {
   const int64_t full_batch =
       limits.max_batch_sequences *
       (limits.max_sequence_tokens + 3 * round_up(limits.page_tokens, kTileSlots));
-  limits.cache_tokens = std::min(full_batch, physical_memory_bytes() / 8 / bytes_per_token);
+  limits.cache_tokens = std::min(full_batch, usable_memory_bytes() / 8 / bytes_per_token);
   return limits;
 }
 

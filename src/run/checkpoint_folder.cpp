@@ -233,6 +233,16 @@ fs::path CheckpointFolder::publish(int64_t step) {
   });
 }
 
+void CheckpointFolder::amend(int64_t step, const json& changes) {
+  const fs::path checkpoint = step_path(path_, kPublished, step);
+  json info = read_info(checkpoint);
+  info.update(changes);
+  const fs::path draft = path_ / ".info.tmp";
+  write_file(draft, info.dump(2) + "\n");
+  sync_to_disk(draft);
+  attempt<RunError>("rename", [&] { fs::rename(draft, checkpoint / kInfoFile); });
+}
+
 void CheckpointFolder::discard(int64_t step) {
   std::error_code ignored;
   fs::remove_all(step_path(path_, kTemporary, step), ignored);

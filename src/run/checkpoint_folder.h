@@ -48,6 +48,8 @@ class CheckpointFolder {
   // Renames the sealed folder to step_N and returns that. Any checkpoint of this step or a later
   // one was passed over on resume, so it is set aside as damaged_step_N.
   std::filesystem::path publish(int64_t step);
+  // Atomically merges `changes` into a published checkpoint's info.
+  void amend(int64_t step, const nlohmann::json& changes);
   // Removes a staged folder, if it can. Safe to call while handling an error.
   void discard(int64_t step);
 

@@ -115,6 +115,11 @@ void Checkpoints::write(const RunState& state, const Optimizer& optimizer) {
   }
 }
 
+void Checkpoints::amend_metrics(const RunState& state) {
+  if (latest_path_ && state.step == latest_step_)
+    folder_.amend(state.step, {{"metrics", state.metrics}});
+}
+
 void Checkpoints::publish(int64_t step) {
   const CheckpointConfig& config = config_.checkpointing;
   latest_path_ = folder_.publish(step);

@@ -37,6 +37,8 @@ class Checkpoints {
   // A save has two halves, so that the step can be logged between them.
   void write(const RunState& state, const Optimizer& optimizer);
   void publish(int64_t step);
+  // Records metrics that came after the step was saved, if it was.
+  void amend_metrics(const RunState& state);
 
   // The newest, saved or resumed from.
   int64_t latest_step() const { return latest_step_; }

@@ -17,7 +17,8 @@ class Observer {
  public:
   virtual ~Observer() = default;
   // Called before the step's checkpoint appears, so a resumed run never misses a step's record.
-  // Step 0 is the validation before training.
+  // Step 0 is the validation before training. A late validation comes as a second call for the
+  // latest step, and adds to its record.
   virtual void on_step(int64_t /*step*/, const Metrics& /*metrics*/) {}
   virtual void on_rollouts(int64_t /*step*/, std::span<const Group> /*groups*/) {}
   virtual void on_progress(const std::string& /*phase*/, int64_t /*done*/, int64_t /*total*/) {}

@@ -1,5 +1,7 @@
 #include "run/run.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 
 #include "core/timer.h"
@@ -13,7 +15,23 @@
 namespace samestep {
 namespace {
 
-struct Interrupted : std::exception {};
+// Thrown from a heartbeat, to abandon the work in hand.
+struct Stop : std::exception {
+  explicit Stop(Ending why) : ending(why) {}
+  Ending ending;
+};
+
+// Runs `second` even if `first` throws.
+template <class First, class Second>
+void and_regardless(const First& first, const Second& second) {
+  try {
+    first();
+  } catch (...) {
+    second();
+    throw;
+  }
+  second();
+}
 
 RunConfig with_one_filter(RunConfig config) {
   config.learner.trainer.scoring.filter = config.generation.filter;
@@ -48,6 +66,7 @@ class Run::Controller {
     }
     if (!resumed) optimizer_.load_pretrained(folder_.path());
     state_ = resumed.value_or(RunState{});
+    first_step_ = state_.step;
     updates_at_step_ = optimizer_.updates();
   }
 
@@ -62,12 +81,14 @@ class Run::Controller {
   Outcome train(const std::string& log_dir) {
     const StopSignals signals;
     state_.log_dir = log_dir;
-    Ending ending = Ending::kSignalled;
+    Ending ending = Ending::kDone;
     try {
-      ending = loop();
-    } catch (const Interrupted&) {
-      edge_.observer->on_notice(
-          concat("Stopping after step ", state_.step, ". Signal again to exit at once"));
+      loop();
+    } catch (const Stop& stop) {
+      ending = stop.ending;
+      edge_.observer->on_notice(ending == Ending::kSignalled
+                                    ? "Stopping. Signal again to exit without saving"
+                                    : "Stopping for checkpoint_must_save_by. Run again to go on");
     } catch (...) {
       save_despite_failure();
       throw;
@@ -78,25 +99,15 @@ class Run::Controller {
   }
 
  private:
-  Ending loop() {
-    if (state_.step == 0 && config_.validation.val_at_start && edge_.validation) {
-      state_.metrics = rollouts_.validate(*edge_.validation, 0, heartbeat("validating"));
-      edge_.observer->on_step(0, state_.metrics);
-    }
+  void loop() {
+    catch_up_on_validation();
     while (!finished()) {
       const Stopwatch watch;
-      if (!take_step()) break;
-      try {
-        validate_if_due();
-      } catch (...) {
-        save_and_log(watch);  // The step itself is whole.
-        throw;
-      }
-      save_and_log(watch);
-      if (StopSignals::received() != 0) throw Interrupted();
-      if (!finished() && out_of_time()) return Ending::kOutOfTime;
+      stop_if_asked(/*seconds_needed=*/2 * longest_step_);
+      if (!take_step()) return end_for_lack_of_data();
+      // Whatever becomes of its validation, the step is whole.
+      and_regardless([&] { validate_if_due(); }, [&] { save_and_log(watch); });
     }
-    return Ending::kDone;
   }
 
   // False if the data ran out first.
@@ -140,13 +151,39 @@ class Run::Controller {
     edge_.observer->on_rollouts(state_.step, groups.first(std::min(logged, std::ssize(groups))));
   }
 
-  void validate_if_due() {
+  bool validation_is_due() const {
     const ValidationConfig& config = config_.validation;
-    const bool periodic = config.val_period > 0 && state_.step % config.val_period == 0 &&
-                          state_.step >= config.val_start_at;
-    if (!edge_.validation || !(periodic || (config.val_at_end && finished()))) return;
-    state_.metrics.merge(
-        rollouts_.validate(*edge_.validation, state_.step, heartbeat("validating")));
+    if (!edge_.validation || state_.metrics.contains("validation/accuracy")) return false;
+    if (state_.step == 0) return config.val_at_start;
+    return (config.val_at_end && finished()) ||
+           (config.val_period > 0 && state_.step % config.val_period == 0 &&
+            state_.step >= config.val_start_at);
+  }
+
+  Metrics validate_if_due() {
+    if (!validation_is_due()) return {};
+    Metrics found = rollouts_.validate(*edge_.validation, state_.step, heartbeat("validating"));
+    state_.metrics.insert(found.begin(), found.end());
+    return found;
+  }
+
+  // For a step that is already logged: step 0, one whose validation was cut short, or one that
+  // turned out to be the last.
+  void catch_up_on_validation() {
+    const Metrics found = validate_if_due();
+    if (found.empty()) return;
+    edge_.observer->on_step(state_.step, found);
+    if (checkpoints_) checkpoints_->amend_metrics(state_);
+  }
+
+  void end_for_lack_of_data() {
+    const char* cause =
+        "The data ran out before dynamic sampling had filled a step. Raise "
+        "grpo.max_num_epochs to go on";
+    if (state_.step == 0) throw RunError(cause);
+    edge_.observer->on_notice(cause);
+    out_of_data_ = true;
+    catch_up_on_validation();
   }
 
   void save_and_log(const Stopwatch& step_watch) {
@@ -161,8 +198,10 @@ class Run::Controller {
     const RolloutConfig& rollout = config_.rollout;
     add_throughput(state_.metrics,
                    rollout.num_prompts_per_step * rollout.num_generations_per_prompt);
-    edge_.observer->on_step(state_.step, state_.metrics);
-    if (saving) checkpoints_->publish(state_.step);
+    and_regardless([&] { edge_.observer->on_step(state_.step, state_.metrics); },
+                   [&] {
+                     if (saving) checkpoints_->publish(state_.step);
+                   });
   }
 
   void write_checkpoint() {
@@ -186,10 +225,10 @@ class Run::Controller {
     }
   }
 
-  // Once a step has begun to update the weights, a signal waits for it to finish.
+  // Once a step has begun to update the weights, a stop waits for it to finish.
   Heartbeat heartbeat(std::string phase) {
     return [this, phase = std::move(phase)](int64_t done, int64_t total) {
-      if (StopSignals::received() != 0 && weights_are_whole()) throw Interrupted();
+      if (weights_are_whole()) stop_if_asked(/*seconds_needed=*/longest_step_);
       edge_.observer->on_progress(phase, done, total);
     };
   }
@@ -204,13 +243,18 @@ class Run::Controller {
         return true;
       }
     }
-    return state_.step == last_step();
+    return out_of_data_ || state_.step == last_step();
   }
 
-  // Leaves room for another step, and for a save that may take as long again.
-  bool out_of_time() const {
+  // The longest step stands in for the time that a save takes. A process always takes one step, so
+  // that running it again makes progress.
+  void stop_if_asked(double seconds_needed) const {
+    if (StopSignals::received() != 0) throw Stop(Ending::kSignalled);
     const auto& limit = config_.checkpointing.must_save_by_seconds;
-    return checkpoints_ && limit && age_.seconds() + 2 * longest_step_ > *limit;
+    if (checkpoints_ && limit && state_.step > first_step_ &&
+        age_.seconds() + seconds_needed > *limit) {
+      throw Stop(Ending::kOutOfTime);
+    }
   }
 
   Stopwatch age_;
@@ -227,17 +271,26 @@ class Run::Controller {
   RunState state_;
   int64_t updates_at_step_ = 0;
   int64_t attempted_save_ = 0;
+  int64_t first_step_ = 0;
   double longest_step_ = 0;
+  bool out_of_data_ = false;
 };
 
-Run::Run(RunConfig config, Edge edge)
-    : controller_(std::make_unique<Controller>(std::move(config), std::move(edge))) {}
+// The caller may be in torch's inference mode, under which nothing can be trained.
+Run::Run(RunConfig config, Edge edge) {
+  const c10::InferenceMode off(false);
+  controller_ = std::make_unique<Controller>(std::move(config), std::move(edge));
+}
+
 Run::~Run() = default;
 
 int64_t Run::step() const { return controller_->state().step; }
 int64_t Run::last_step() const { return controller_->last_step(); }
 std::string Run::log_dir() const { return controller_->state().log_dir; }
 std::string Run::kernels() const { return std::string(controller_->policy().backend().name()); }
-Outcome Run::train(const std::string& log_dir) { return controller_->train(log_dir); }
+Outcome Run::train(const std::string& log_dir) {
+  const c10::InferenceMode off(false);
+  return controller_->train(log_dir);
+}
 
 }  // namespace samestep

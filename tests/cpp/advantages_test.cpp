@@ -65,7 +65,7 @@ TEST(Advantages, ThePlainBaselineIncludesTheSample) {
   expect_near(advantages_of({group_of({1, 0, 0, 0})}, config), {0.75, -0.25, -0.25, -0.25});
 }
 
-TEST(Advantages, RoundingDoesNotPassForVariance) {
+TEST(Advantages, FaultRoundingDoesNotPassForVariance) {
   Scores scores(7, 0.35);
   scores.emplace_back(0);
   const std::vector<float> advantages = advantages_of({group_of(scores)});
@@ -77,7 +77,7 @@ TEST(Advantages, NorDoesRoundingInTheRewardsThemselves) {
   EXPECT_EQ(advantages_of({group_of({0.1 + 0.2, 0.3, 0.3, 0})}).back(), -0.3F);
 }
 
-TEST(Advantages, EqualRewardsGiveExactlyZero) {
+TEST(Advantages, FaultEqualRewardsGiveExactlyZero) {
   AdvantageConfig plain;
   plain.use_leave_one_out_baseline = false;
   for (const AdvantageConfig& config : {AdvantageConfig{}, plain, reinforce()}) {

@@ -309,7 +309,7 @@ TEST_F(Loss, AnySplitGivesTheSameMetrics) {
   }
 }
 
-TEST_F(Loss, MaskedAndUnscoredSamplesContributeNothing) {
+TEST_F(Loss, FaultMaskedAndUnscoredSamplesContributeNothing) {
   Sample masked = sample_of({1, 1});
   masked.masked = true;
   Sample unscored = sample_of({1, 1});

@@ -141,3 +141,8 @@ def test_the_cpp_example_learns_with_no_python(models, tmp_path, request):
     assert float(lines[-1].split()[3]) > float(lines[0].split()[3]) + 0.3
     assert {line.split()[5] for line in lines} == {"0"}
     assert json.loads((tmp_path / "step_30/training_info.json").read_text())["format_version"] == 1
+
+
+def test_a_cache_too_large_for_memory_is_reported_plainly(work, capsys):
+    assert main(["train", str(work.recipe), f"policy.generation.cache_tokens={2**45}"]) == 1
+    assert "out of memory" in capsys.readouterr().err

@@ -17,7 +17,7 @@ SEQUENCES = [random.Random(n).choices(range(261), k=n) for n in (2, 33, 64, 300)
 
 
 def ours(folder, precision="float32"):
-    return torch.tensor(sum(samestep.Model(folder, precision).logprobs(SEQUENCES), []))
+    return torch.cat([*map(torch.tensor, samestep.Model(folder, precision).logprobs(SEQUENCES))])
 
 
 def theirs(folder, dtype=torch.float32):

@@ -3,6 +3,7 @@
 import json
 import random
 import resource
+import shutil
 import signal
 import time
 
@@ -200,3 +201,46 @@ def test_a_second_run_on_one_folder_is_refused(work):
                 work.train()
         finally:
             process.kill()
+
+
+def test_a_run_branched_from_a_copied_checkpoint_leaves_the_first_logs_alone(work):
+    first = work.train("checkpointing.save_period=1")
+    shutil.copytree(work.checkpoints / "step_1", work.folder / "branch/step_1")
+    branch = work.train(f"checkpointing.checkpoint_dir={work.folder / 'branch'}")
+    assert series(branch.metrics, "step") == [2, 3]
+    assert branch.log_dir != first.log_dir
+    assert work.train().metrics == first.metrics
+
+
+def test_a_validation_that_was_cut_short_is_made_up(new_workspace):
+    calm, broken = new_workspace(), new_workspace()
+    (fault := broken.folder / "fault").touch()
+    (held_out := calm.folder / "held_out.jsonl").write_text('{"input": "held out"}\n')
+
+    def score(prompts, completion_ids, **_):
+        if prompts[0] == "held out" and fault.exists():
+            raise OSError
+        return [ids[0] / 100 for ids in completion_ids]
+
+    overrides = [f"data.validation.data_path={held_out}", "grpo.val_at_end=true"]
+    with pytest.raises(samestep.RunError, match="unscored"):
+        broken.train(*overrides, reward=score)
+    assert broken.saved_steps() == [3]
+    fault.unlink()
+    run, wanted = (work.train(*overrides, reward=score) for work in (broken, calm))
+
+    accuracy = wanted.metrics[-1]["validation/accuracy"]
+    assert learning_curve(broken) == learning_curve(calm)
+    assert run.metrics[-1]["validation/accuracy"] == accuracy
+    info = json.loads((run.checkpoint / "training_info.json").read_text())
+    assert info["metrics"]["validation/accuracy"] == accuracy
+
+
+def test_data_that_runs_out_under_dynamic_sampling_still_ends_with_validation(work, capsys):
+    overrides = ["grpo.use_dynamic_sampling=true", "env.python.reward=rewards.py:first_is_low"]
+    limits = ["grpo.max_num_epochs=1", "grpo.max_num_steps=99", "grpo.num_prompts_per_step=12"]
+    validation = ["data.train.split_validation_size=4", "grpo.val_at_end=true"]
+    run = work.train(*overrides, *limits, *validation)
+    assert "data ran out" in capsys.readouterr().err
+    assert "validation/accuracy" in run.metrics[-1]
+    assert work.saved_steps() == [len(run.metrics)]

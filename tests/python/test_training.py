@@ -226,3 +226,8 @@ def test_the_saved_recipe_repeats_the_run(work, monkeypatch):
     monkeypatch.chdir(work.folder)
     samestep.train(run.log_dir / "recipe.yaml")
     assert work.state_bytes() == first
+
+
+def test_training_works_inside_inference_mode(work):
+    with torch.inference_mode():
+        assert min(series(work.train().metrics, "train/grad_norm")) > 0

@@ -20,8 +20,19 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 def cut(path: Path, step: int) -> None:
     """Atomically drops the rows after `step`, and any torn line."""
+    _replace(path, (line for line, row in _whole_lines(path) if row["step"] <= step))
+
+
+def amend(path: Path, step: int, fields: Mapping[str, Any]) -> None:
+    """Atomically adds fields to a step's one row."""
+    rows = {row["step"]: row for row in read(path)}
+    rows[step] = {**rows.get(step, {}), **fields}
+    _replace(path, (_encode(number, row) for number, row in rows.items()))
+
+
+def _replace(path: Path, lines: Iterable[bytes]) -> None:
     draft = path.with_name(f"{path.name}.tmp")
-    _write_lines(draft, "wb", (line for line, row in _whole_lines(path) if row["step"] <= step))
+    _write_lines(draft, "wb", lines)
     draft.replace(path)
 
 

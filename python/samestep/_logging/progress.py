@@ -46,12 +46,10 @@ class Progress:
             refresh_per_second=4,  # Drawing takes its time from the cores that train.
             redirect_stdout=sys.stdout.isatty(),
         )
-        self._steps = self._bars.add_task("steps", visible=False, note="")
+        self._steps = self._bars.add_task("steps", note="")
         self._phase = self._bars.add_task("", visible=False, note="")
 
     def __enter__(self) -> Self:
-        if self._live:
-            self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -61,7 +59,9 @@ class Progress:
 
     def begin(self, step: int, total_steps: int) -> None:
         self._total_steps = total_steps
-        self._bars.update(self._steps, completed=step, total=total_steps, visible=True)
+        self._bars.update(self._steps, completed=step, total=total_steps)
+        if self._live:  # Not sooner: downloads draw bars of their own.
+            self._bars.start()
 
     def phase(self, name: str, done: int, total: int) -> None:
         self._bars.update(self._phase, description=name, completed=done, total=total, visible=True)

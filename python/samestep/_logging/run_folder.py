@@ -1,6 +1,7 @@
 """The exp_NNN folder of one run."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,13 +15,15 @@ from samestep._logging import jsonl
 from samestep._logging.events import EventFile, cut_events
 
 _METRICS, _ROLLOUTS, _EVENTS = "metrics.jsonl", "rollouts.jsonl", "tensorboard"
+_OWNER = ".owner"
 
 
 class RunFolder:
     """Holds recipe.yaml, metrics.jsonl, rollouts.jsonl and tensorboard/. Get one from `open`."""
 
-    def __init__(self, path: Path, events: EventFile | None) -> None:
+    def __init__(self, path: Path, events: EventFile | None, step: int | None) -> None:
         self.path = path
+        self._step = step  # The latest that was logged.
         self._events = events
 
     @classmethod
@@ -28,22 +31,28 @@ class RunFolder:
         cls,
         log_dir: Path,
         *,
+        owner: str,
         resume: Path | None,
         step: int | None,
         recipe: Mapping[str, Any],
         tensorboard: bool,
     ) -> Self:
-        """Continues the folder `resume` after `step`, if it still exists, or makes a new one."""
+        """Continues the folder `resume` after `step`, or makes a new one.
+
+        Continuing drops later steps, so only the `owner` that made a folder may. A run that was
+        branched from a copied checkpoint gets its own.
+        """
         path = log_dir
         try:
-            if resume is not None and step is not None and resume.is_dir():
+            if resume is not None and step is not None and _owner_of(resume) == owner:
                 path = resume
                 _cut_back(path, step)
             else:
                 path = _claim_folder(log_dir)
+                (path / _OWNER).write_bytes(os.fsencode(owner))
             _write_recipe(path, recipe)
             first_step = 0 if step is None else step + 1
-            return cls(path, EventFile(path / _EVENTS, first_step) if tensorboard else None)
+            return cls(path, EventFile(path / _EVENTS, first_step) if tensorboard else None, step)
         except OSError as error:
             raise InputError(
                 f"cannot write logs to {path}: {error.strerror}. "
@@ -59,9 +68,13 @@ class RunFolder:
                 self._events.close()
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Call once a step. The line is on disk when this returns."""
+        """Adds a row, or adds to the latest step's. It is on disk when this returns."""
         with self._writing(_METRICS) as path:
-            jsonl.append(path, step, [metrics])
+            if step == self._step:
+                jsonl.amend(path, step, metrics)
+            else:
+                jsonl.append(path, step, [metrics])
+        self._step = step
         if self._events is not None:
             with self._writing(_EVENTS):
                 self._events.add(step, metrics)
@@ -84,6 +97,11 @@ class RunFolder:
             yield self.path / name
         except OSError as error:
             raise RunError(f"cannot write {self.path / name}: {error.strerror}") from error
+
+
+def _owner_of(folder: Path) -> str | None:
+    path = folder / _OWNER
+    return os.fsdecode(path.read_bytes()) if path.is_file() else None
 
 
 def _claim_folder(log_dir: Path) -> Path:

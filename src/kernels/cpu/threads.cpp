@@ -13,7 +13,7 @@
 #include <xmmintrin.h>
 #endif
 
-#if AT_PARALLEL_OPENMP && !defined(_OPENMP)
+#if AT_PARALLEL_OPENMP && !defined(_OPENMP) && !defined(__clang_analyzer__)
 #error "Without OpenMP, at::parallel_for would silently use one thread."
 #endif
 

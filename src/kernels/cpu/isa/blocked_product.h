@@ -48,10 +48,14 @@ struct ProductShape {
 template <int64_t Rows, class Left, class Stored>
 [[gnu::noinline]] void add_segment(const float* left, const Stored* right, int64_t depth,
                                    Lookahead ahead, bool first, float* sums) {
+  constexpr int64_t kLineFloats = 16;
+  const float* next_left = left + Left::tile_offset(1, Rows);
+  for (int64_t at = 0; at < Rows * kPanel; at += kLineFloats) __builtin_prefetch(sums + at, 1);
   Tile<Rows> tile;
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k) {
     __builtin_prefetch(ahead.at + k * ahead.stride, 0, 2);
+    __builtin_prefetch(next_left + k * (Left::tile_offset(1, Rows) / kSegment));
     tile.add_product(left + k * Left::kDepthStride, Left::kRowStride, load_row(right + k * kPanel));
   }
   tile.for_rows([&](int64_t row, const PanelRow& sum) {
