@@ -1,6 +1,7 @@
 """Exit statuses and messages."""
 
 import json
+import resource
 import shutil
 import subprocess
 
@@ -144,5 +145,10 @@ def test_the_cpp_example_learns_with_no_python(models, tmp_path, request):
 
 
 def test_a_cache_too_large_for_memory_is_reported_plainly(work, capsys):
-    assert main(["train", str(work.recipe), f"policy.generation.cache_tokens={2**45}"]) == 1
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (2**37, hard))  # Whatever the system would overcommit.
+    try:
+        assert main(["train", str(work.recipe), "policy.generation.cache_tokens=2e9"]) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
     assert "out of memory" in capsys.readouterr().err

@@ -57,6 +57,7 @@ def test_tensorboard_is_optional(tmp_path):
     with open_run(tmp_path, tensorboard=False) as run:
         assert run.read_metrics() == []
     assert {p.name for p in run.path.iterdir()} == {
+        ".owner",
         "recipe.yaml",
         "metrics.jsonl",
         "rollouts.jsonl",
