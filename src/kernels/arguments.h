@@ -27,6 +27,12 @@ struct DrawnToken {
   float logprob = 0;
 };
 
+// A softmax over the experts, of which a token takes the likeliest. A tie goes to the lower id.
+struct Routing {
+  int64_t top_k = 1;
+  bool renormalise = false;  // So that a token's weights sum to 1.
+};
+
 struct AdamWStep {
   double learning_rate = 0;
   double beta1 = 0;

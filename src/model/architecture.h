@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/types.h"
+#include "kernels/arguments.h"
 #include "kernels/attention_layout.h"
 #include "model/parameter_table.h"
 
@@ -37,10 +38,19 @@ struct SwiGluMixer {
   Projection down;
 };
 
+struct ExpertMixer {
+  Projection router;
+  Routing routing;
+  ParameterId gate_up = 0;
+  ParameterId down = 0;
+};
+
+using Mixer = std::variant<AttentionMixer, SwiGluMixer, ExpertMixer>;
+
 // x + mixer(norm(x)). A transformer layer is two of these.
 struct Block {
   ParameterId norm = 0;
-  std::variant<AttentionMixer, SwiGluMixer> mixer;
+  Mixer mixer;
 };
 
 struct Architecture {
@@ -56,6 +66,9 @@ struct Architecture {
   AttentionShape attention;
   int64_t kv_layers = 0;
   std::vector<float> rope_frequencies;
+  float embedding_scale = 1;
+  float branch_scale = 1;  // Of each mixer's output.
+  float logit_scale = 1;
 };
 
 // Kernels trust their ids, so those from outside pass through here. `what` names their source.

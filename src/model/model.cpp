@@ -22,6 +22,9 @@ Tensor rope_turns(const Architecture& architecture, const Batch& batch) {
   return turns;
 }
 
+// A lone product or sum rounds the same in ATen's vector and tail code, so it may stand in forward.
+Tensor scaled(const Tensor& x, float scale) { return scale == 1 ? x : x.mul(scale); }
+
 // Runs blocks over one batch. Cheap to copy, so that a checkpoint can keep it for backward.
 class Pass {
  public:
@@ -37,8 +40,13 @@ class Pass {
   }
 
   Tensor run(const Block& block, const Tensor& x) const {
-    return std::visit([&](const auto& mixer) { return add_mixed(mixer, norm(x, block.norm), x); },
-                      block.mixer);
+    const auto mix = [&](const Tensor& residual) {
+      return std::visit(
+          [&](const auto& mixer) { return add_mixed(mixer, norm(x, block.norm), residual); },
+          block.mixer);
+    };
+    const float scale = model_.architecture().branch_scale;
+    return scale == 1 ? mix(x) : x.add(mix({}).mul(scale));
   }
 
  private:
@@ -61,6 +69,12 @@ class Pass {
 
   Tensor add_mixed(const SwiGluMixer& mixer, const Tensor& x, const Tensor& residual) const {
     return project(ops_.swiglu(project(x, mixer.gate_up)), mixer.down, residual);
+  }
+
+  Tensor add_mixed(const ExpertMixer& mixer, const Tensor& x, const Tensor& residual) const {
+    const Routes routes = ops_.route(project(x, mixer.router), mixer.routing);
+    return ops_.experts(x, routes, model_.weight(mixer.gate_up), model_.weight(mixer.down),
+                        residual);
   }
 
   const Model& model_;
@@ -109,11 +123,13 @@ Tensor Model::logprobs(const ScoringBatch& scored, const ScoringOptions& options
 Tensor Model::forward(const Batch& batch, const KvCache* cache, bool checkpointing) const {
   const Pass pass(*this, batch, cache);
   Tensor x = backend_->embed(at::tensor(batch.tokens), weight(architecture_->embedding));
+  x = scaled(x, architecture_->embedding_scale);
   for (const Block& block : architecture_->blocks) {
     const auto run = [pass, &block](const Tensor& input) { return pass.run(block, input); };
     x = checkpointing ? checkpoint(run, x) : run(x);
   }
-  return pass.norm(x.index_select(0, at::tensor(batch.head_rows)), architecture_->final_norm);
+  x = pass.norm(x.index_select(0, at::tensor(batch.head_rows)), architecture_->final_norm);
+  return scaled(x, architecture_->logit_scale);
 }
 
 }  // namespace samestep

@@ -3,6 +3,7 @@
 #include "core/files.h"
 #include "core/json_fields.h"
 #include "model/families/families.h"
+#include "model/safetensors.h"
 
 namespace samestep {
 namespace {
@@ -10,11 +11,14 @@ namespace {
 constexpr const char* kConfig = "config.json";
 constexpr const char* kGenerationConfig = "generation_config.json";
 
-Architecture read_architecture(const JsonFields& config) {
-  using Family = Architecture (*)(const JsonFields&);
-  const auto family = config.choose<Family>("model_type", {{"llama", llama_architecture},
-                                                           {"qwen2", qwen2_architecture},
-                                                           {"qwen3", qwen3_architecture}});
+Architecture read_architecture(const JsonFields& config, const std::filesystem::path& folder) {
+  using Family = Architecture (*)(const JsonFields&, const HasTensor&);
+  const auto family =
+      config.choose<Family>("model_type", {{"llama", llama_architecture},
+                                           {"qwen2", qwen2_architecture},
+                                           {"qwen3", qwen3_architecture},
+                                           {"qwen3_moe", qwen3_moe_architecture},
+                                           {"granitemoe", granite_moe_architecture}});
   for (const std::string& name : config.get_or<std::vector<std::string>>("architectures", {})) {
     if (!name.ends_with("ForCausalLM")) {
       config.refuse("architectures", "has ", name,
@@ -24,7 +28,11 @@ Architecture read_architecture(const JsonFields& config) {
   if (config.has("quantization_config")) {
     config.refuse("quantization_config", "is not supported. Use the unquantised model");
   }
-  return family(config);
+  std::optional<TensorFiles> files;  // Opened only for a family that asks.
+  return family(config, [&](const std::string& name) {
+    if (!files) files.emplace(folder, kModelStem);
+    return files->find(name) != nullptr;
+  });
 }
 
 void add_stop_ids(const JsonFields& config, Tokens& ids) {
@@ -47,7 +55,7 @@ ModelFolder::ModelFolder(std::filesystem::path path, const std::string& config_o
     source += " with policy.hf_config_overrides";
   }
   const JsonFields fields(config, source);
-  architecture_ = std::make_shared<Architecture>(read_architecture(fields));
+  architecture_ = std::make_shared<Architecture>(read_architecture(fields, path_));
   add_stop_ids(fields, stop_ids_);
   config_ = config.dump();
 

@@ -1,6 +1,7 @@
 #include "model/parameter_files.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 
 #include <cmath>
 #include <map>
@@ -17,6 +18,13 @@ const std::map<std::string, at::ScalarType>& float_types() {
   return kTypes;
 }
 
+// The stored tensor of this shape that begins at a parameter's `row`.
+at::Tensor part_of(const at::Tensor& values, const Parameter& parameter, int64_t row,
+                   at::IntArrayRef shape) {
+  const int64_t first = parameter.is_vector() ? row : row * parameter.columns;
+  return values.view(-1).narrow(0, first, c10::multiply_integers(shape)).view(shape);
+}
+
 std::span<std::byte> bytes_of(const at::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
 }
@@ -28,9 +36,9 @@ ParameterReader::ParameterReader(const ParameterTable& table, const std::filesys
     : table_(table), folder_(folder), files_(folder, stem) {
   std::set<std::string> known;
   for (const Parameter& parameter : table.parameters) {
-    for (const auto& [name, rows] : parameter.parts) {
-      check_tensor(name, parameter.shape_with(rows));
-      known.insert(name);
+    for (const StoredTensor& part : parameter.parts) {
+      check_tensor(part.name, parameter.shape_of(part));
+      known.insert(part.name);
     }
   }
   for (const auto& [name, id] : table.aliases) {
@@ -73,8 +81,9 @@ at::Tensor ParameterReader::read(ParameterId id) const {
   const Parameter& parameter = table_.parameters[id];
   at::Tensor values = at::empty(parameter.shape(), at::kFloat);
   int64_t row = 0;
-  for (const auto& [name, rows] : parameter.parts) {
-    const at::Tensor part = values.narrow(0, row, rows).copy_(read_stored(name));
+  for (const auto& [name, rows, stack] : parameter.parts) {
+    const at::Tensor stored = read_stored(name);
+    const at::Tensor part = part_of(values, parameter, row, stored.sizes()).copy_(stored);
     if (!std::isfinite(part.sum().item<float>())) {
       throw InputError(files_.file_of(name).string(), ": tensor ", name, " holds NaN or infinity");
     }
@@ -99,17 +108,17 @@ void write_parameters(const ParameterTable& table, const std::filesystem::path& 
   std::vector<std::pair<ParameterId, int64_t>> first_rows;
   for (ParameterId id = 0; id < table.parameters.size(); ++id) {
     int64_t row = 0;
-    for (const auto& [name, rows] : table.parameters[id].parts) {
-      infos.push_back({name, dtype, table.parameters[id].shape_with(rows)});
+    for (const StoredTensor& part : table.parameters[id].parts) {
+      infos.push_back({part.name, dtype, table.parameters[id].shape_of(part)});
       first_rows.emplace_back(id, row);
-      row += rows;
+      row += part.rows;
     }
   }
   at::Tensor current;
   write_tensor_files(folder, stem, infos, [&](size_t index) {
     const auto [id, row] = first_rows[index];
-    current =
-        values_of(id).narrow(0, row, infos[index].shape[0]).to(at::kCPU, float_types().at(dtype));
+    current = part_of(values_of(id), table.parameters[id], row, infos[index].shape)
+                  .to(at::kCPU, float_types().at(dtype));
     return bytes_of(current);
   });
 }

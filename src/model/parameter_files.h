@@ -12,9 +12,6 @@
 
 namespace samestep {
 
-// The stem of a Hugging Face folder's weight files.
-constexpr const char* kModelStem = "model";
-
 // Safetensors files that hold one value for each element of each parameter: weights, masters or an
 // optimizer's moments. Opening them checks names, shapes and types against the table.
 class ParameterReader {

@@ -12,23 +12,28 @@ namespace samestep {
 struct StoredTensor {
   std::string name;
   int64_t rows = 0;
+  int64_t stack = 0;  // If not 0, it is stored as [stack, rows / stack, columns].
 };
 
 // What the engine computes with: one or more stored tensors, stacked by rows.
 struct Parameter {
   std::vector<StoredTensor> parts;
   int64_t columns = 0;  // 0 for a vector.
+  int64_t stack = 0;    // If not 0, the rows are this many matrices: a layer's experts.
+  bool is_router = false;
 
   bool is_vector() const { return columns == 0; }
 
-  std::vector<int64_t> shape_with(int64_t rows) const {
-    return is_vector() ? std::vector{rows} : std::vector{rows, columns};
+  std::vector<int64_t> shape_of(const StoredTensor& part) const {
+    if (is_vector()) return {part.rows};
+    if (part.stack == 0) return {part.rows, columns};
+    return {part.stack, part.rows / part.stack, columns};
   }
 
   std::vector<int64_t> shape() const {
     int64_t rows = 0;
     for (const StoredTensor& part : parts) rows += part.rows;
-    return shape_with(rows);
+    return shape_of({"", rows, stack});
   }
 };
 
@@ -41,8 +46,8 @@ struct ParameterTable {
   // Names that a checkpoint may hold as copies of a parameter, such as a tied head.
   std::vector<std::pair<std::string, ParameterId>> aliases;
 
-  ParameterId add(std::vector<StoredTensor> parts, int64_t columns = 0) {
-    parameters.push_back({std::move(parts), columns});
+  ParameterId add(std::vector<StoredTensor> parts, int64_t columns = 0, int64_t stack = 0) {
+    parameters.push_back({std::move(parts), columns, stack});
     return parameters.size() - 1;
   }
 };

@@ -13,6 +13,9 @@
 
 namespace samestep {
 
+// The stem of a Hugging Face folder's weight files.
+constexpr const char* kModelStem = "model";
+
 struct TensorInfo {
   std::string name;
   std::string dtype;  // As safetensors spells it: "BF16", "F32", "F8_E4M3".

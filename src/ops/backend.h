@@ -19,7 +19,7 @@ using at::Tensor;
 // A parameter as the ops see it. Backward adds straight into `gradient`, so that autograd never
 // holds a second copy of it.
 struct Weight {
-  std::vector<int64_t> shape;  // [outputs, inputs], or [size].
+  std::vector<int64_t> shape;  // [size], [outputs, inputs], or a stack of such matrices.
   Tensor values;               // Rounded to the backend's precision, in the backend's layout.
   Tensor gradient;             // FP32, of `shape`. Undefined while the weight is frozen.
 };
@@ -28,6 +28,12 @@ struct AdamWState {
   Tensor master;
   Tensor mean;
   Tensor mean_square;
+};
+
+// Each token's experts, ascending, and their weights. Both are [tokens, top_k].
+struct Routes {
+  Tensor ids;
+  Tensor weights;
 };
 
 // Every op of the model, over FP32 activations of [tokens, width]. All but `sample` and the
@@ -56,6 +62,12 @@ class Backend {
   virtual Tensor rope(const Tensor& qkv, const AttentionShape& shape,
                       const Tensor& turns) const = 0;
   virtual Tensor swiglu(const Tensor& gate_up) const = 0;
+
+  virtual Routes route(const Tensor& logits, const Routing& routing) const = 0;
+  // The weighted sum of each token's SwiGLU experts, plus the residual if it is defined. gate_up is
+  // [2 * experts, width, hidden], each expert's gate first, and down [experts, hidden, width].
+  virtual Tensor experts(const Tensor& x, const Routes& routes, const Weight& gate_up,
+                         const Weight& down, const Tensor& residual) const = 0;
 
   // Room for one layer's keys and values. Memory is committed as it is first written.
   virtual Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const = 0;

@@ -21,6 +21,10 @@ T* data(const Tensor& tensor) {
   return tensor.data_ptr<T>();
 }
 
+std::span<const int64_t> ids_of(const Tensor& ids) {
+  return {data<int64_t>(ids), static_cast<size_t>(ids.numel())};
+}
+
 // Adds the rows of `parts` to a vector's gradient.
 void add_rows_to_gradient(const Weight& weight, const Tensor& parts) {
   if (weight.gradient.defined()) weight.gradient.add_(parts.sum(0));
@@ -31,6 +35,21 @@ struct NormPart {
   Weight weight;
   int64_t first_column;
   cpu::NormShape shape;
+};
+
+// What a layer of experts keeps for its backward pass.
+struct ExpertPass {
+  ExpertBuckets buckets;
+  Tensor x;
+  Tensor weights;
+  Weight gate_up;
+  Weight down;
+  Tensor gates = buffer(gate_up);
+  Tensor ups = buffer(gate_up);
+  Tensor activations = buffer(gate_up);
+  Tensor outputs = buffer(down);
+
+  Tensor buffer(const Weight& of) const { return recycled_tensor({weights.numel(), of.shape[1]}); }
 };
 
 class CpuBackend final : public Backend {
@@ -46,20 +65,30 @@ class CpuBackend final : public Backend {
       weight.values = master.to(stored_type(), false, /*copy=*/true).to(at::kFloat);
       return;
     }
+    const Tensor stack = master.view({-1, master.size(-2), master.size(-1)});
     if (!weight.values.defined()) {
-      const int64_t outputs = round_up(master.size(0), kernels_.matmul.panel_width);
-      weight.values = at::empty({outputs * master.size(1)}, stored_type());
+      const int64_t outputs = round_up(master.size(-2), kernels_.matmul.panel_width);
+      weight.values = at::empty({stack.size(0), outputs * master.size(-1)}, stored_type());
     }
-    kernels_.matmul.pack(data(master), packed(weight));
+    for (int64_t i = 0; i < stack.size(0); ++i)
+      kernels_.matmul.pack(data(stack[i]), packed(weight, i));
   }
 
   Tensor unpack(const Weight& weight) const override {
     if (weight.shape.size() == 1) return weight.values.clone();
-    return gather(at::arange(weight.shape[0], at::kLong), weight);
+    Tensor stack = at::empty(weight.shape, at::kFloat);
+    const Tensor ids = at::arange(stack.size(-2), at::kLong);
+    for (int64_t i = 0; i < weight.values.size(0); ++i) {
+      kernels_.matmul.gather(packed(weight, i), ids_of(ids),
+                             data(stack) + i * stack.size(-2) * stack.size(-1));
+    }
+    return stack;
   }
 
   Tensor embed(const Tensor& ids, const Weight& table) const override {
-    return record(gather(ids, table), {}, [=](const Tensor& dy) {
+    Tensor rows = recycled_tensor({ids.numel(), table.shape[1]});
+    kernels_.matmul.gather(packed(table), ids_of(ids), data(rows));
+    return record(std::move(rows), {}, [=](const Tensor& dy) {
       if (table.gradient.defined()) table.gradient.index_add_(0, ids, dy);
       return Gradients{};
     });
@@ -110,6 +139,43 @@ class CpuBackend final : public Backend {
       kernels_.rows.swiglu_backward(data(gate_up), data(dy), dy.size(0), dy.size(1), data(dx));
       return Gradients{dx};
     });
+  }
+
+  Routes route(const Tensor& logits, const Routing& routing) const override {
+    const Tensor ids = recycled_tensor({logits.size(0), routing.top_k}, at::kLong);
+    Tensor weights = recycled_tensor(ids.sizes());
+    kernels_.experts.route(view(logits), routing, data<int64_t>(ids), data(weights));
+    auto backward = [logits, routing, ids, chosen = weights.detach()](const Tensor& dy) {
+      const Tensor direct = logits.new_zeros(logits.sizes()).scatter_(1, ids, chosen.mul(dy));
+      const Tensor shares = routing.renormalise
+                                ? logits.new_zeros(logits.sizes()).scatter_(1, ids, chosen)
+                                : logits.softmax(1);
+      return Gradients{direct.sub(shares.mul(direct.sum(1, /*keepdim=*/true)))};
+    };
+    return {ids, record(std::move(weights), {logits}, std::move(backward))};
+  }
+
+  Tensor experts(const Tensor& x, const Routes& routes, const Weight& gate_up, const Weight& down,
+                 const Tensor& residual) const override {
+    ExpertPass pass{
+        {ids_of(routes.ids), routes.ids.size(1), down.shape[0]}, x, routes.weights, gate_up, down};
+    Tensor y = recycled_tensor(x.sizes());
+    kernels_.experts.forward(view(pass), data(residual), data(y));
+    std::vector inputs{x, routes.weights};
+    if (residual.defined()) inputs.push_back(residual);
+    return record(std::move(y), inputs,
+                  [this, pass = std::move(pass), count = inputs.size()](const Tensor& dy) {
+                    Gradients result{recycled_tensor(pass.x.sizes()),
+                                     recycled_tensor(pass.weights.sizes()), dy};
+                    const Gradients workspace{pass.buffer(pass.gate_up), pass.buffer(pass.gate_up),
+                                              pass.buffer(pass.down)};
+                    kernels_.experts.backward(
+                        view(pass), {data(dy), data(result[0]), data(result[1]),
+                                     data(pass.gate_up.gradient), data(pass.down.gradient),
+                                     data(workspace[0]), data(workspace[1]), data(workspace[2])});
+                    result.resize(count);
+                    return result;
+                  });
   }
 
   Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const override {
@@ -180,14 +246,16 @@ class CpuBackend final : public Backend {
     return {data(logits), logits.size(0), logits.size(1)};
   }
 
-  cpu::PackedMatrix packed(const Weight& weight) const {
-    return {weight.values.data_ptr(), weight.shape[0], weight.shape[1], precision()};
+  cpu::PackedMatrix packed(const Weight& weight, int64_t index = 0) const {
+    const int64_t offset = index * weight.values.size(1) * weight.values.element_size();
+    return {static_cast<std::byte*>(weight.values.data_ptr()) + offset, weight.shape.end()[-2],
+            weight.shape.back(), precision()};
   }
 
-  Tensor gather(const Tensor& ids, const Weight& table) const {
-    Tensor rows = recycled_tensor({ids.numel(), table.shape[1]});
-    kernels_.matmul.gather(packed(table), std::span(data<int64_t>(ids), ids.numel()), data(rows));
-    return rows;
+  cpu::ExpertLayer view(const ExpertPass& pass) const {
+    return {pass.buckets,         data(pass.x),           data(pass.weights),
+            packed(pass.gate_up), packed(pass.down),      data(pass.gates),
+            data(pass.ups),       data(pass.activations), data(pass.outputs)};
   }
 
   Tensor product(const Tensor& x, const Weight& weight, const float* bias = nullptr,

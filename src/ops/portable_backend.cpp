@@ -138,6 +138,28 @@ class PortableBackend final : public Backend {
     return at::silu(halves[0]) * halves[1];
   }
 
+  Routes route(const Tensor& logits, const Routing& routing) const override {
+    const Tensor ranked = logits.detach().argsort(/*stable=*/true, 1, /*descending=*/true);
+    const Tensor ids = std::get<0>(ranked.narrow(1, 0, routing.top_k).sort(1));
+    const Tensor weights = logits.softmax(1).gather(1, ids);
+    return {ids, routing.renormalise ? weights / weights.sum(1, /*keepdim=*/true) : weights};
+  }
+
+  Tensor experts(const Tensor& x, const Routes& routes, const Weight& gate_up, const Weight& down,
+                 const Tensor& residual) const override {
+    const std::vector<Tensor> first = read(gate_up).view({down.shape[0], -1, x.size(1)}).unbind();
+    const std::vector<Tensor> second = read(down).unbind();
+    Tensor y = x.new_zeros(x.sizes());
+    for (int64_t expert = 0; expert < down.shape[0]; ++expert) {
+      const Tensor chosen = routes.ids == expert;
+      const Tensor tokens = chosen.nonzero().select(1, 0);
+      const Tensor inner = swiglu(round(x.index_select(0, tokens)).matmul(first[expert].t()));
+      const Tensor rows = round(round(inner).matmul(second[expert].t()));
+      y = y.index_add(0, tokens, rows * routes.weights.masked_select(chosen).unsqueeze(1));
+    }
+    return residual.defined() ? y + residual : y;
+  }
+
   Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const override {
     return at::empty({tiles * kTileSlots, 2, shape.kv_heads, shape.head_dim}, stored_type());
   }

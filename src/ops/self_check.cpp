@@ -17,6 +17,9 @@ namespace samestep {
 namespace {
 
 constexpr double kTolerance = 2e-5;  // Of a result's largest magnitude.
+// In BF16, experts round what they have themselves computed. A last-bit difference before that
+// rounding can become a whole BF16 step after it.
+constexpr double kExpertToleranceInBf16 = 0x1p-7;
 constexpr float kEps = 1e-5F;
 
 // Feeds one backend a fixed series of inputs, and keeps all that comes out.
@@ -33,6 +36,7 @@ class Trial {
     products();
     row_ops();
     attention();
+    experts();
     head({0.7, 1, 0}, "head");
     head({1.3, 0.8, sizes_.outputs / 2}, "filtered head");
     optimizer();
@@ -108,6 +112,26 @@ class Trial {
     differentiate("attention", ops_.attention(qkv, sizes_.attention, layout, {}));
   }
 
+  void experts() {
+    for (const bool renormalise : {false, true}) {
+      // Few distinct logits, so that there are ties.
+      const Tensor logits =
+          inputs_.emplace_back((random({rows_, sizes_.experts}) * 3).round().requires_grad_());
+      const Routes routes = ops_.route(logits, {sizes_.top_k, renormalise});
+      results_[concat("route ids ", renormalise)] = routes.ids.to(at::kFloat);
+      // With one choice renormalised, the weights alone would have only rounding for a gradient.
+      differentiate(concat("route ", renormalise),
+                    routes.weights + logits.narrow(1, 0, sizes_.top_k));
+    }
+    const Routes routes{results_.at("route ids 0").to(at::kLong), input(sizes_.top_k)};
+    const Weight& gate_up = weight({2 * sizes_.experts, sizes_.expert_width, sizes_.inputs});
+    const Weight& down = weight({sizes_.experts, sizes_.inputs, sizes_.expert_width});
+    results_["unpack a stack"] = ops_.unpack(down);
+    const Tensor residual = input(sizes_.inputs);
+    differentiate("experts",
+                  ops_.experts(input(sizes_.inputs) * 0.5, routes, gate_up, down, residual));
+  }
+
   void head(const SamplingFilter& filter, const std::string& name) {
     const Weight& table = matrix();
     const Tensor hidden = input(sizes_.inputs) * 0.25;
@@ -146,9 +170,9 @@ class Trial {
   std::map<std::string, Tensor> results_;
 };
 
-bool agree(const Tensor& actual, const Tensor& expected) {
+bool agree(const Tensor& actual, const Tensor& expected, double tolerance) {
   const auto magnitude = expected.masked_fill(expected.isinf(), 0).abs().max().item<double>();
-  return actual.sizes() == expected.sizes() && actual.allclose(expected, 0, kTolerance * magnitude);
+  return actual.sizes() == expected.sizes() && actual.allclose(expected, 0, tolerance * magnitude);
 }
 
 }  // namespace
@@ -158,7 +182,10 @@ std::string compare_with_portable(const Backend& backend, const CheckSizes& size
   const auto portable = make_portable_backend(backend.precision());
   std::string faults;
   for (const auto& [name, expected] : Trial(*portable, sizes).run()) {
-    if (!agree(actual.at(name), expected)) faults += concat("\n  ", name, " differs");
+    const bool rounds_twice =
+        name.starts_with("experts") && backend.precision() == Precision::kBfloat16;
+    const double tolerance = rounds_twice ? kExpertToleranceInBf16 : kTolerance;
+    if (!agree(actual.at(name), expected, tolerance)) faults += concat("\n  ", name, " differs");
   }
   return faults;
 }

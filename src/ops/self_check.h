@@ -17,6 +17,9 @@ struct CheckSizes {
   int64_t inputs = 150;
   int64_t outputs = 139;
   AttentionShape attention{4, 2, 20, 0.25F};
+  int64_t experts = 5;
+  int64_t expert_width = 37;
+  int64_t top_k = 3;
 };
 
 // Runs every op, forward and backward, on `backend` and in its portable form. Returns a line for

@@ -152,6 +152,7 @@ OptimizerConfig read_optimizer(const JsonFields& policy) {
   SAMESTEP_READ(fields, config, eps);
   SAMESTEP_READ(fields, config, decay_vectors);
   SAMESTEP_READ(policy, config, max_grad_norm);
+  SAMESTEP_READ(policy, config, freeze_moe_router);
   config.lr_schedule = read_schedule(policy, "lr_schedule");
   config.weight_decay_schedule = read_schedule(policy, "weight_decay_schedule");
   return config;

@@ -18,6 +18,7 @@ struct OptimizerConfig {
   double eps = 1e-8;
   bool decay_vectors = true;  // Biases and norms.
   std::optional<double> max_grad_norm = 1;
+  bool freeze_moe_router = false;
 };
 
 struct TrainerConfig {

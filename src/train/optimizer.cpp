@@ -51,7 +51,9 @@ void Optimizer::begin(int64_t updates) {
   updates_ = updates;
   for (ParameterId id = 0; id < states_.size(); ++id) {
     const auto zeros = [&] { return at::zeros(master(id).sizes(), at::kFloat); };
-    model_.weight(id).gradient = zeros();
+    const bool frozen =
+        config_.freeze_moe_router && model_.architecture().table.parameters[id].is_router;
+    if (!frozen) model_.weight(id).gradient = zeros();
     if (updates == 0) states_[id] = {master(id), zeros(), zeros()};
   }
   refit_due_ = true;
@@ -72,7 +74,8 @@ void Optimizer::export_weights(const std::filesystem::path& folder) const {
 double Optimizer::gradient_norm() const {
   double sum = 0;
   for (ParameterId id = 0; id < states_.size(); ++id) {
-    sum += model_.backend().sum_of_squares(model_.weight(id).gradient);
+    const Tensor& gradient = model_.weight(id).gradient;
+    if (gradient.defined()) sum += model_.backend().sum_of_squares(gradient);
   }
   return std::sqrt(sum);
 }
@@ -91,8 +94,10 @@ double Optimizer::step(double denominator, int64_t rollout) {
                  .count = ++updates_};
   const double weight_decay = value_at(config_.weight_decay_schedule, rollout);
   for (ParameterId id = 0; id < states_.size(); ++id) {
+    const Tensor& gradient = model_.weight(id).gradient;
+    if (!gradient.defined()) continue;
     step.weight_decay = config_.decay_vectors || master(id).dim() > 1 ? weight_decay : 0;
-    model_.backend().adamw(step, states_[id], model_.weight(id).gradient);
+    model_.backend().adamw(step, states_[id], gradient);
   }
   refit_due_ = true;
   return norm;

@@ -46,13 +46,17 @@ TEST_P(KernelSet, MatchesThePortableOpsOnRaggedShapes) {
   for (int64_t seed = 0; seed < 24; ++seed) {
     Dice dice(seed);
     const int64_t kv_heads = dice.between(1, 3);
+    const int64_t experts = dice.pick({1, 3, 8});
     const CheckSizes sizes{
         seed,
         dice.pick({1, 2, 31, 33, 70, 310}),
         dice.pick({0, 1, 5, 64}),
         dice.pick({3, 32, 127, 129, 400}),
         dice.pick({4, 33, 128, 300, 1100}),
-        {kv_heads * dice.pick({1, 2, 7}), kv_heads, dice.pick({6, 16, 64, 80}), 0.2F}};
+        {kv_heads * dice.pick({1, 2, 7}), kv_heads, dice.pick({6, 16, 64, 80}), 0.2F},
+        experts,
+        dice.pick({5, 32, 150, 300}),
+        dice.between(1, std::min<int64_t>(experts, 4))};
     const auto backend = named_backend(GetParam(), kPrecisions.at(seed % 2));
     EXPECT_EQ(compare_with_portable(*backend, sizes), "") << "seed " << seed;
   }
@@ -95,8 +99,8 @@ TEST(SelfCheck, NamesAKernelThatIsWrong) {
     cpu::runnable_kernels().front().rows.swiglu(gate_up, count, width, y);
     y[count * width - 1] += 0.01F;
   };
-  const cpu::Kernels faulty{"faulty", sound.matmul, sound.attention,
-                            rows,     sound.head,   sound.optimizer};
+  const cpu::Kernels faulty{"faulty",   sound.matmul,  sound.attention, rows,
+                            sound.head, sound.experts, sound.optimizer};
   EXPECT_EQ(compare_with_portable(*make_cpu_backend(faulty, Precision::kFloat32)),
             "\n  swiglu differs");
 }

@@ -52,11 +52,12 @@ class Parity : public testing::TestWithParam<std::string> {
 // The reference is each sample alone, a token at a time, on one thread.
 TEST_P(Parity, NoBatchChunkPageThreadOrPreemptionChangesAByte) {
   int64_t preemptions = 0;
-  for (int64_t seed = 0; seed < 12; ++seed) {
+  for (int64_t seed = 0; seed < 20; ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    const TinyModel tiny(std::array{"llama", "qwen2", "qwen3"}.at(seed % 3), GetParam(),
-                         seed % 4 == 3 ? Precision::kFloat32 : Precision::kBfloat16);
+    const TinyModel tiny(
+        std::array{"llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe"}.at(seed % 5), GetParam(),
+        seed % 4 == 3 ? Precision::kFloat32 : Precision::kBfloat16);
     const SamplingFilter filter{dice.pick({1.0, 0.8, 1.7}), dice.pick({1.0, 0.9}),
                                 dice.pick({0, 50})};
     const std::vector<Request> requests = random_requests(dice, filter);
@@ -93,7 +94,7 @@ TEST_P(Parity, NoBatchChunkPageThreadOrPreemptionChangesAByte) {
 }
 
 TEST_P(Parity, FaultRefitPackedWeightsFollowTheMastersAndTheCacheIsCold) {
-  TinyModel tiny("qwen2", GetParam(), Precision::kBfloat16, {.lr_schedule = {{.from = 0.01}}});
+  TinyModel tiny("qwen3_moe", GetParam(), Precision::kBfloat16, {.lr_schedule = {{.from = 0.01}}});
   const Model& model = *tiny.model;
   const Request request{0, Dice(0).tokens(70, TinyModel::kVocab), {RandomKey(1)}, 1, {}, {}};
   const SamplerLimits limits{kMaxTokens, 32, 1024, 2048, 8};

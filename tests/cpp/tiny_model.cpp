@@ -26,8 +26,14 @@ TinyModel::TinyModel(const std::string& family, const std::string& backend, Prec
                                 {"num_attention_heads", 6},
                                 {"num_key_value_heads", 2},
                                 {"head_dim", family == "qwen3" ? 40 : 10},
-                                {"tie_word_embeddings", family != "qwen3"}};
+                                {"tie_word_embeddings", family != "qwen3"},
+                                {"num_local_experts", 6},
+                                {"num_experts_per_tok", 3},
+                                {"moe_intermediate_size", 41},
+                                {"residual_multiplier", 0.7},
+                                {"attention_multiplier", 0.3}};
   write_file(folder.path() / "config.json", settings.dump());
+  write_tensor_files(folder.path(), kModelStem, {}, nullptr);  // Families may look for a layout.
   const auto architecture = ModelFolder(folder.path()).architecture();
   Dice dice(0);
   std::vector<Tensor> weights;

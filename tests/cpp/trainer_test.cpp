@@ -81,7 +81,7 @@ TEST(Trainer, AGradientIsRepeatableAndCheckpointingKeepsItsBits) {
 }
 
 TEST(Trainer, TheWholeModelMatchesItsPortableForm) {
-  for (const char* family : {"llama", "qwen2", "qwen3"}) {
+  for (const char* family : {"llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe"}) {
     TinyModel tuned = fastest(family, Precision::kFloat32);
     TinyModel portable(family, "portable", Precision::kFloat32);
     EXPECT_LT(distance(gradient(tuned, without_kl()), gradient(portable, without_kl())), 2e-5)

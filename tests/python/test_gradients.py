@@ -1,10 +1,13 @@
 """Whole steps against plain PyTorch. Adam's first moment shows the raw gradient, scale included."""
 
+import shutil
+
 import plain_grpo
 import pytest
 import torch
 from plain_grpo import Options
-from tiny_models import FAMILIES
+from safetensors.torch import load_file, save_file
+from tiny_models import FAMILIES, load_oracle
 from workspace import series
 
 EXACT = ["policy.precision=float32", "policy.max_grad_norm=null"]
@@ -12,6 +15,16 @@ EXACT = ["policy.precision=float32", "policy.max_grad_norm=null"]
 LINEAR_ADAM = {"lr": 0.3, "eps": 1.0}
 # A seventh of the ids end a sample, so that lengths differ.
 STOP_EARLY = f"policy.generation.stop_token_ids={list(range(0, 261, 7))}"
+
+
+def as_parameters(work, stem):
+    """Saved state under the oracle's own names and shapes, as transformers converts it."""
+    folder = work.folder / stem
+    folder.mkdir()
+    shutil.copy(work.model / "config.json", folder)
+    assert work.state(stem).keys() == load_file(work.model / "model.safetensors").keys()
+    save_file(work.state(stem), folder / "model.safetensors")
+    return dict(load_oracle(folder).named_parameters())
 
 
 def replay(work, model, overrides, options, steps):
@@ -24,8 +37,7 @@ def replay(work, model, overrides, options, steps):
     assert series(run.metrics, "train/loss") == pytest.approx(losses, rel=1e-3, abs=1e-5)
     assert series(run.metrics, "train/grad_norm") == pytest.approx(norms, rel=1e-3)
     assert series(run.metrics, "train/max_logprob_gap") == [0] * steps
-    moments = work.state("exp_avg")
-    assert moments.keys() == dict(oracle.named_parameters()).keys()
+    moments = as_parameters(work, "exp_avg")
     for name, parameter in oracle.named_parameters():
         wanted = optimizer.state[parameter]["exp_avg"]
         assert (moments[name] - wanted).norm() <= 1e-4 * wanted.norm() + 1e-8, name

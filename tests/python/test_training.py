@@ -231,3 +231,21 @@ def test_the_saved_recipe_repeats_the_run(work, monkeypatch):
 def test_training_works_inside_inference_mode(work):
     with torch.inference_mode():
         assert min(series(work.train().metrics, "train/grad_norm")) > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_moe_stacked", "granite_moe"])
+def test_experts_export_in_their_own_layout_and_a_frozen_router_stays(
+    new_workspace, models, family
+):
+    run = new_workspace(models(family)).train(
+        "policy.precision=float32", "policy.freeze_moe_router=true"
+    )
+    before, after = (
+        load_file(f / "model.safetensors") for f in (models(family), run.checkpoint / "model")
+    )
+    assert {name: t.shape for name, t in after.items()} == {
+        name: t.shape for name, t in before.items()
+    }
+    routers = {name for name in before if name.endswith(("mlp.gate.weight", "router.layer.weight"))}
+    assert {name for name in before if before[name].equal(after[name])} == routers != set()
+    assert any("experts.gate_up_proj" in name for name in after) == family.endswith("stacked")

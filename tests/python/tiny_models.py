@@ -14,12 +14,26 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-# Between them: tied and untied heads, every bias, head norms, and a head size of its own.
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
+GRANITE_SCALES = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+# Between them: tied and untied heads, every bias, head norms, a head size of its own, and
+# experts in each layout, with and without renormalised weights.
 FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
     "llama_biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 24}),
+    "qwen3_moe": ("qwen3_moe", {**EXPERTS, "moe_intermediate_size": 40, "norm_topk_prob": True}),
+    "qwen3_moe_stacked": (
+        "qwen3_moe",
+        {**EXPERTS, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+    ),
+    "granite_moe": ("granitemoe", {**EXPERTS, **GRANITE_SCALES, "tie_word_embeddings": True}),
 }
 
 
@@ -44,7 +58,9 @@ def write_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", *
         # Fresh biases are 0 and fresh norms 1, which would hide a kernel that skipped them.
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.12)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=not family.endswith("stacked")
+    )
     return folder
 
 

@@ -29,6 +29,7 @@ TRANSLATIONS = {
     "cooldown_steps": [f"{_SCHEDULER}.lr_wsd_decay_iters"],
     "cooldown_shape": [f"{_SCHEDULER}.lr_wsd_decay_style"],
     "activation_checkpointing": [f"{trainer}.activation_checkpointing" for trainer in _TRAINERS],
+    "freeze_moe_router": [f"{MEGATRON}.freeze_moe_router"],
     "generation.page_tokens": [f"{_MCORE}.block_size_tokens", f"{_VLLM}.block_size"],
     "generation.max_batch_tokens": [f"{_MCORE}.max_tokens", f"{_VLLM}.max_num_batched_tokens"],
     "generation.max_batch_sequences": [f"{_MCORE}.max_requests", f"{_VLLM}.max_num_seqs"],

@@ -62,6 +62,7 @@ def _policy(s: Settings) -> Config:
         "logprob_mb_tokens": s[f"policy.{batching}.logprob_mb_tokens"],
         "logprob_chunk_size": policy["logprob_chunk_size"],
         "activation_checkpointing": bool(policy["activation_checkpointing"]),
+        "freeze_moe_router": bool(policy["freeze_moe_router"]),
         "max_grad_norm": backends.max_grad_norm(s),
         "adamw": {
             "beta1": policy["adam_betas"][0],

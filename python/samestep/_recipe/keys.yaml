@@ -29,6 +29,7 @@ honoured:
     weight_decay_schedule: [constant|linear|cosine]
     final_weight_decay: [nonnegative]
     decay_vectors: [flag]
+    freeze_moe_router: [flag]
     activation_checkpointing: [flag]
     scheduler:
       - any  # Checked by schedules.py.
@@ -77,6 +78,8 @@ honoured:
     kwargs.weight_decay: [nonnegative, 0.01]
     kwargs.betas: [betas, [0.9, 0.999]]
     kwargs.eps: [positive, 1.0e-8]
+  policy.megatron_cfg:
+    freeze_moe_router: [flag, true]
   policy.megatron_cfg.optimizer:
     optimizer: [adam, adam]
     lr: [nonnegative, 5.0e-6]
@@ -283,6 +286,11 @@ refused:
   distillation:
     "": {distillation: [], teacher: []}
     on_policy_distillation: {enabled: [false]}
+  an auxiliary balance loss:
+    policy.megatron_cfg: {moe_router_load_balancing_type: [none]}
+  group-limited routing:
+    policy.{megatron_cfg,generation.mcore_generation_config}:
+      {moe_router_num_groups: [], moe_router_group_topk: []}
   router replay:
     policy.router_replay: {enabled: [false]}
   the gdpo and opd estimators:
@@ -356,11 +364,13 @@ ignored:
     policy.megatron_cfg.optimizer: >
       bf16 fp16 params_dtype use_precision_aware_optimizer exp_avg_dtype exp_avg_sq_dtype
       store_param_remainders
-  it cannot affect a dense transformer:
+  routing is always FP32, and the same in sampler and trainer:
+    policy.{megatron_cfg,generation.mcore_generation_config}: moe_router_dtype
+  it cannot affect the supported families on one rank:
     policy.{dtensor,automodel}_cfg: moe_parallelizer.*
+    policy.generation.mcore_generation_config: freeze_moe_router moe_router_load_balancing_type
     policy.{megatron_cfg,generation.mcore_generation_config}: >
-      freeze_moe_router moe_router_dtype moe_router_load_balancing_type moe_router_bias_update_rate
-      moe_router_enable_expert_bias moe_router_num_groups moe_router_group_topk moe_aux_loss_coeff
+      moe_router_bias_update_rate moe_router_enable_expert_bias moe_aux_loss_coeff
       moe_permute_fusion moe_grouped_gemm moe_shared_expert_overlap moe_per_layer_logging
       track_moe_metrics moe_token_dispatcher_type moe_enable_deepep moe_flex_dispatcher_backend
       moe_hybridep_num_sms moe_hybridep_prepad_packed_inputs hybridep_num_ranks_per_nvlink_domain

@@ -1,13 +1,16 @@
 #include "kernels/cpu/kernels.h"
 
-#define SAMESTEP_DECLARE_KERNELS(isa)                                                      \
-  namespace samestep::cpu::isa {                                                           \
-  extern const MatmulKernels kMatmul;                                                      \
-  extern const AttentionKernels kAttention;                                                \
-  extern const RowKernels kRows;                                                           \
-  extern const HeadKernels kHead;                                                          \
-  extern const OptimizerKernels kOptimizer;                                                \
-  static Kernels table() { return {#isa, kMatmul, kAttention, kRows, kHead, kOptimizer}; } \
+#define SAMESTEP_DECLARE_KERNELS(isa)                                       \
+  namespace samestep::cpu::isa {                                            \
+  extern const MatmulKernels kMatmul;                                       \
+  extern const AttentionKernels kAttention;                                 \
+  extern const RowKernels kRows;                                            \
+  extern const HeadKernels kHead;                                           \
+  extern const ExpertKernels kExperts;                                      \
+  extern const OptimizerKernels kOptimizer;                                 \
+  static Kernels table() {                                                  \
+    return {#isa, kMatmul, kAttention, kRows, kHead, kExperts, kOptimizer}; \
+  }                                                                         \
   }
 
 #ifdef __x86_64__

@@ -8,6 +8,7 @@
 #include "core/precision.h"
 #include "kernels/arguments.h"
 #include "kernels/attention_layout.h"
+#include "kernels/expert_buckets.h"
 
 // The CPU kernels, as one table of functions for each instruction set. Matrices are row-major FP32.
 // Every forward kernel gives a row the same bits whatever rows stand beside it, on any number of
@@ -100,6 +101,39 @@ struct HeadKernels {
   void (*sample)(const Logits& logits, std::span<const Draw> draws, DrawnToken* out);
 };
 
+// One pass through a layer of experts. Its last four buffers have a row for each choice, in the
+// buckets' order. Forward fills them, and backward reads them.
+struct ExpertLayer {
+  const ExpertBuckets& buckets;
+  const float* x;
+  const float* weights;  // One for each choice.
+  PackedMatrix gate_up;  // The first of a stack: each expert's gate, then its up projection.
+  PackedMatrix down;     // Likewise.
+  float* gates;
+  float* ups;
+  float* activations;
+  float* outputs;
+};
+
+// The gradients of an ExpertLayer's parts.
+struct ExpertGradient {
+  const float* y;
+  float* x;
+  float* weights;
+  float* gate_up;  // Added to, or null if frozen.
+  float* down;     // Likewise.
+  float* gates;    // This and the rest are workspace.
+  float* ups;
+  float* rows;  // The size of `outputs`.
+};
+
+struct ExpertKernels {
+  // ids and weights are [rows, top_k], ascending by id.
+  void (*route)(const Logits& logits, const Routing& routing, int64_t* ids, float* weights);
+  void (*forward)(const ExpertLayer& layer, const float* residual, float* y);
+  void (*backward)(const ExpertLayer& layer, const ExpertGradient& gradient);
+};
+
 struct OptimizerKernels {
   double (*sum_of_squares)(const float* values, int64_t size);
   // Leaves the gradient zeroed.
@@ -113,6 +147,7 @@ struct Kernels {
   const AttentionKernels& attention;
   const RowKernels& rows;
   const HeadKernels& head;
+  const ExpertKernels& experts;
   const OptimizerKernels& optimizer;
 };
 

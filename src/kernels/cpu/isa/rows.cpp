@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cpu/isa/simd.h"
+#include "kernels/cpu/isa/activations.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/threads.h"
 
@@ -76,14 +76,11 @@ void rope(const float* qkv, const float* turns, int64_t rows, const AttentionSha
   });
 }
 
-SAMESTEP_INLINE Vec sigmoid(Vec x) { return Vec(1) / (Vec(1) + exp(Vec(0) - x)); }
-
 void swiglu(const float* gate_up, int64_t rows, int64_t width, float* y) {
   for_each_row(rows, 2 * width, [&](int64_t row) {
     const float* gates = gate_up + row * 2 * width;
     for_each_vector(width, [&](int64_t at, int64_t n) {
-      const Vec gate = load(gates + at, n);
-      store(gate * sigmoid(gate) * load(gates + width + at, n), y + row * width + at, n);
+      store(gated_silu(load(gates + at, n), load(gates + width + at, n)), y + row * width + at, n);
     });
   });
 }
@@ -94,12 +91,10 @@ void swiglu_backward(const float* gate_up, const float* dy, int64_t rows, int64_
     const float* gates = gate_up + row * 2 * width;
     float* d_gates = d_gate_up + row * 2 * width;
     for_each_vector(width, [&](int64_t at, int64_t n) {
-      const Vec gate = load(gates + at, n);
-      const Vec open = sigmoid(gate);
-      const Vec gradient = load(dy + row * width + at, n);
-      const Vec slope = open * fma(gate, Vec(1) - open, Vec(1));
-      store(gradient * load(gates + width + at, n) * slope, d_gates + at, n);
-      store(gradient * gate * open, d_gates + width + at, n);
+      const auto [gate, up] = gated_silu_gradient(load(gates + at, n), load(gates + width + at, n),
+                                                  load(dy + row * width + at, n));
+      store(gate, d_gates + at, n);
+      store(up, d_gates + width + at, n);
     });
   });
 }

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/cpu/isa/simd.h"
+
+namespace samestep::cpu::SAMESTEP_ISA {
+
+SAMESTEP_INLINE Vec sigmoid(Vec x) { return Vec(1) / (Vec(1) + exp(Vec(0) - x)); }
+
+SAMESTEP_INLINE Vec gated_silu(Vec gate, Vec up) { return gate * sigmoid(gate) * up; }
+
+struct GatedGradient {
+  Vec gate;
+  Vec up;
+};
+
+SAMESTEP_INLINE GatedGradient gated_silu_gradient(Vec gate, Vec up, Vec gradient) {
+  const Vec open = sigmoid(gate);
+  return {gradient * up * (open * fma(gate, Vec(1) - open, Vec(1))), gradient * gate * open};
+}
+
+}  // namespace samestep::cpu::SAMESTEP_ISA

@@ -1,0 +1,178 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/cpu/isa/blocked_product.h"
+#include "kernels/cpu/kernels.h"
+
+// The matrices that can stand on each side of a blocked product.
+namespace samestep::cpu::SAMESTEP_ISA {
+
+using Square = std::array<float, kPanel * kPanel>;
+
+// Activations [rows, depth] on the left.
+struct Rows {
+  static constexpr int64_t kRowStride = kSegment;
+  static constexpr int64_t kDepthStride = 1;
+  const float* data;
+  int64_t stride;
+  Precision precision;
+  const int64_t* gather = nullptr;  // If set, which row of the data each row is.
+
+  static int64_t tile_offset(int64_t tile, int64_t tile_rows) {
+    return tile * tile_rows * kSegment;
+  }
+
+  void pack(Range rows, int64_t /*tile_rows*/, Range segment, float* to) const {
+    for (int64_t row = 0; row < rows.size; ++row) {
+      const int64_t source = gather != nullptr ? gather[rows.begin + row] : rows.begin + row;
+      copy_padded(data + source * stride + segment.begin, segment.size, precision,
+                  to + row * kSegment, round_up(segment.size, kLanes));
+    }
+  }
+};
+
+// Activations [depth, rows] on the left.
+struct TransposedRows {
+  static constexpr int64_t kRowStride = 1;
+  static constexpr int64_t kDepthStride = kPaddedTileRows;
+  const float* data;
+  int64_t stride;
+
+  // One step of padding keeps the tiles, which pack fills side by side, out of one cache set.
+  static int64_t tile_offset(int64_t tile, int64_t /*tile_rows*/) {
+    return tile * (kSegment + 1) * kDepthStride;
+  }
+
+  void pack(Range rows, int64_t tile_rows, Range segment, float* to) const {
+    for (int64_t k = 0; k < segment.size; ++k) {
+      const float* from = data + (segment.begin + k) * stride + rows.begin;
+      for (int64_t tile = 0, row = 0; row < rows.size; ++tile, row += tile_rows) {
+        copy_padded(from + row, rows.size - row, Precision::kFloat32,
+                    to + tile_offset(tile, tile_rows) + k * kDepthStride, kDepthStride);
+      }
+    }
+  }
+};
+
+template <class Stored>
+struct Panels {
+  Stored* data;
+  int64_t inputs;
+
+  Stored* at(int64_t panel, int64_t input) const {
+    return data + (panel * inputs + input) * kPanel;
+  }
+
+  // In a stack of matrices of this shape.
+  Panels matrix(int64_t index, const PackedMatrix& shape) const {
+    return {at(index * ceil_div(shape.outputs, kPanel), 0), inputs};
+  }
+
+  void widen(int64_t panel, Range range, float* to) const {
+    for (int64_t k = 0; k < range.size; ++k) {
+      store_row(load_row(at(panel, range.begin + k)), to + k * kPanel);
+    }
+  }
+};
+
+// A packed weight on the right, summed over its inputs.
+template <class Stored>
+struct Weight {
+  Panels<Stored> panels;
+
+  template <class Body>
+  void with_block(int64_t panel, Range segment, int64_t tiles, float* scratch,
+                  const Body& body) const {
+    // Widening in registers costs every tile a little; widening once costs a pass over the block.
+    if (std::is_same_v<Stored, float> || tiles <= 3) return body(panels.at(panel, segment.begin));
+    panels.widen(panel, segment, scratch);
+    body(scratch);
+  }
+
+  Lookahead lookahead(int64_t panel, int64_t begin, int64_t tile, int64_t tiles) const {
+    const int64_t stride = ceil_div(kPanel * sizeof(Stored), tiles);
+    return {reinterpret_cast<const char*>(panels.at(panel, begin)) + tile * kSegment * stride,
+            stride};
+  }
+};
+
+// A packed weight on the right, summed over its outputs. Backward needs no second copy.
+template <class Stored>
+struct TransposedWeight {
+  Panels<Stored> panels;
+
+  template <class Body>
+  void with_block(int64_t panel, Range segment, int64_t /*tiles*/, float* scratch,
+                  const Body& body) const {
+    const Range inputs{panel * kPanel, std::min(kPanel, panels.inputs - panel * kPanel)};
+    alignas(64) Square square;
+    if (inputs.size < kPanel) square.fill(0);
+    for (int64_t k = 0; k < segment.size; k += kPanel) {
+      panels.widen((segment.begin + k) / kPanel, inputs, square.data());
+      transpose(square.data(), kPanel, kPanel, scratch + k * kPanel, kPanel);
+    }
+    body(scratch);
+  }
+
+  Lookahead lookahead(int64_t panel, int64_t begin, int64_t tile, int64_t /*tiles*/) const {
+    const Stored* square = panels.at(begin / kPanel + tile % (kSegment / kPanel), panel * kPanel);
+    return {reinterpret_cast<const char*>(square),
+            ceil_div(kPanel * kPanel * sizeof(Stored), kSegment)};
+  }
+};
+
+// Activations [depth, columns] on the right.
+struct Columns {
+  const float* data;
+  int64_t columns;
+  Precision precision;
+  const int64_t* gather = nullptr;  // As in Rows.
+
+  Columns from_row(int64_t row) const {
+    if (gather != nullptr) return {data, columns, precision, gather + row};
+    return {data + row * columns, columns, precision};
+  }
+
+  template <class Body>
+  void with_block(int64_t panel, Range segment, int64_t /*tiles*/, float* scratch,
+                  const Body& body) const {
+    for (int64_t k = 0; k < segment.size; ++k) {
+      const int64_t source = gather != nullptr ? gather[segment.begin + k] : segment.begin + k;
+      copy_padded(data + source * columns + panel * kPanel, columns - panel * kPanel, precision,
+                  scratch + k * kPanel, kPanel);
+    }
+    body(scratch);
+  }
+
+  Lookahead lookahead(int64_t panel, int64_t begin, int64_t tile, int64_t /*tiles*/) const {
+    if (gather != nullptr) return {reinterpret_cast<const char*>(data), 0};
+    const float* first = data + begin * columns + panel * kPanel + tile % 2 * kLanes;
+    return {reinterpret_cast<const char*>(first), columns * static_cast<int64_t>(sizeof(float))};
+  }
+};
+
+// result = sums + bias + addend
+struct Result {
+  float* data;
+  int64_t columns;
+  const float* bias = nullptr;
+  const float* addend = nullptr;
+
+  SAMESTEP_INLINE void operator()(int64_t row, int64_t column, PanelRow sums) const {
+    const int64_t at = row * columns + column;
+    const int64_t count = columns - column;
+    if (bias != nullptr) sums = sums + load_row(bias + column, count);
+    if (addend != nullptr) sums = sums + load_row(addend + at, count);
+    store_row(sums, data + at, count);
+  }
+};
+
+template <class Body>
+void with_panels(const PackedMatrix& weight, const Body& body) {
+  with_stored_type(weight.precision, weight.data,
+                   [&]<class Stored>(Stored* data) { body(Panels<Stored>{data, weight.inputs}); });
+}
+
+}  // namespace samestep::cpu::SAMESTEP_ISA

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace samestep {
+
+// A token's choices, sorted into one run of rows for each expert. Nothing is dropped or padded.
+// Choice c is token c / top_k's, and a token's choices ascend by expert.
+struct ExpertBuckets {
+  // A run of one expert's rows. A crowded expert has several, so that threads can share it.
+  struct Block {
+    int64_t expert;
+    int64_t row;
+    int64_t rows;
+  };
+  static constexpr int64_t kMaxBlockRows = 288;
+
+  ExpertBuckets(std::span<const int64_t> chosen, int64_t top_k, int64_t experts);
+
+  int64_t tokens() const { return std::ssize(expert_of_choice) / top_k; }
+  int64_t experts() const { return std::ssize(first_row) - 1; }
+
+  int64_t top_k;
+  std::vector<int64_t> expert_of_choice;
+  std::vector<int64_t> row_of_choice;
+  std::vector<int64_t> token_of_row;
+  std::vector<int64_t> first_row;  // By expert, and then the end.
+  std::vector<Block> blocks;       // Largest first.
+};
+
+}  // namespace samestep
