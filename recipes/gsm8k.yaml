@@ -1,5 +1,8 @@
 # GRPO on grade-school maths, sized for a laptop. The data comes from the Hugging Face hub. For files
 # in GSM8K's format, add: data.train.data_path=train.jsonl data.validation.data_path=test.jsonl
+#
+# This model is small enough for any machine, but it solves very few of these problems, so most
+# groups give it nothing to learn from. With more cores, name a stronger one.
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
   max_total_sequence_length: 512

@@ -64,11 +64,21 @@ def _fetch(name: str, locate: Callable[[str], Path | None], patterns: list[str])
     # The client turns to its cache only if the first request fails; a later one may fail too.
     for offline in (False, True):
         try:
-            with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+            with nullcontext() if _worth_a_bar(name, patterns) else disable_progress_bars():
                 return Path(snapshot_download(name, **files, local_files_only=offline))
         except Exception as error:  # Its HTTP library's errors share no base with its own.
             failures.append(error)
     raise InputError(_explain(name, failures[0])) from failures[0]
+
+
+def _worth_a_bar(name: str, patterns: list[str]) -> bool:
+    """Only weights that are not in the cache take long enough, and only a terminal can show one."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not sys.stderr.isatty() or _WEIGHT_FILES[0] not in patterns:
+        return False
+    firsts = "model.safetensors", "model.safetensors.index.json"
+    return not any(isinstance(try_to_load_from_cache(name, file), str) for file in firsts)
 
 
 def _explain(name: str, error: Exception) -> str:

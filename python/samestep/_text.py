@@ -35,7 +35,7 @@ class Text:
         self._backend.no_padding()
 
         bos = self._tokenizer.bos_token_id
-        self._bos = [bos] if self._backend.encode("a").ids[:1] == [bos] else []
+        self._bos = [bos] if self._backend.encode("").ids[:1] == [bos] else []
 
         if chat_template != "default":
             self._tokenizer.chat_template = chat_template and _read_template(chat_template)
@@ -56,6 +56,8 @@ class Text:
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         except (TypeError, UnicodeError) as error:
             raise InputError("the prompt holds half a surrogate pair. Remove it.") from error
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error
         # BOS is added here and not by the tokenizer, which would add it after a template's too.
         encoded = (encoding.ids for encoding in encodings)
         return [ids if ids[:1] == self._bos else self._bos + ids for ids in encoded]

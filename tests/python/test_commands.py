@@ -1,9 +1,12 @@
 """Exit statuses and messages."""
 
 import json
+import os
+import re
 import resource
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -152,3 +155,12 @@ def test_a_cache_too_large_for_memory_is_reported_plainly(work, capsys):
     finally:
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
     assert "out of memory" in capsys.readouterr().err
+
+
+def test_without_the_hub_the_demo_says_so_and_a_tiny_model_learns(tmp_path, request):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    command = [sys.executable, request.config.rootpath / "examples/demo/run.py"]
+    said = subprocess.check_output(command, cwd=tmp_path, env=os.environ | offline, text=True)
+    assert "tiny generated model instead" in said
+    before, after = re.search(r"questions: (.+)% -> (.+)%", said).groups()
+    assert float(after) > float(before) + 25
