@@ -11,6 +11,8 @@ class Options:
     beta: float = 0.01
     kl_type: str = "k3"
     on_policy_kl: bool = False
+    kl_in_reward: bool = False
+    max_weight: float = 1.0  # The importance weight is 1 on-policy, until it is truncated.
     clip: tuple[float, float] = (0.2, 0.2)
     dual_clip: float | None = None
     token_level: bool = True
@@ -41,7 +43,12 @@ def _logprobs(model, prompt, ids, options):
     return tuple(each.log_softmax(-1).gather(1, index)[:, 0] for each in (filtered, logits))
 
 
-def _advantages(groups, options):
+def _kl(d, options):
+    return {"k1": -d, "k2": d * d / 2, "k3": d.exp() - 1 - d}[options.kl_type]
+
+
+def _advantages(groups, old, frozen, options):
+    """For each sample, a value for each token."""
     values = []
     for group in groups:
         rewards = torch.tensor(
@@ -52,31 +59,33 @@ def _advantages(groups, options):
             spread = others.std() + 1e-6 if others.max() > others.min() else 1
             grpo = options.estimator == "grpo"
             values.append((reward - others.mean()) / spread if grpo else reward - rewards.mean())
-    values = torch.stack(values)
-    if options.estimator == "grpo":
-        return values.tolist()
-    lengths = [len(sample["token_ids"]) for group in groups for sample in group["samples"]]
-    tokens = values.repeat_interleave(torch.tensor(lengths))
-    return ((values - tokens.mean()) / tokens.std(correction=0)).tolist()
+    lengths = [len(logprobs) for logprobs in old]
+    tokens = torch.stack(values).repeat_interleave(torch.tensor(lengths))
+    if options.kl_in_reward:
+        penalty = _kl(torch.cat(frozen) - torch.cat(old), options).clamp(-10, 10)
+        tokens = tokens - options.beta * penalty
+    if options.estimator != "grpo":
+        tokens = (tokens - tokens.mean()) / tokens.std(correction=0)
+    return tokens.float().split(lengths)
 
 
 def _token_losses(current, unfiltered, old, reference, advantage, options):
     kept = current.isfinite()
     current, unfiltered, old, reference = (x[kept] for x in (current, unfiltered, old, reference))
+    advantage = advantage[kept]
     log_ratio = current - old
     ratio = (log_ratio.mean().expand_as(old) if options.variant == "gspo" else log_ratio).exp()
     clamped = ratio.clamp(1 - options.clip[0], 1 + options.clip[1])
     loss = torch.maximum(-advantage * ratio, -advantage * clamped)
-    if options.dual_clip and advantage < 0:
-        loss = loss.clamp(max=-advantage * options.dual_clip)
+    if options.dual_clip:
+        loss = torch.where(advantage < 0, loss.minimum(-advantage * options.dual_clip), loss)
     if options.variant == "cispo":
         loss = -advantage * clamped.detach() * current
     if options.variant == "reinforce":
         loss = -advantage * current
-    d = reference - unfiltered
-    estimate = {"k1": -d, "k2": d * d / 2, "k3": d.exp() - 1 - d}[options.kl_type]
     weight = (unfiltered - (old if options.on_policy_kl else unfiltered.detach())).exp()
-    return loss + options.beta * (weight * estimate).clamp(-10, 10)
+    penalty = (weight * _kl(reference - unfiltered, options)).clamp(-10, 10)
+    return options.max_weight * loss + (0 if options.kl_in_reward else options.beta) * penalty
 
 
 def train(folder, steps, options):
@@ -89,7 +98,9 @@ def train(folder, steps, options):
         with torch.no_grad():
             old = [_logprobs(model, p, s["token_ids"], options)[0] for p, s in samples]
             frozen = [_logprobs(reference, p, s["token_ids"], options)[1] for p, s in samples]
-        rows = list(zip(samples, old, frozen, _advantages(groups, options), strict=True))
+        rows = list(
+            zip(samples, old, frozen, _advantages(groups, old, frozen, options), strict=True)
+        )
         size = len(rows) // options.updates
         losses = []
         for first in range(0, len(rows), size):

@@ -77,6 +77,19 @@ VARIANTS = {
         [f"policy.generation.{key}" for key in ("temperature=0.8", "top_k=50", "top_p=0.9")],
         {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
     ),
+    "kl_in_reward": (
+        ["loss_fn.use_kl_in_reward=true", "grpo.adv_estimator.name=reinforce_plus_plus"],
+        {"kl_in_reward": True, "estimator": "reinforce_plus_plus"},
+    ),
+    "truncated_weights": (
+        [
+            "loss_fn.use_importance_sampling_correction=true",
+            "loss_fn.truncated_importance_sampling_type=tis",
+            "loss_fn.truncated_importance_sampling_ratio=0.8",
+            "grpo.seq_logprob_error_threshold=1.5",
+        ],
+        {"max_weight": 0.8},
+    ),
     "checkpointed": (["policy.activation_checkpointing=true"], {}),
 }
 
@@ -97,7 +110,7 @@ def test_two_rollouts_of_two_updates(new_workspace, models, variant):
     for name, master in work.state().items():
         torch.testing.assert_close(master, oracle.get_parameter(name), rtol=0, atol=1e-5)
     last = run.metrics[-1]
-    assert last["train/kl_penalty"] != 0
+    assert (last["train/kl_penalty"] == 0) == options.kl_in_reward
     assert last["train/probs_ratio_min"] < 0.8  # So the clip took part.
     assert (last["train/tokens_outside_filter"] > 0) == (variant == "filtered")
 
