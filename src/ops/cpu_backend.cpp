@@ -163,19 +163,12 @@ class CpuBackend final : public Backend {
     kernels_.experts.forward(view(pass), data(residual), data(y));
     std::vector inputs{x, routes.weights};
     if (residual.defined()) inputs.push_back(residual);
-    return record(std::move(y), inputs,
-                  [this, pass = std::move(pass), count = inputs.size()](const Tensor& dy) {
-                    Gradients result{recycled_tensor(pass.x.sizes()),
-                                     recycled_tensor(pass.weights.sizes()), dy};
-                    const Gradients workspace{pass.buffer(pass.gate_up), pass.buffer(pass.gate_up),
-                                              pass.buffer(pass.down)};
-                    kernels_.experts.backward(
-                        view(pass), {data(dy), data(result[0]), data(result[1]),
-                                     data(pass.gate_up.gradient), data(pass.down.gradient),
-                                     data(workspace[0]), data(workspace[1]), data(workspace[2])});
-                    result.resize(count);
-                    return result;
-                  });
+    auto backward = [this, pass = std::move(pass), count = inputs.size()](const Tensor& dy) {
+      Gradients gradients = differentiate_experts(pass, dy);
+      gradients.resize(count, dy);  // The residual's, if there is one.
+      return gradients;
+    };
+    return record(std::move(y), inputs, std::move(backward));
   }
 
   Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const override {
@@ -272,6 +265,18 @@ class CpuBackend final : public Backend {
     if (!weight.gradient.defined()) return;
     kernels_.matmul.add_weight_gradient(data(dy), data(x), x.size(0), packed(weight),
                                         data(weight.gradient));
+  }
+
+  Gradients differentiate_experts(const ExpertPass& pass, const Tensor& dy) const {
+    const Tensor dx = recycled_tensor(pass.x.sizes());
+    const Tensor d_weights = recycled_tensor(pass.weights.sizes());
+    const Tensor d_gates = pass.buffer(pass.gate_up);
+    const Tensor d_ups = pass.buffer(pass.gate_up);
+    const Tensor d_rows = pass.buffer(pass.down);
+    kernels_.experts.backward(view(pass),
+                              {data(dy), data(dx), data(d_weights), data(pass.gate_up.gradient),
+                               data(pass.down.gradient), data(d_gates), data(d_ups), data(d_rows)});
+    return {dx, d_weights};
   }
 
   // Columns after the last part pass through.
