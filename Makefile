@@ -33,8 +33,8 @@ format: .venv/.dev
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-bench: setup build/peers/.installed
-	$(BIN)/python bench/step.py --peer-python build/peers/bin/python $(ARGS)
+bench: setup
+	$(BIN)/python bench/run.py $(ARGS)
 
 example: setup
 	cmake --build build --target train_without_python
@@ -56,9 +56,4 @@ build/.installed: .venv/.tools $(NATIVE)
 	@echo "Building the engine. The first time takes some minutes."
 	$(PIP) install -q --no-build-isolation --editable . --config-settings build-dir=build \
 	  --config-settings cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR)
-	touch $@
-
-build/peers/.installed: bench/peers.txt
-	$(PYTHON) -m venv build/peers
-	build/peers/bin/python -m pip install -q -r bench/peers.txt
 	touch $@

@@ -1,9 +1,5 @@
-"""The step workload, which both sides import. It needs nothing but a tokenizer."""
+"""The GRPO step that every side takes. It needs nothing but a tokenizer."""
 
-import json
-import resource
-import sys
-from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,10 +21,3 @@ def prompts(tokenizer: Any) -> list[str]:
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """Differs within a group, so that no sample can skip its backward pass."""
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
-
-
-def report(**figures: Any) -> None:
-    """Writes a side's result to the file that the harness named."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    Path(sys.argv[1]).write_text(json.dumps({**figures, "peak_bytes": peak}))

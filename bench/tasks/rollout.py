@@ -1,0 +1,31 @@
+"""The step's sampling alone."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tasks import step
+
+Tokens = list[list[int]]
+
+
+def measure(source: str, sample: Callable[[Tokens], Tokens]) -> dict[str, Any]:
+    """Times `sample`, which returns the samples of its first prompt, then those of the next.
+
+    Each round has new prompts, so the timed one finds nothing in a prefix cache.
+    """
+    prompts = json.loads((Path(source) / "prompts.json").read_text())
+    for start in range(0, len(prompts), step.PROMPTS):
+        batch = prompts[start : start + step.PROMPTS]
+        began = time.perf_counter()
+        samples = sample(batch)
+        seconds = time.perf_counter() - began
+    return {
+        "seconds": seconds,
+        "samples": len(samples),
+        "shortest": min(map(len, samples)),
+        "longest": max(map(len, samples)),
+        "sequences": [batch[i // step.SAMPLES] + ids for i, ids in enumerate(samples)],
+    }
