@@ -32,6 +32,7 @@ list(FILTER sources EXCLUDE REGEX "/src/kernels/cpu/isa/")
 add_library(engine_objects OBJECT ${sources})
 target_link_libraries(engine_objects PRIVATE samestep_options libtorch)
 target_precompile_headers(engine_objects PRIVATE <ATen/core/Tensor.h> <nlohmann/json.hpp>)
+include(cmake/BundledConfigs.cmake)
 
 # Objects rather than an archive, so that they reach the linker in this order.
 add_library(samestep INTERFACE)
@@ -50,4 +51,7 @@ install(FILES "${CMAKE_BINARY_DIR}/_built_with.py" DESTINATION samestep)
 # The rest is built only when asked for by name.
 add_executable(train_without_python EXCLUDE_FROM_ALL examples/train_without_python.cpp)
 target_link_libraries(train_without_python PRIVATE samestep)
+pybind11_add_module(_bench EXCLUDE_FROM_ALL NO_EXTRAS bench/native/module.cpp bench/native/roofline.cpp)
+target_link_libraries(_bench PRIVATE samestep)
+set_source_files_properties(bench/native/roofline.cpp PROPERTIES COMPILE_OPTIONS -O3)
 include(cmake/Tests.cmake)

@@ -34,6 +34,7 @@ format: .venv/.dev
 	$(BIN)/ruff format
 
 bench: setup
+	cmake --build build --target _bench
 	$(BIN)/python bench/run.py $(ARGS)
 
 example: setup

@@ -23,11 +23,12 @@ void bind_inference(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("backend_names", backend_names);
   py::class_<Inference>(module, "Inference")
-      .def(py::init([](const std::filesystem::path& folder, bool bfloat16) {
-        const py::gil_scoped_release released;
-        return std::make_unique<Inference>(folder,
-                                           bfloat16 ? Precision::kBfloat16 : Precision::kFloat32);
-      }))
+      .def(py::init(
+          [](const std::filesystem::path& folder, bool bfloat16, const py::function& notify) {
+            const py::gil_scoped_release released;
+            return std::make_unique<Inference>(
+                folder, bfloat16 ? Precision::kBfloat16 : Precision::kFloat32, as_notify(notify));
+          }))
       .def(
           "logprobs",
           [](const Inference& model, const std::vector<Tokens>& sequences) {

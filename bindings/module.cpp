@@ -10,9 +10,7 @@ namespace samestep {
 namespace {
 
 void raise(const char* type, const std::string& message) {
-  // A message may quote a damaged file, whose bytes need not be UTF-8.
-  py::set_error(py::module_::import("samestep._errors").attr(type),
-                py::bytes(message).attr("decode")("utf-8", "replace"));
+  py::set_error(py::module_::import("samestep._errors").attr(type), as_text(message));
 }
 
 void translate_errors(std::exception_ptr thrown) {
@@ -55,4 +53,5 @@ PYBIND11_MODULE(_engine, module) {
   samestep::bind_samples(module);
   samestep::bind_inference(module);
   samestep::bind_run(module);
+  samestep::bind_tune(module);
 }

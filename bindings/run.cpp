@@ -65,7 +65,10 @@ class PythonObserver final : public Observer {
   void on_progress(const std::string& phase, int64_t done, int64_t total) override {
     call(reporter_, "on_progress", phase, done, total);
   }
-  void on_notice(const std::string& text) override { call(reporter_, "on_notice", text); }
+  void on_notice(const std::string& text) override {
+    const py::gil_scoped_acquire gil;
+    call(reporter_, "on_notice", as_text(text));
+  }
 
  private:
   py::object reporter_;

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from samestep import _tune
 from samestep._errors import InputError, RunError
 
 _FAILED, _BAD_INPUT, _RUN_AGAIN = 1, 2, 75
@@ -15,11 +16,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     # argparse takes a command's positionals in one run, so those after --config come back here.
-    if unknown := [word for word in rest if word.startswith("-")]:
+    if unknown := [word for word in rest if word.startswith("-") or arguments.command == "tune"]:
         parser.error(f"unrecognised arguments: {' '.join(unknown)}")
     try:
         if arguments.command == "train":
             return _train(arguments.config, arguments.words + rest)
+        if arguments.command == "tune":
+            return _tune_or_inspect(arguments)
         return _check(arguments.metrics, arguments.gates + rest)
     except (InputError, ImportError) as error:
         return _fail(error, _BAD_INPUT)
@@ -53,6 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "gates", nargs="+", metavar="EXPR", help="""such as 'max(data["train/reward"]) > 0'"""
     )
+
+    _tune.add_flags(commands.add_parser("tune", help="tune the experts' kernel for this machine"))
     return parser
 
 
@@ -74,6 +79,14 @@ def _check(metrics: str, gates: list[str]) -> int:
             f"{'PASS' if verdict.passed else 'FAIL'}  {verdict.expression}\n      {verdict.detail}"
         )
     return 0 if all(verdict.passed for verdict in verdicts) else _FAILED
+
+
+def _tune_or_inspect(flags: argparse.Namespace) -> int:
+    if flags.inspect:
+        _tune.inspect(flags.inspect)
+    else:
+        _tune.tune(flags)
+    return 0
 
 
 def _fail(error: object, status: int) -> int:

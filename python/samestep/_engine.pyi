@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -22,7 +22,7 @@ class Group:
 def backend_names() -> list[str]: ...
 
 class Inference:
-    def __init__(self, folder: Path, bfloat16: bool, /) -> None: ...
+    def __init__(self, folder: Path, bfloat16: bool, notify: Callable[[str], None], /) -> None: ...
     def logprobs(self, sequences: Sequence[Sequence[int]], /) -> list[list[float]]: ...
     def generate(
         self,
@@ -53,3 +53,21 @@ class Run:
     ) -> None: ...
     def train(self, log_dir: str, /) -> Outcome: ...
     def close(self) -> None: ...
+
+class WeightFormat:
+    __members__: dict[str, WeightFormat]
+
+def inspect_config(path: Path, /) -> str: ...
+def tune(
+    model: Path,
+    tp_size: int,
+    expert_parallel: bool,
+    dtype: WeightFormat | None,
+    batch_sizes: Sequence[int],
+    save_dir: Path | None,
+    time_budget: float,
+    seed: int,
+    say: Callable[[str], None],
+    heartbeat: Callable[[int, int], None],
+    /,
+) -> None: ...

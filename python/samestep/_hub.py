@@ -29,11 +29,20 @@ def is_hub_name(name: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
 
 
+def local_path(name: str) -> Path | None:
+    """Finds a path that is given outside a recipe."""
+    path = Path(name).expanduser()
+    return path if path.exists() else None
+
+
+def fetch_config(name: str) -> Path:
+    """The folder with a model's config. Nothing else is downloaded."""
+    return _with_config(name, _fetch(name, local_path, ["config.json"]))
+
+
 def fetch_model(name: str, locate: Callable[[str], Path | None]) -> Path:
     """The folder with a model's config, tokenizer and weights."""
-    folder = _fetch(name, locate, _TOKENIZER_FILES + _WEIGHT_FILES)
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{name} has no config.json. Name a model in Hugging Face's format.")
+    folder = _with_config(name, _fetch(name, locate, _TOKENIZER_FILES + _WEIGHT_FILES))
     if not any(folder.glob("*.safetensors")):
         raise InputError(
             f"{name} has no .safetensors weights in {folder}. If it has another format, load it "
@@ -45,6 +54,12 @@ def fetch_model(name: str, locate: Callable[[str], Path | None]) -> Path:
 def fetch_tokenizer(name: str, locate: Callable[[str], Path | None]) -> Path:
     """The folder with a model's config and tokenizer. No weights are downloaded."""
     return _fetch(name, locate, _TOKENIZER_FILES)
+
+
+def _with_config(name: str, folder: Path) -> Path:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} has no config.json. Name a model in Hugging Face's format.")
+    return folder
 
 
 def _fetch(name: str, locate: Callable[[str], Path | None], patterns: list[str]) -> Path:

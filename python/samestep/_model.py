@@ -2,14 +2,14 @@
 
 import operator
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from functools import cache, cached_property
 from typing import Any, Literal
 
 from samestep._errors import InputError
-from samestep._hub import fetch_model
+from samestep._hub import fetch_model, local_path
 from samestep._native import engine
 from samestep._text import Text, has_tokenizer
 
@@ -28,8 +28,8 @@ class Model:
     def __init__(self, name: str | os.PathLike[str], precision: str = "bfloat16") -> None:
         if precision not in ("bfloat16", "float32"):
             raise InputError(f"precision must be 'bfloat16' or 'float32', not {precision!r}.")
-        self._folder = fetch_model(os.fspath(name), _locate)
-        self._model = engine.Inference(self._folder, precision == "bfloat16")
+        self._folder = fetch_model(os.fspath(name), local_path)
+        self._model = engine.Inference(self._folder, precision == "bfloat16", _say_once)
 
     def logprobs(self, sequences: Iterable[Sequence[int]]) -> list[list[float]]:
         """The trainer's forward: for each sequence, the logprob of every token but the first."""
@@ -77,9 +77,9 @@ class Model:
         return self._text.decode(ids) if self._text else ""
 
 
-def _locate(name: str) -> Path | None:
-    path = Path(name).expanduser()
-    return path if path.exists() else None
+@cache
+def _say_once(line: str) -> None:
+    print(f"samestep: {line}", file=sys.stderr)
 
 
 def _token_ids(sequence: Sequence[int]) -> list[int]:

@@ -27,10 +27,48 @@ struct DrawnToken {
   float logprob = 0;
 };
 
-// A softmax over the experts, of which a token takes the likeliest. A tie goes to the lower id.
+enum class Scoring : uint8_t { kSoftmax, kSigmoid };
+
+// A token takes the experts that score highest. A tie goes to the lower id.
 struct Routing {
   int64_t top_k = 1;
-  bool renormalise = false;  // So that a token's weights sum to 1.
+  bool renormalise = false;  // So that a token's weights sum to 1, before they are scaled.
+  Scoring scoring = Scoring::kSoftmax;
+  float scale = 1;
+};
+
+// Added to the sum that renormalises, as sigmoids can all be zero.
+constexpr float kRoutingEpsilon = 1e-20F;
+
+// What stands between a feed-forward network's two products.
+enum class Activation : uint8_t {
+  kSwiGlu,       // SiLU(gate) * up
+  kSquaredRelu,  // max(up, 0)^2, with no gate
+};
+
+constexpr int64_t first_projections(Activation activation) {
+  return activation == Activation::kSwiGlu ? 2 : 1;
+}
+
+// A layer of routed experts, each of which maps `hidden` values through `width` and back.
+struct ExpertShape {
+  int64_t experts = 0;
+  int64_t hidden = 0;
+  int64_t width = 0;
+  Routing routing;
+  Activation activation = Activation::kSwiGlu;
+};
+
+// How the experts' forward products are cut into tasks. No field changes a bit of their result.
+// The comments give the names that vLLM's config files use.
+struct ExpertTiles {
+  int64_t rows = 256;     // BLOCK_SIZE_M: the most rows of one expert in a task.
+  int64_t columns = 256;  // BLOCK_SIZE_N: the most output columns in a task.
+  int64_t depth = 128;    // BLOCK_SIZE_K: the inputs of those rows that are packed at once.
+  int64_t group = 1;      // GROUP_SIZE_M: the row tiles visited before the next column tile.
+  int64_t stages = 2;     // num_stages: the blocks of weights in flight, the one in use included.
+
+  bool operator==(const ExpertTiles&) const = default;
 };
 
 struct AdamWStep {

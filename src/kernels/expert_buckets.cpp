@@ -20,10 +20,14 @@ ExpertBuckets::ExpertBuckets(std::span<const int64_t> chosen, int64_t top_k, int
     row_of_choice[choice] = next_row[chosen[choice]]++;
     token_of_row[row_of_choice[choice]] = choice / top_k;
   }
-  for (int64_t expert = 0; expert < experts; ++expert) {
+}
+
+void ExpertBuckets::cut_into_blocks(int64_t max_rows) {
+  blocks.clear();
+  for (int64_t expert = 0; expert < experts(); ++expert) {
     const int64_t end = first_row[expert + 1];
     for (int64_t row = first_row[expert]; row < end; row += blocks.back().rows) {
-      blocks.push_back({expert, row, ceil_div(end - row, ceil_div(end - row, kMaxBlockRows))});
+      blocks.push_back({expert, row, ceil_div(end - row, ceil_div(end - row, max_rows))});
     }
   }
   std::ranges::stable_sort(blocks, std::greater(), &Block::rows);

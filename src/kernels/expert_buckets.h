@@ -15,9 +15,11 @@ struct ExpertBuckets {
     int64_t row;
     int64_t rows;
   };
-  static constexpr int64_t kMaxBlockRows = 288;
 
   ExpertBuckets(std::span<const int64_t> chosen, int64_t top_k, int64_t experts);
+
+  // Fills `blocks`, cutting each expert's rows evenly.
+  void cut_into_blocks(int64_t max_rows);
 
   int64_t tokens() const { return std::ssize(expert_of_choice) / top_k; }
   int64_t experts() const { return std::ssize(first_row) - 1; }

@@ -11,6 +11,7 @@
 #include "core/types.h"
 #include "kernels/arguments.h"
 #include "kernels/attention_layout.h"
+#include "kernels/recurrent_layout.h"
 #include "model/parameter_table.h"
 
 // A model as plain data. A family's file builds one from config.json, and Model runs it.
@@ -33,19 +34,41 @@ struct AttentionMixer {
   int64_t kv_layer = 0;  // Its place in the cache.
 };
 
-struct SwiGluMixer {
-  Projection gate_up;
+struct MlpMixer {
+  Activation activation = Activation::kSwiGlu;
+  Projection up;  // With SwiGLU, the gate's rows come first.
   Projection down;
+};
+
+// Routed experts may work in a narrower space than the router and the shared expert.
+struct LatentProjections {
+  Projection in;
+  Projection out;
 };
 
 struct ExpertMixer {
   Projection router;
-  Routing routing;
-  ParameterId gate_up = 0;
+  std::optional<ParameterId> selection_bias;
+  ParameterId up = 0;  // As in ExpertWeights.
   ParameterId down = 0;
+  std::optional<MlpMixer> shared;  // Serves every token, and is added unweighted.
+  std::optional<LatentProjections> latent;
+  int64_t routed_layer = 0;  // Its place in a trace.
 };
 
-using Mixer = std::variant<AttentionMixer, SwiGluMixer, ExpertMixer>;
+struct MambaMixer {
+  Projection in;
+  ParameterId taps = 0;
+  std::optional<ParameterId> conv_bias;
+  ParameterId dt_bias = 0;
+  ParameterId a_log = 0;
+  ParameterId skip = 0;
+  ParameterId norm = 0;
+  Projection out;
+  int64_t state_layer = 0;  // Its place in the cache.
+};
+
+using Mixer = std::variant<AttentionMixer, MlpMixer, ExpertMixer, MambaMixer>;
 
 // x + mixer(norm(x)). A transformer layer is two of these.
 struct Block {
@@ -65,10 +88,23 @@ struct Architecture {
   float norm_eps = 0;
   AttentionShape attention;
   int64_t kv_layers = 0;
-  std::vector<float> rope_frequencies;
+  std::vector<float> rope_frequencies;  // Empty if attention sees no positions.
+  MambaShape mamba;
+  int64_t state_layers = 0;
+  ExpertShape experts;
+  int64_t routed_layers = 0;
+  std::optional<double> aux_loss_coeff;  // The config's, for a recipe that gives none.
   float embedding_scale = 1;
   float branch_scale = 1;  // Of each mixer's output.
   float logit_scale = 1;
+
+  std::vector<const ExpertMixer*> expert_mixers() const {
+    std::vector<const ExpertMixer*> mixers;
+    for (const Block& block : blocks) {
+      if (const auto* mixer = std::get_if<ExpertMixer>(&block.mixer)) mixers.push_back(mixer);
+    }
+    return mixers;
+  }
 };
 
 // Kernels trust their ids, so those from outside pass through here. `what` names their source.

@@ -7,14 +7,16 @@
 #include "core/types.h"
 #include "kernels/arguments.h"
 #include "kernels/attention_layout.h"
+#include "kernels/recurrent_layout.h"
 
 namespace samestep {
 
 // All that the forward pass is told about its rows. Decode, prefill and training differ only in
-// how they fill `attention`.
+// how they fill the two layouts.
 struct Batch {
   std::vector<int64_t> tokens;
   AttentionLayout attention;
+  RecurrentLayout recurrence;
   std::vector<int64_t> head_rows;  // The rows whose next token is wanted. A row may repeat.
 
   int64_t rows() const { return std::ssize(tokens); }
@@ -34,6 +36,7 @@ struct ScoringOptions {
   SamplingFilter filter;
   int64_t chunk_size = 256;  // Positions whose logits exist at once.
   bool activation_checkpointing = false;
+  bool replay_routes = true;  // Of the samples that have recorded theirs.
 };
 
 }  // namespace samestep

@@ -10,6 +10,9 @@
 
 namespace samestep {
 
+// From config.json alone, and so with each family's published tensor layout.
+Architecture architecture_without_weights(const std::filesystem::path& folder);
+
 // The configuration files of a Hugging Face folder. Opening it reads no weights.
 class ModelFolder {
  public:

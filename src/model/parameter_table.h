@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "core/weight_format.h"
 
 namespace samestep {
 
@@ -15,14 +18,24 @@ struct StoredTensor {
   int64_t stack = 0;  // If not 0, it is stored as [stack, rows / stack, columns].
 };
 
+enum class Role : uint8_t {
+  kOrdinary,
+  kRouter,         // A recipe may freeze it.
+  kSelectionBias,  // It has no gradient, and follows the experts' load.
+  kConvolution,    // Not a vector, yet no product reads it.
+};
+
 // What the engine computes with: one or more stored tensors, stacked by rows.
 struct Parameter {
   std::vector<StoredTensor> parts;
   int64_t columns = 0;  // 0 for a vector.
   int64_t stack = 0;    // If not 0, the rows are this many matrices: a layer's experts.
-  bool is_router = false;
+  Role role = Role::kOrdinary;
+  bool unrounded = false;  // FP32 at any precision, in the export too.
 
   bool is_vector() const { return columns == 0; }
+  bool is_product() const { return !is_vector() && role != Role::kConvolution; }
+  Precision precision_under(Precision run) const { return unrounded ? Precision::kFloat32 : run; }
 
   std::vector<int64_t> shape_of(const StoredTensor& part) const {
     if (is_vector()) return {part.rows};
@@ -45,6 +58,14 @@ struct ParameterTable {
   std::vector<Parameter> parameters;
   // Names that a checkpoint may hold as copies of a parameter, such as a tied head.
   std::vector<std::pair<std::string, ParameterId>> aliases;
+  // Tensors whose names begin with this take no part in the model, and go to the export untouched.
+  std::optional<std::string> passenger_prefix;
+  // The format of the checkpoint's 8-bit tensors, if its config declares one.
+  std::optional<WeightFormat> quantisation;
+
+  bool is_passenger(const std::string& name) const {
+    return passenger_prefix && name.starts_with(*passenger_prefix);
+  }
 
   ParameterId add(std::vector<StoredTensor> parts, int64_t columns = 0, int64_t stack = 0) {
     parameters.push_back({std::move(parts), columns, stack});

@@ -8,21 +8,12 @@
 #include <string_view>
 #include <vector>
 
-#include "core/precision.h"
 #include "kernels/arguments.h"
 #include "kernels/attention_layout.h"
+#include "kernels/recurrent_layout.h"
+#include "ops/weight.h"
 
 namespace samestep {
-
-using at::Tensor;
-
-// A parameter as the ops see it. Backward adds straight into `gradient`, so that autograd never
-// holds a second copy of it.
-struct Weight {
-  std::vector<int64_t> shape;  // [size], [outputs, inputs], or a stack of such matrices.
-  Tensor values;               // Rounded to the backend's precision, in the backend's layout.
-  Tensor gradient;             // FP32, of `shape`. Undefined while the weight is frozen.
-};
 
 struct AdamWState {
   Tensor master;
@@ -36,8 +27,29 @@ struct Routes {
   Tensor weights;
 };
 
+// What a router is told besides its logits. Either tensor may be undefined.
+struct RouterHints {
+  Tensor bias = {};      // [experts], added to sigmoid scores for the choice alone.
+  Tensor replayed = {};  // Ids to take in place of a choice, except in rows that hold -1.
+};
+
+struct ExpertWeights {
+  Activation activation;
+  Weight up;    // [experts, width, hidden], or with SwiGLU twice as many: each expert's gate first.
+  Weight down;  // [experts, hidden, width]
+};
+
+struct MambaWeights {
+  Weight taps;       // [channels, 1, taps]
+  Weight conv_bias;  // May be empty.
+  Weight dt_bias;    // This and the rest have a value for each head.
+  Weight a_log;
+  Weight skip;
+};
+
 // Every op of the model, over FP32 activations of [tokens, width]. All but `sample` and the
-// optimizer's are differentiable, with straight-through gradients wherever they round.
+// optimizer's are differentiable, with straight-through gradients wherever they round. 8-bit
+// weights are for the forward pass alone.
 class Backend {
  public:
   explicit Backend(Precision precision) : precision_(precision) {}
@@ -46,28 +58,40 @@ class Backend {
   virtual std::string_view name() const = 0;
   Precision precision() const { return precision_; }
 
-  // Rounds an FP32 master into `weight`, reusing its memory.
-  virtual void pack(const Tensor& master, Weight& weight) const = 0;
+  // These fill a product's weight, reusing its memory. The first rounds to FP32 or BF16.
+  virtual void pack(const Tensor& master, Precision precision, Weight& weight) const = 0;
+  virtual void pack(const Quantised& matrix, Weight& weight) const = 0;
+  virtual Quantised quantise(const Tensor& master, WeightFormat format) const = 0;
   virtual Tensor unpack(const Weight& weight) const = 0;
 
   virtual Tensor embed(const Tensor& ids, const Weight& table) const = 0;
   // x w^T + bias + residual. The bias may be null and the residual undefined.
   virtual Tensor linear(const Tensor& x, const Weight& weight, const Weight* bias,
                         const Tensor& residual) const = 0;
-  virtual Tensor rms_norm(const Tensor& x, const Weight& weight, float eps) const = 0;
+  // Normalises each of a row's equal groups of columns by itself.
+  virtual Tensor rms_norm(const Tensor& x, const Weight& weight, int64_t groups,
+                          float eps) const = 0;
   // Normalises each query and key head of a fused projection.
   virtual Tensor head_norm(const Tensor& qkv, const AttentionShape& shape, const Weight& queries,
                            const Weight& keys, float eps) const = 0;
   // A row of `turns` holds head_dim / 2 cosines, then as many sines.
   virtual Tensor rope(const Tensor& qkv, const AttentionShape& shape,
                       const Tensor& turns) const = 0;
-  virtual Tensor swiglu(const Tensor& gate_up) const = 0;
+  // With SwiGLU a row holds its gates, then as many other values.
+  virtual Tensor activate(const Tensor& x, Activation activation) const = 0;
 
-  virtual Routes route(const Tensor& logits, const Routing& routing) const = 0;
-  // The weighted sum of each token's SwiGLU experts, plus the residual if it is defined. gate_up is
-  // [2 * experts, width, hidden], each expert's gate first, and down [experts, hidden, width].
-  virtual Tensor experts(const Tensor& x, const Routes& routes, const Weight& gate_up,
-                         const Weight& down, const Tensor& residual) const = 0;
+  virtual Routes route(const Tensor& logits, const Routing& routing,
+                       const RouterHints& hints) const = 0;
+  // The weighted sum of each token's experts, plus the residual if it is defined.
+  virtual Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
+                         const ExpertTiles& tiles, const Tensor& residual) const = 0;
+
+  // Mamba-2's convolution, scan and gate. The store is [slots, shape.slot_values()]. Without one
+  // the batch holds its whole context, and only then is it differentiable. The layout must outlive
+  // the backward pass.
+  virtual Tensor mamba(const Tensor& projected, const MambaShape& shape,
+                       const MambaWeights& weights, const RecurrentLayout& layout,
+                       const Tensor& state_store) const = 0;
 
   // Room for one layer's keys and values. Memory is committed as it is first written.
   virtual Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const = 0;
@@ -89,9 +113,7 @@ class Backend {
                      const Tensor& gradient) const = 0;
 
  protected:
-  at::ScalarType stored_type() const {
-    return precision_ == Precision::kBfloat16 ? at::kBFloat16 : at::kFloat;
-  }
+  at::ScalarType cache_type() const { return stored_type(format_of(precision_)); }
 
  private:
   Precision precision_;

@@ -7,8 +7,8 @@
 
 #include "core/error.h"
 #include "kernels/cpu/kernels.h"
-#include "ops/cpu_backend.h"
-#include "ops/portable_backend.h"
+#include "ops/cpu/backend.h"
+#include "ops/portable/backend.h"
 #include "ops/self_check.h"
 
 namespace samestep {

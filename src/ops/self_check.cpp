@@ -11,7 +11,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "ops/backend.h"
-#include "ops/portable_backend.h"
+#include "ops/portable/backend.h"
 
 namespace samestep {
 namespace {
@@ -36,7 +36,12 @@ class Trial {
     products();
     row_ops();
     attention();
-    experts();
+    for (const Scoring scoring : {Scoring::kSoftmax, Scoring::kSigmoid}) route(scoring);
+    experts(Activation::kSwiGlu, "experts with SwiGLU");
+    experts(Activation::kSquaredRelu, "experts with squared ReLU");
+    mamba();
+    quantised(WeightFormat::kBlockFp8, "block FP8");
+    quantised(WeightFormat::kMxFp8, "MXFP8");
     head({0.7, 1, 0}, "head");
     head({1.3, 0.8, sizes_.outputs / 2}, "filtered head");
     optimizer();
@@ -61,10 +66,21 @@ class Trial {
     return inputs_.emplace_back(random({rows_, width}).requires_grad_());
   }
 
-  const Weight& weight(at::IntArrayRef shape) {
+  Weight& unfilled_weight(at::IntArrayRef shape) {
     Weight& made = weights_.emplace_back();
-    ops_.pack(random(shape), made);
     made.gradient = random(shape);  // Backward must add to it.
+    return made;
+  }
+
+  const Weight& weight(at::IntArrayRef shape) {
+    Weight& made = unfilled_weight(shape);
+    ops_.pack(random(shape), ops_.precision(), made);
+    return made;
+  }
+
+  const Weight& held(at::IntArrayRef shape) {
+    Weight& made = unfilled_weight(shape);
+    hold(random(shape), ops_.precision(), made);
     return made;
   }
 
@@ -86,21 +102,24 @@ class Trial {
     results_["unpack"] = ops_.unpack(table);
     differentiate("embed", ops_.embed(random_ids(), table));
     const Weight& projection = matrix();
-    const Weight& bias = weight({sizes_.outputs});
+    const Weight& bias = held({sizes_.outputs});
     const Tensor residual = input(sizes_.outputs);
     differentiate("linear", ops_.linear(input(sizes_.inputs), projection, &bias, residual));
   }
 
   void row_ops() {
     const AttentionShape& shape = sizes_.attention;
-    const Weight& gain = weight({sizes_.inputs});
-    differentiate("rms_norm", ops_.rms_norm(input(sizes_.inputs), gain, kEps));
-    const Weight& queries = weight({shape.head_dim});
-    const Weight& keys = weight({shape.head_dim});
+    const Weight& gain = held({sizes_.inputs});
+    differentiate("rms_norm", ops_.rms_norm(input(sizes_.inputs), gain, 1, kEps));
+    const Weight& gains = held({3 * sizes_.inputs});
+    differentiate("grouped rms_norm", ops_.rms_norm(input(3 * sizes_.inputs), gains, 3, kEps));
+    const Weight& queries = held({shape.head_dim});
+    const Weight& keys = held({shape.head_dim});
     differentiate("head_norm", ops_.head_norm(input(shape.width()), shape, queries, keys, kEps));
     const Tensor turns = random({rows_, shape.head_dim});
     differentiate("rope", ops_.rope(input(shape.width()), shape, turns));
-    differentiate("swiglu", ops_.swiglu(input(2 * sizes_.outputs) * 8));
+    differentiate("swiglu", ops_.activate(input(2 * sizes_.outputs) * 8, Activation::kSwiGlu));
+    differentiate("squared_relu", ops_.activate(input(sizes_.outputs), Activation::kSquaredRelu));
   }
 
   void attention() {
@@ -112,32 +131,92 @@ class Trial {
     differentiate("attention", ops_.attention(qkv, sizes_.attention, layout, {}));
   }
 
-  void experts() {
+  void route(Scoring scoring) {
+    RouterHints hints;
+    if (scoring == Scoring::kSigmoid) hints.bias = random({sizes_.experts}).round() * 0.3;
     for (const bool renormalise : {false, true}) {
+      const std::string name = concat(hints.bias.defined() ? "sigmoid" : "softmax", " route",
+                                      renormalise ? ", renormalised" : "");
       // Few distinct logits, so that there are ties.
       const Tensor logits =
           inputs_.emplace_back((random({rows_, sizes_.experts}) * 3).round().requires_grad_());
-      const Routes routes = ops_.route(logits, {sizes_.top_k, renormalise});
-      results_[concat("route ids ", renormalise)] = routes.ids.to(at::kFloat);
+      const Routes routes = ops_.route(logits, {sizes_.top_k, renormalise, scoring, 2.5F}, hints);
+      results_[name + " ids"] = routes.ids.to(at::kFloat);
       // With one choice renormalised, the weights alone would have only rounding for a gradient.
-      differentiate(concat("route ", renormalise),
-                    routes.weights + logits.narrow(1, 0, sizes_.top_k));
+      differentiate(name, routes.weights + logits.narrow(1, 0, sizes_.top_k));
+      hints.replayed = routes.ids.masked_fill(random({rows_, 1}) < 0, -1);
     }
-    const Routes routes{results_.at("route ids 0").to(at::kLong), input(sizes_.top_k)};
-    const Weight& gate_up = weight({2 * sizes_.experts, sizes_.expert_width, sizes_.inputs});
-    const Weight& down = weight({sizes_.experts, sizes_.inputs, sizes_.expert_width});
-    results_["unpack a stack"] = ops_.unpack(down);
+  }
+
+  void experts(Activation activation, const std::string& name) {
+    const Routes routes{results_.at("softmax route ids").to(at::kLong), input(sizes_.top_k)};
+    const ExpertWeights weights{activation,
+                                weight({first_projections(activation) * sizes_.experts,
+                                        sizes_.expert_width, sizes_.inputs}),
+                                weight({sizes_.experts, sizes_.inputs, sizes_.expert_width})};
+    results_["unpack a stack"] = ops_.unpack(weights.down);
     const Tensor residual = input(sizes_.inputs);
-    differentiate("experts",
-                  ops_.experts(input(sizes_.inputs) * 0.5, routes, gate_up, down, residual));
+    differentiate(name, ops_.experts(input(sizes_.inputs) * 0.5, routes, weights, {}, residual));
+  }
+
+  void mamba() {
+    const MambaShape& shape = sizes_.mamba;
+    const MambaWeights weights{held({shape.channels(), 1, shape.taps}), held({shape.channels()}),
+                               held({shape.heads}), held({shape.heads}), held({shape.heads})};
+    const int64_t branch = sizes_.continuation_rows;
+    const RecurrentLayout forked{{0, sizes_.prompt_rows, kNoState, kNoState, {branch, branch}}};
+    differentiate("mamba", ops_.mamba(input(shape.width()) * 2, shape, weights, forked, {}));
+
+    const c10::NoGradGuard no_gradients;
+    const Tensor store = random({3, shape.slot_values()});
+    const RecurrentLayout cached{{0, 1, 0, 0}, {1, 2, 1, 2}};
+    results_["mamba decode"] =
+        ops_.mamba(random({3, shape.width()}), shape, weights, cached, store);
+    results_["mamba state"] = store;
+  }
+
+  void quantised(WeightFormat format, const std::string& name) {
+    const c10::NoGradGuard no_gradients;
+    Weight weight;
+    // Of several sizes, so that no two scales are alike.
+    const Tensor sizes = (random({sizes_.inputs}).cumsum(0) * 0.2).exp();
+    ops_.pack(ops_.quantise(random({sizes_.outputs, sizes_.inputs}) * sizes, format), weight);
+    results_[name + " weights"] = ops_.unpack(weight);
+    for (const int64_t rows : {int64_t{1}, rows_}) {
+      results_[concat(name, " linear of ", rows, " rows")] =
+          ops_.linear(random({rows, sizes_.inputs}) / sizes, weight, nullptr, {});
+    }
+  }
+
+  // A draw within rounding of the border between two ids could rightly fall either way, so one that
+  // has a border just above it is moved well past.
+  std::vector<Draw> clear_draws(const Tensor& hidden, const Weight& table,
+                                const SamplingFilter& filter) {
+    constexpr double kMargin = 1e-5;
+    std::vector<Draw> probes;
+    for (int64_t row = 0; row < rows_; row += ceil_div(rows_, 32)) {
+      const double uniform = key_.child(draws_++).uniform() * (1 - 4 * kMargin);
+      probes.insert(probes.end(), {{row, filter, uniform}, {row, filter, uniform + 2 * kMargin}});
+    }
+    const auto referee = make_portable_backend(ops_.precision());
+    Weight same;
+    referee->pack(ops_.unpack(table), ops_.precision(), same);
+    const std::vector<DrawnToken> ends = referee->sample(hidden, same, probes);
+    std::vector<Draw> draws;
+    for (size_t i = 0; i < probes.size(); i += 2) {
+      draws.push_back(probes[i]);
+      draws.back().uniform += ends[i].token == ends[i + 1].token ? kMargin : 3 * kMargin;
+    }
+    return draws;
   }
 
   void head(const SamplingFilter& filter, const std::string& name) {
-    const Weight& table = matrix();
-    const Tensor hidden = input(sizes_.inputs) * 0.25;
-    std::vector<Draw> draws(rows_);
-    for (int64_t row = 0; row < rows_; ++row)
-      draws[row] = {row, filter, key_.child(draws_++).uniform()};
+    // On a grid, so that logits are exact. A filter keeps ties, and rounding must not make them.
+    Weight& table = unfilled_weight({sizes_.outputs, sizes_.inputs});
+    ops_.pack((random(table.gradient.sizes()) * 64).round() / 64, ops_.precision(), table);
+    const Tensor hidden = inputs_.emplace_back(
+        ((random({rows_, sizes_.inputs}) * 64).round() / 256).requires_grad_());
+    std::vector<Draw> draws = clear_draws(hidden.detach(), table, filter);
     draws[0].filter.temperature = 0;
     std::vector<float> drawn;
     for (const auto& [token, logprob] : ops_.sample(hidden.detach(), table, draws)) {

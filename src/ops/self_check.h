@@ -4,6 +4,7 @@
 #include <string>
 
 #include "kernels/attention_layout.h"
+#include "kernels/recurrent_layout.h"
 
 namespace samestep {
 
@@ -20,6 +21,7 @@ struct CheckSizes {
   int64_t experts = 5;
   int64_t expert_width = 37;
   int64_t top_k = 3;
+  MambaShape mamba{4, 5, 2, 19, 4};
 };
 
 // Runs every op, forward and backward, on `backend` and in its portable form. Returns a line for

@@ -23,6 +23,7 @@ struct Sample {
   std::vector<Turn> turns;
   Finish finish = Finish::kStop;
   std::vector<float> sampler_logprobs;
+  RouteRecord routes;  // For router replay: of every token but the last, which nothing reads.
 
   std::optional<double> score;  // The environment's verdict; empty if it could not give one.
   double reward = 0;            // The score after scaling and shaping.
@@ -32,6 +33,11 @@ struct Sample {
   std::vector<float> reference_logprobs;  // The frozen model's, without top-k or top-p.
   std::vector<float> advantages;
 
+  int64_t policy_tokens() const {
+    int64_t count = 0;
+    for (const Turn& turn : turns) count += turn.end - turn.begin;
+    return count;
+  }
   bool counts_in_loss() const { return score.has_value() && !masked; }
 };
 
@@ -40,6 +46,7 @@ struct Group {
   int64_t row = 0;
   Tokens prompt;
   std::vector<Sample> samples;
+  RouteRecord prompt_routes = {};  // Empty unless routes are recorded.
 };
 
 }  // namespace samestep

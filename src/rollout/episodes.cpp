@@ -44,8 +44,9 @@ void sample_groups(Sampler& sampler, std::vector<Group>& groups, const EpisodeSe
   std::vector<int64_t> finished(groups.size());
   for (int64_t done = 0; !sampler.idle();) {
     heartbeat(done, std::ssize(groups) * settings.samples_per_prompt);
-    for (auto& [id, index, sample] : sampler.step()) {
+    for (auto& [id, index, sample, prompt_routes] : sampler.step()) {
       groups[id].samples[index] = std::move(sample);
+      groups[id].prompt_routes = std::move(prompt_routes);
       ++done;
       if (++finished[id] == settings.samples_per_prompt) on_whole_group(id);
     }

@@ -41,6 +41,7 @@ struct Completion {
   int64_t request_id = 0;
   int64_t index = 0;  // Into Request::keys.
   Sample sample;
+  RouteRecord prompt_routes = {};
 };
 
 // None of these changes a bit of any sample.

@@ -9,25 +9,38 @@
 namespace samestep {
 namespace {
 
-SamplerLimits with_cache_size(SamplerLimits limits, const Model& model) {
-  if (limits.cache_tokens) return limits;
+// Keys and values may take an eighth of the memory, and recurrent states another.
+SamplerLimits within_memory(SamplerLimits limits, const Model& model) {
   const Architecture& architecture = model.architecture();
+  const int64_t budget = usable_memory_bytes() / 8;
+  if (architecture.state_layers > 0) {
+    const int64_t bytes_per_state = architecture.state_layers * architecture.mamba.slot_values() *
+                                    bytes_per_value(Precision::kFloat32);
+    limits.max_batch_sequences =
+        std::clamp<int64_t>(budget / bytes_per_state, 1, limits.max_batch_sequences);
+  }
+  if (limits.cache_tokens) return limits;
   const int64_t bytes_per_token = 2 * architecture.kv_layers * architecture.attention.kv_width() *
                                   bytes_per_value(model.backend().precision());
   const int64_t full_batch =
       limits.max_batch_sequences *
       (limits.max_sequence_tokens + 3 * round_up(limits.page_tokens, kTileSlots));
-  limits.cache_tokens = std::min(full_batch, usable_memory_bytes() / 8 / bytes_per_token);
+  limits.cache_tokens = std::min(full_batch, budget / std::max<int64_t>(bytes_per_token, 1));
   return limits;
+}
+
+CacheExtras extras_of(const Architecture& architecture, bool record_routes) {
+  return {architecture.state_layers > 0,
+          record_routes ? architecture.routed_layers * architecture.experts.routing.top_k : 0};
 }
 
 }  // namespace
 
-Sampler::Sampler(const Model& model, const SamplerLimits& limits)
+Sampler::Sampler(const Model& model, const SamplerLimits& limits, bool record_routes)
     : model_(model),
       max_prompt_tokens_(limits.max_sequence_tokens - 1),
-      scheduler_(with_cache_size(limits, model)),
-      cache_(model.new_cache(scheduler_.cache_tiles())) {}
+      scheduler_(within_memory(limits, model), extras_of(model.architecture(), record_routes)),
+      cache_(model.new_cache(scheduler_.cache_tiles(), scheduler_.state_slots())) {}
 
 void Sampler::submit(Request request) {
   check_sequence(model_.architecture(), request.prompt, max_prompt_tokens_, "A prompt");
@@ -37,7 +50,11 @@ void Sampler::submit(Request request) {
 std::vector<Completion> Sampler::step() {
   try {
     const Work work = scheduler_.plan(model_.version());
-    const std::vector<DrawnToken> drawn = model_.sample(work.batch, cache_, work.draws);
+    const bool recording = scheduler_.routes().width() > 0;
+    RoutingTrace trace;
+    const std::vector<DrawnToken> drawn =
+        model_.sample(work.batch, cache_, work.draws, recording ? &trace : nullptr);
+    if (recording) scheduler_.routes().write(work.batch.attention.slots, record_routes(trace));
     if (!std::ranges::all_of(drawn, [](const DrawnToken& t) { return std::isfinite(t.logprob); })) {
       throw RunError(
           "The model's logits are not finite. If training diverged, lower the learning rate");

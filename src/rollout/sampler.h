@@ -10,7 +10,7 @@ namespace samestep {
 // Runs the scheduler's plans on a model. A sample depends on its request and the weights alone.
 class Sampler {
  public:
-  Sampler(const Model& model, const SamplerLimits& limits);
+  Sampler(const Model& model, const SamplerLimits& limits, bool record_routes = false);
 
   void submit(Request request);
   bool idle() const { return scheduler_.idle(); }
@@ -24,7 +24,7 @@ class Sampler {
   const Model& model_;
   int64_t max_prompt_tokens_;
   Scheduler scheduler_;
-  KvCache cache_;
+  Cache cache_;
 };
 
 }  // namespace samestep

@@ -12,14 +12,22 @@ int64_t fewest_pages(const SamplerLimits& limits, int64_t page_tokens) {
   return ceil_div(limits.max_sequence_tokens, page_tokens) + 1;
 }
 
+// Only sequences within a batch's reach have a state. Each has its own, and a prompt's lasts until
+// all its samples have moved on from it.
+int64_t most_states(const SamplerLimits& limits) {
+  return limits.max_batch_sequences + ceil_div(limits.max_batch_sequences, 2);
+}
+
 }  // namespace
 
-Scheduler::Scheduler(const SamplerLimits& limits)
+Scheduler::Scheduler(const SamplerLimits& limits, const CacheExtras& extras)
     : limits_(limits),
       page_tokens_(round_up(limits.page_tokens, kTileSlots)),
       cache_pages_(std::max(limits.cache_tokens.value_or(0) / page_tokens_,
                             fewest_pages(limits, page_tokens_))),
-      pool_(cache_pages_) {}
+      pool_(cache_pages_),
+      states_(extras.recurrent_state ? most_states(limits) : 0),
+      routes_(extras.route_ids_per_token) {}
 
 void Scheduler::submit(Request request) {
   const int64_t room = limits_.max_sequence_tokens - std::ssize(request.prompt);
@@ -38,6 +46,7 @@ void Scheduler::abandon_all() {
 }
 
 Work Scheduler::plan(int64_t weight_version) {
+  being_read_.clear();
   if (std::exchange(weight_version_, weight_version) != weight_version) {
     while (!running_.empty()) preempt_newest();
     pool_.forget_prefixes();
@@ -63,8 +72,10 @@ Work Scheduler::plan(int64_t weight_version) {
 bool Scheduler::admit_next() {
   if (waiting_.empty()) return false;
   Sequence& next = *waiting_.front();
-  // The last token is always computed, as its logits are wanted.
-  next.pages.reuse_prefix(std::span(next.tokens).first(next.tokens.size() - 1));
+  // The last token is always computed, as its logits are wanted. No state is kept for a prefix, so
+  // with recurrent layers its pages are of no use.
+  if (state_slots() == 0)
+    next.pages.reuse_prefix(std::span(next.tokens).first(next.tokens.size() - 1));
   const int64_t headroom = std::ssize(running_) + std::ssize(next.samples);
   if (!running_.empty() &&
       pool_.available() < next.pages.pages_needed(next.uncomputed()) + headroom) {
@@ -78,6 +89,7 @@ bool Scheduler::admit_next() {
 
 void Scheduler::preempt_newest() {
   running_.back()->pages.clear();
+  running_.back()->state.reset();
   waiting_.push_front(std::move(running_.back()));
   running_.pop_back();
   ++counts_.preemptions;
@@ -94,6 +106,7 @@ bool Scheduler::make_room(size_t index, int64_t tokens) {
 
 void Scheduler::schedule(Sequence& sequence, int64_t tokens, Work& work) {
   Batch& batch = work.batch;
+  if (state_slots() > 0) batch.recurrence.push_back(move_state(sequence, batch.rows(), tokens));
   batch.add_tokens(std::span(sequence.tokens).subspan(sequence.pages.length(), tokens));
   sequence.pages.extend(tokens);
   batch.attention.add_segment(tokens, sequence.pages.tiles());
@@ -105,6 +118,15 @@ void Scheduler::schedule(Sequence& sequence, int64_t tokens, Work& work) {
     work.draws.push_back({std::ssize(batch.head_rows), request.filter, uniform});
   }
   batch.head_rows.push_back(batch.rows() - 1);
+}
+
+// A state is updated in place, unless others share it. Forking a prompt thus copies nothing.
+Lineage Scheduler::move_state(Sequence& sequence, int64_t row, int64_t rows) {
+  const int64_t from = sequence.state ? *sequence.state : kNoState;
+  if (sequence.state.use_count() != 1) {
+    being_read_.push_back(std::exchange(sequence.state, states_.allocate()));
+  }
+  return {row, rows, from, *sequence.state};
 }
 
 std::vector<Completion> Scheduler::accept(std::span<const DrawnToken> drawn) {
@@ -145,6 +167,12 @@ std::optional<Completion> Scheduler::append(Sequence& sequence, DrawnToken drawn
   completion.sample.turns = {{0, std::ssize(generated), sequence.first_version}};
   completion.sample.finish = stopped ? Finish::kStop : Finish::kLength;
   completion.sample.sampler_logprobs = std::move(sequence.logprobs);
+  if (routes_.width() > 0) {
+    const RouteRecord routes = routes_.read(sequence.pages.tiles());
+    const auto fork = routes.begin() + std::ssize(request.prompt) * routes_.width();
+    completion.prompt_routes.assign(routes.begin(), fork);
+    completion.sample.routes.assign(fork, routes.end());
+  }
   return completion;
 }
 

@@ -9,6 +9,8 @@
 #include "model/batch.h"
 #include "rollout/page_table.h"
 #include "rollout/request.h"
+#include "rollout/route_log.h"
+#include "rollout/state_slots.h"
 
 namespace samestep {
 
@@ -16,6 +18,12 @@ namespace samestep {
 struct Work {
   Batch batch;
   std::vector<Draw> draws;
+};
+
+// What a sequence keeps besides keys and values.
+struct CacheExtras {
+  bool recurrent_state = false;
+  int64_t route_ids_per_token = 0;
 };
 
 struct SchedulerCounts {
@@ -29,10 +37,12 @@ struct SchedulerCounts {
 // The oldest sequence has first claim on pages. One that loses its pages is computed again later.
 class Scheduler {
  public:
-  explicit Scheduler(const SamplerLimits& limits);
+  explicit Scheduler(const SamplerLimits& limits, const CacheExtras& extras = {});
 
-  // The cache must have this many tiles.
+  // The cache must have this many tiles, and this many slots for states.
   int64_t cache_tiles() const { return cache_pages_ * page_tokens_ / kTileSlots; }
+  int64_t state_slots() const { return states_.capacity(); }
+  RouteLog& routes() { return routes_; }
   const SchedulerCounts& counts() const { return counts_; }
   bool idle() const { return running_.empty() && waiting_.empty(); }
 
@@ -40,8 +50,8 @@ class Scheduler {
   void submit(Request request);
   void abandon_all();
 
-  // Calls alternate: plan, run the model, accept what it drew. Under a new weight version nothing
-  // that was cached is used again.
+  // Calls alternate: plan, run the model (and log its routes), accept what it drew. Under a new
+  // weight version nothing that was cached is used again.
   Work plan(int64_t weight_version);
   std::vector<Completion> accept(std::span<const DrawnToken> drawn);
 
@@ -53,6 +63,7 @@ class Scheduler {
     std::vector<float> logprobs;
     int64_t first_version = 0;
     PageTable pages;
+    StateSlot state = nullptr;  // After the tokens that have pages.
 
     int64_t uncomputed() const { return std::ssize(tokens) - pages.length(); }
   };
@@ -62,12 +73,16 @@ class Scheduler {
   void preempt_newest();
   bool make_room(size_t index, int64_t tokens);
   void schedule(Sequence& sequence, int64_t tokens, Work& work);
+  Lineage move_state(Sequence& sequence, int64_t row, int64_t rows);
   std::optional<Completion> append(Sequence& sequence, DrawnToken drawn) const;
 
   SamplerLimits limits_;
   int64_t page_tokens_;
   int64_t cache_pages_;
   PagePool pool_;
+  StatePool states_;
+  RouteLog routes_;
+  std::vector<StateSlot> being_read_;  // By the planned pass.
   Queue waiting_;
   Queue running_;  // Oldest first.
   int64_t weight_version_ = 0;

@@ -104,7 +104,7 @@ void Checkpoints::write(const RunState& state, const Optimizer& optimizer) {
     const std::filesystem::path staged = folder_.stage(state.step);
     for (const char* name : {"state", "model"}) std::filesystem::create_directory(staged / name);
     optimizer.save_state(staged / "state", with_moments ? optimizer.updates() : 0);
-    optimizer.export_weights(staged / "model");
+    optimizer.export_weights(staged / "model", model_.path());
     model_.write_configs(staged / "model", config_.precision);
     if (edge_.save_tokenizer) edge_.save_tokenizer(staged / "model");
     folder_.seal(state.step, std::move(info));

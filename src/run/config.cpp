@@ -19,6 +19,7 @@ GenerationConfig read_generation(const JsonFields& policy) {
   GenerationConfig config;
   SAMESTEP_READ(fields, config, max_new_tokens);
   SAMESTEP_READ(fields, config, ignore_eos);
+  SAMESTEP_READ(policy, config, router_replay);
   config.filter = read_filter(fields, "");
   config.stop_token_ids = fields.get_or<Tokens>("stop_token_ids", {});
   config.stop_strings = fields.get_or<std::vector<std::string>>("stop_strings", {});
@@ -113,6 +114,19 @@ LossConfig read_loss(const JsonFields& fields) {
   return config;
 }
 
+BalanceConfig read_balance(const JsonFields& policy) {
+  BalanceConfig config;
+  // Megatron's aux_loss is over a micro-batch. Here no result may depend on how a batch is split.
+  config.moe_router_load_balancing_type = policy.choose<BalanceScope>(
+      "moe_router_load_balancing_type", {{"none", BalanceScope::kNone},
+                                         {"aux_loss", BalanceScope::kBatch},
+                                         {"global_aux_loss", BalanceScope::kBatch},
+                                         {"seq_aux_loss", BalanceScope::kSequence}});
+  SAMESTEP_READ(policy, config, moe_aux_loss_coeff);
+  SAMESTEP_READ(policy, config, moe_router_bias_update_rate);
+  return config;
+}
+
 AdvantageConfig read_advantages(const JsonFields& grpo) {
   const JsonFields fields = grpo.section("adv_estimator");
   AdvantageConfig config;
@@ -163,6 +177,7 @@ LearnerConfig read_learner(const JsonFields& recipe) {
   const JsonFields policy = recipe.section("policy");
   LearnerConfig config;
   config.trainer.loss = read_loss(recipe.section("loss_fn"));
+  config.trainer.balance = read_balance(policy);
   ScoringOptions& scoring = config.trainer.scoring;
   scoring.chunk_size = policy.get_or("logprob_chunk_size", scoring.chunk_size);
   SAMESTEP_READ(policy, scoring, activation_checkpointing);
@@ -204,6 +219,7 @@ RunConfig parse_run_config(const std::string& json) {
   config.hf_config_overrides = policy.raw("hf_config_overrides").dump();
   config.precision = policy.choose<Precision>(
       "precision", {{"bfloat16", Precision::kBfloat16}, {"float32", Precision::kFloat32}});
+  SAMESTEP_READ(policy, config, moe_router_enable_expert_bias);
   SAMESTEP_READ(grpo, config, seed);
   SAMESTEP_READ(grpo, config, max_num_steps);
   SAMESTEP_READ(recipe.section("logger"), config, rollout_groups_per_step);

@@ -21,6 +21,7 @@ struct GenerationConfig {
   Tokens stop_token_ids;  // Besides the model's own.
   std::vector<std::string> stop_strings;
   bool ignore_eos = false;
+  bool router_replay = false;
   SamplerLimits limits;
 };
 
@@ -67,6 +68,7 @@ struct RunConfig {
   std::filesystem::path model_folder;
   std::string hf_config_overrides = "{}";
   Precision precision = Precision::kBfloat16;
+  std::optional<bool> moe_router_enable_expert_bias;  // It must agree with the model.
   int64_t seed = 42;
   int64_t max_num_steps = 1'000'000;
   std::optional<int64_t> rollout_groups_per_step = 8;  // To log. Unset: all.

@@ -30,10 +30,11 @@ void check_sequences(const Architecture& model, const std::vector<Tokens>& seque
 
 }  // namespace
 
-Inference::Inference(const std::filesystem::path& folder, Precision precision)
+Inference::Inference(const std::filesystem::path& folder, Precision precision, const Notify& notify)
     : folder_(folder),
       model_(std::make_unique<Model>(folder_.architecture(), choose_backend(precision))) {
-  model_->load(folder);
+  model_->load(folder, precision == Precision::kFloat32 ? EightBit::kWiden : EightBit::kKeep);
+  model_->find_tuned_tiles(notify);
 }
 
 Inference::~Inference() = default;

@@ -25,7 +25,8 @@ struct GenerateOptions {
 // A model outside a run, through the same two paths as inside one. Threads may share it.
 class Inference {
  public:
-  Inference(const std::filesystem::path& folder, Precision precision);
+  // 8-bit weights stay as they are, unless the precision is FP32, which rounds nothing.
+  Inference(const std::filesystem::path& folder, Precision precision, const Notify& notify);
   Inference(const Inference&) = delete;
   Inference& operator=(const Inference&) = delete;
   ~Inference();

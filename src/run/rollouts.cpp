@@ -48,7 +48,7 @@ Metrics validation_metrics(std::span<const Group> groups) {
   for (const Group& group : groups) {
     Summary group_score;
     for (const Sample& sample : group.samples) {
-      length.add(static_cast<double>(sample.sampler_logprobs.size()));
+      length.add(static_cast<double>(sample.policy_tokens()));
       if (sample.score) group_score.add(*sample.score);
     }
     score += group_score;
@@ -69,7 +69,7 @@ Rollouts::Rollouts(const Model& model, const ModelFolder& folder, const RunConfi
       order_(edge.train.prompts->size(), prompts_per_batch(config.rollout),
              config.rollout.max_num_epochs, config.rollout.shuffle,
              RandomKey(config.seed).child(kShuffling)),
-      sampler_(model, config.generation.limits) {
+      sampler_(model, config.generation.limits, config.generation.router_replay) {
   const Architecture& architecture = model.architecture();
   const int64_t max_tokens = config.generation.limits.max_sequence_tokens;
   if (max_tokens > architecture.max_positions) {

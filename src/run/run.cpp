@@ -8,6 +8,7 @@
 #include "ops/backends.h"
 #include "run/checkpoints.h"
 #include "run/rollouts.h"
+#include "run/router_settings.h"
 #include "run/stop_signals.h"
 #include "run/throughput.h"
 #include "train/learner.h"
@@ -41,7 +42,8 @@ RunConfig with_one_filter(RunConfig config) {
 std::unique_ptr<Model> frozen_reference(const RunConfig& config, const ModelFolder& folder) {
   if (!config.learner.trainer.loss.needs_reference()) return nullptr;
   auto reference = std::make_unique<Model>(folder.architecture(), choose_backend(config.precision));
-  reference->load(folder.path());
+  reference->load(folder.path(), EightBit::kWiden);
+  reference->find_tuned_tiles([](const std::string&) {});  // The policy reports the same.
   return reference;
 }
 
@@ -50,9 +52,10 @@ std::unique_ptr<Model> frozen_reference(const RunConfig& config, const ModelFold
 class Run::Controller {
  public:
   Controller(RunConfig config, Edge edge)
-      : config_(with_one_filter(std::move(config))),
-        edge_(std::move(edge)),
-        folder_(config_.model_folder, config_.hf_config_overrides),
+      : edge_(std::move(edge)),
+        folder_(config.model_folder, config.hf_config_overrides),
+        config_(with_routers_of(*folder_.architecture(), with_one_filter(std::move(config)),
+                                notifier())),
         policy_(folder_.architecture(), choose_backend(config_.precision)),
         optimizer_(policy_, config_.learner.optimizer),
         rollouts_(policy_, folder_, config_, edge_),
@@ -65,6 +68,7 @@ class Run::Controller {
       resumed = checkpoints_->resume(optimizer_);
     }
     if (!resumed) optimizer_.load_pretrained(folder_.path());
+    policy_.find_tuned_tiles(notifier());
     state_ = resumed.value_or(RunState{});
     first_step_ = state_.step;
     updates_at_step_ = optimizer_.updates();
@@ -99,6 +103,10 @@ class Run::Controller {
   }
 
  private:
+  Notify notifier() const {
+    return [this](const std::string& text) { edge_.observer->on_notice(text); };
+  }
+
   void loop() {
     catch_up_on_validation();
     while (!finished()) {
@@ -258,9 +266,9 @@ class Run::Controller {
   }
 
   Stopwatch age_;
-  RunConfig config_;
   Edge edge_;
   ModelFolder folder_;
+  RunConfig config_;
   Model policy_;
   Optimizer optimizer_;
   Rollouts rollouts_;

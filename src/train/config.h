@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "model/batch.h"
+#include "moe/balance_config.h"
 #include "rl/advantages.h"
 #include "rl/loss.h"
 #include "train/schedule.h"
@@ -23,6 +24,7 @@ struct OptimizerConfig {
 
 struct TrainerConfig {
   LossConfig loss;
+  BalanceConfig balance;
   ScoringOptions scoring;
   int64_t train_mb_tokens = 2048;
   int64_t logprob_mb_tokens = 2048;

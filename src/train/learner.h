@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "moe/balance.h"
 #include "train/optimizer.h"
 #include "train/packing.h"
 
@@ -24,6 +25,7 @@ class Learner {
  private:
   int64_t batch_size(int64_t samples) const;
   bool needs_old_logprobs_first(int64_t samples) const;
+  void update_selection_biases(const ExpertLoad& load);
 
   const Model& policy_;
   const Model* reference_;

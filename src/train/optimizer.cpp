@@ -28,8 +28,8 @@ void Optimizer::read(Tensor AdamWState::* field, const std::filesystem::path& fo
 }
 
 void Optimizer::write(Tensor AdamWState::* field, const std::filesystem::path& folder,
-                      const std::string& stem, Precision precision) const {
-  write_parameters(model_.architecture().table, folder, stem, precision,
+                      const std::string& stem) const {
+  write_parameters(model_.architecture().table, folder, stem, Precision::kFloat32,
                    [&](ParameterId id) { return states_[id].*field; });
 }
 
@@ -51,8 +51,9 @@ void Optimizer::begin(int64_t updates) {
   updates_ = updates;
   for (ParameterId id = 0; id < states_.size(); ++id) {
     const auto zeros = [&] { return at::zeros(master(id).sizes(), at::kFloat); };
+    const Role role = model_.architecture().table.parameters[id].role;
     const bool frozen =
-        config_.freeze_moe_router && model_.architecture().table.parameters[id].is_router;
+        role == Role::kSelectionBias || (role == Role::kRouter && config_.freeze_moe_router);
     if (!frozen) model_.weight(id).gradient = zeros();
     if (updates == 0) states_[id] = {master(id), zeros(), zeros()};
   }
@@ -61,14 +62,20 @@ void Optimizer::begin(int64_t updates) {
 }
 
 void Optimizer::save_state(const std::filesystem::path& folder, int64_t updates) const {
-  write(&AdamWState::master, folder, kMasterStem, Precision::kFloat32);
+  write(&AdamWState::master, folder, kMasterStem);
   if (updates == 0) return;
-  write(&AdamWState::mean, folder, kMeanStem, Precision::kFloat32);
-  write(&AdamWState::mean_square, folder, kMeanSquareStem, Precision::kFloat32);
+  write(&AdamWState::mean, folder, kMeanStem);
+  write(&AdamWState::mean_square, folder, kMeanSquareStem);
 }
 
-void Optimizer::export_weights(const std::filesystem::path& folder) const {
-  write(&AdamWState::master, folder, kModelStem, model_.backend().precision());
+void Optimizer::export_weights(const std::filesystem::path& folder,
+                               const std::filesystem::path& pretrained) const {
+  const ParameterTable& table = model_.architecture().table;
+  std::optional<TensorFiles> passengers;
+  if (table.passenger_prefix) passengers.emplace(pretrained, kModelStem);
+  write_parameters(
+      table, folder, kModelStem, model_.backend().precision(),
+      [&](ParameterId id) { return master(id); }, passengers ? &*passengers : nullptr);
 }
 
 double Optimizer::gradient_norm() const {
@@ -101,6 +108,11 @@ double Optimizer::step(double denominator, int64_t rollout) {
   }
   refit_due_ = true;
   return norm;
+}
+
+void Optimizer::add_to_master(ParameterId id, const Tensor& change) {
+  master(id).add_(change);
+  refit_due_ = true;
 }
 
 void Optimizer::refit() {

@@ -20,13 +20,17 @@ class Optimizer {
   // With `updates` at 0, the moments are neither read nor written.
   void load_state(const std::filesystem::path& folder, int64_t updates);
   void save_state(const std::filesystem::path& folder, int64_t updates) const;
-  // Writes the weights that the model computes with, under their Hugging Face names.
-  void export_weights(const std::filesystem::path& folder) const;
+  // Writes the weights that the model computes with, under their Hugging Face names, with the
+  // pretrained folder's passenger tensors.
+  void export_weights(const std::filesystem::path& folder,
+                      const std::filesystem::path& pretrained) const;
 
   // Divides the accumulated gradient by `denominator`, clips it, applies it and zeroes it. The
   // schedules are read at `rollout`. Returns the norm before clipping; if that is not finite, it
   // throws and changes nothing.
   double step(double denominator, int64_t rollout);
+  // For a parameter that has no gradient.
+  void add_to_master(ParameterId id, const Tensor& change);
   // Repacks the model's weights, if the masters have changed.
   void refit();
 
@@ -37,7 +41,7 @@ class Optimizer {
   void read(Tensor AdamWState::* field, const std::filesystem::path& folder,
             const std::string& stem);
   void write(Tensor AdamWState::* field, const std::filesystem::path& folder,
-             const std::string& stem, Precision precision) const;
+             const std::string& stem) const;
   void begin(int64_t updates);
   double gradient_norm() const;
 

@@ -67,6 +67,7 @@ ScoringBatch lay_out(const MicroBatch& samples) {
   int64_t last_prompt_row = 0;
   for (const auto& [group, sample] : samples) {
     if (std::exchange(current, group) != group) {
+      batch.recurrence.push_back({batch.rows(), std::ssize(group->prompt)});
       batch.add_tokens(group->prompt);
       batch.attention.add_prompt(std::ssize(group->prompt));
       last_prompt_row = batch.rows() - 1;
@@ -79,14 +80,23 @@ ScoringBatch lay_out(const MicroBatch& samples) {
     }
     batch.add_tokens(input_tokens(*sample));
     batch.attention.add_continuation(std::ssize(input_tokens(*sample)));
+    batch.recurrence.back().branch_rows.push_back(std::ssize(input_tokens(*sample)));
   }
   return scored;
 }
 
-int64_t policy_token_count(const Sample& sample) {
-  int64_t count = 0;
-  for (const Turn& turn : sample.turns) count += turn.end - turn.begin;
-  return count;
+RouteRecord recorded_routes(const MicroBatch& samples, int64_t ids_per_token) {
+  RouteRecord routes;
+  const auto append = [&](const RouteRecord& recorded, size_t tokens) {
+    routes.insert(routes.end(), recorded.begin(), recorded.end());
+    if (recorded.empty()) routes.resize(routes.size() + tokens * ids_per_token, -1);
+  };
+  const Group* current = nullptr;
+  for (const auto& [group, sample] : samples) {
+    if (std::exchange(current, group) != group) append(group->prompt_routes, group->prompt.size());
+    append(sample->routes, input_tokens(*sample).size());
+  }
+  return routes;
 }
 
 }  // namespace samestep

@@ -23,9 +23,11 @@ using MicroBatch = std::vector<SampleRef>;
 // split, and a sample that is too large stands alone. The result depends on the lengths alone.
 std::vector<MicroBatch> pack_micro_batches(std::span<const SampleRef> samples, int64_t max_tokens);
 
-// Its head rows are those that predict the policy's tokens, sample by sample.
+// Its head rows are those that predict the policy's tokens, sample by sample. Each sample is a
+// branch of its recurrence.
 ScoringBatch lay_out(const MicroBatch& samples);
 
-int64_t policy_token_count(const Sample& sample);
+// The sampler's routes for those rows, with -1 where it recorded none.
+RouteRecord recorded_routes(const MicroBatch& samples, int64_t ids_per_token);
 
 }  // namespace samestep

@@ -3,8 +3,6 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
-#include "model/model.h"
-
 namespace samestep {
 namespace {
 
@@ -20,7 +18,7 @@ class LogprobReader {
       : columns_(logprobs.detach().t().cpu().contiguous()) {}
 
   Columns next(const Sample& sample) {
-    const auto count = static_cast<size_t>(policy_token_count(sample));
+    const auto count = static_cast<size_t>(sample.policy_tokens());
     const float* first = columns_.data_ptr<float>() + std::exchange(taken_, taken_ + count);
     return {{first, count}, {first + columns_.size(1), count}};
   }
@@ -32,9 +30,11 @@ class LogprobReader {
 
 // Runs backward too, if gradients are on.
 LossTotals run_micro_batch(const Model& model, const MicroBatch& samples,
-                           const TrainerConfig& config) {
+                           const TrainerConfig& config, RouterLedger& routers) {
   const ScoringBatch scored = lay_out(samples);
-  const Tensor logprobs = model.logprobs(scored, config.scoring);
+  RoutingTrace trace = new_trace(model, samples, config.scoring);
+  const Tensor logprobs = model.logprobs(scored, config.scoring, &trace);
+  routers.enter(trace, samples, scored.batch);
   LogprobReader reader(logprobs);
   LossTotals totals;
   std::vector<float> d_filtered;
@@ -63,7 +63,8 @@ void compute_logprobs(const Model& model, std::span<const SampleRef> samples,
   int64_t done = 0;
   for (const MicroBatch& batch : pack_micro_batches(samples, micro_batch_tokens)) {
     heartbeat(done, std::ssize(samples));
-    LogprobReader reader(model.logprobs(lay_out(batch), options));
+    RoutingTrace trace = new_trace(model, batch, options);
+    LogprobReader reader(model.logprobs(lay_out(batch), options, trace.empty() ? nullptr : &trace));
     for (const auto& [group, sample] : batch) {
       const std::span<const float> values = reader.next(*sample).filtered;
       (sample->*into).assign(values.begin(), values.end());
@@ -72,25 +73,29 @@ void compute_logprobs(const Model& model, std::span<const SampleRef> samples,
   }
 }
 
-LossTotals accumulate_gradient(const Model& model, std::span<const SampleRef> samples,
-                               const TrainerConfig& config, const Heartbeat& heartbeat) {
+BatchTotals accumulate_gradient(const Model& model, std::span<const SampleRef> samples,
+                                const TrainerConfig& config, const Heartbeat& heartbeat) {
+  RouterLedger routers(model, samples, config, heartbeat);
+  const auto has_gradient = [&](const Sample& sample) {
+    return routers.has_loss() ? sample.counts_in_loss() : needs_backward(sample, config.loss);
+  };
   LossTotals totals;
   int64_t done = 0;
   // A sample with no gradient to give still runs forward, for the denominators and the metrics.
   for (const bool backward : {true, false}) {
     std::vector<SampleRef> chosen;
     for (const SampleRef& ref : samples) {
-      if (needs_backward(*ref.sample, config.loss) == backward) chosen.push_back(ref);
+      if (has_gradient(*ref.sample) == backward) chosen.push_back(ref);
     }
     const c10::AutoGradMode gradients(backward);
     const int64_t budget = backward ? config.train_mb_tokens : config.logprob_mb_tokens;
     for (const MicroBatch& batch : pack_micro_batches(chosen, budget)) {
       heartbeat(done, std::ssize(samples));
-      totals += run_micro_batch(model, batch, config);
+      totals += run_micro_batch(model, batch, config, routers);
       done += std::ssize(batch);
     }
   }
-  return totals;
+  return {totals, routers.totals()};
 }
 
 }  // namespace samestep

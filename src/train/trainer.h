@@ -6,10 +6,14 @@
 #include "core/types.h"
 #include "train/config.h"
 #include "train/packing.h"
+#include "train/routers.h"
 
 namespace samestep {
 
-class Model;
+struct BatchTotals {
+  LossTotals loss;
+  RouterTotals routers;
+};
 
 // Fills one of each sample's logprob vectors from a model's forward pass.
 void compute_logprobs(const Model& model, std::span<const SampleRef> samples,
@@ -19,7 +23,7 @@ void compute_logprobs(const Model& model, std::span<const SampleRef> samples,
 // Adds the gradient of the samples' unnormalised loss to the model's weights. A sample without old
 // logprobs takes them from this forward pass, which is right only before the rollout's first
 // update.
-LossTotals accumulate_gradient(const Model& model, std::span<const SampleRef> samples,
-                               const TrainerConfig& config, const Heartbeat& heartbeat);
+BatchTotals accumulate_gradient(const Model& model, std::span<const SampleRef> samples,
+                                const TrainerConfig& config, const Heartbeat& heartbeat);
 
 }  // namespace samestep

@@ -24,16 +24,18 @@ struct Layer {
         outputs(chosen.size() * kHidden),
         y(x.size()) {
     std::vector<float> inner(3 * chosen.size() * kWidth);
+    buckets.cut_into_blocks(ExpertTiles().rows);
     kernels.experts.forward({buckets,
+                             Activation::kSwiGlu,
                              x.data(),
                              weights.data(),
-                             {packed.data(), kWidth, kHidden, Precision::kFloat32},
-                             {packed.data(), kHidden, kWidth, Precision::kFloat32},
+                             {packed.data(), kWidth, kHidden, WeightFormat::kFloat32},
+                             {packed.data(), kHidden, kWidth, WeightFormat::kFloat32},
                              inner.data(),
                              inner.data() + inner.size() / 3,
                              inner.data() + inner.size() / 3 * 2,
                              outputs.data()},
-                            nullptr, y.data());
+                            {}, nullptr, y.data());
   }
 
   static std::vector<float> random(int64_t size) {
@@ -99,11 +101,26 @@ TEST(Experts, NoTokenOneTokenOrACrowdOnOneExpert) {
 TEST(Experts, ATieGoesToTheLowerIdAndIdsAscend) {
   std::vector<float> logits{0, 1, 5, 1, 1};
   for (const Kernels& kernels : runnable_kernels()) {
-    std::vector<int64_t> ids(3);
+    std::vector<int64_t> ids(3, -1);
     std::vector<float> weights(3);
-    kernels.experts.route({logits.data(), 1, 5}, {3, true}, ids.data(), weights.data());
+    kernels.experts.route({logits.data(), 1, 5}, {3, true}, nullptr, ids.data(), weights.data());
     EXPECT_EQ(ids, (std::vector<int64_t>{1, 2, 3}));
     EXPECT_FLOAT_EQ(weights[0], 1 / (2 + std::exp(4.0F)));
+  }
+}
+
+TEST(Experts, ABiasSwaysTheChoiceButNotTheWeightsAndAReplayOverridesBoth) {
+  std::vector<float> logits{0, 1, 2, 0, 1, 2};
+  const std::vector<float> bias{0.3F, 0, 0};
+  const auto sigmoid = [](float x) { return 1 / (1 + std::exp(-x)); };
+  for (const Kernels& kernels : runnable_kernels()) {
+    std::vector<int64_t> ids{-1, -1, 0, 1};
+    std::vector<float> weights(4);
+    kernels.experts.route({logits.data(), 2, 3}, {2, true, Scoring::kSigmoid, 2.5F}, bias.data(),
+                          ids.data(), weights.data());
+    EXPECT_EQ(ids, (std::vector<int64_t>{0, 2, 0, 1}));
+    EXPECT_FLOAT_EQ(weights[0], 2.5F * 0.5F / (0.5F + sigmoid(2)));
+    EXPECT_FLOAT_EQ(weights[3], 2.5F * sigmoid(1) / (0.5F + sigmoid(1)));
   }
 }
 

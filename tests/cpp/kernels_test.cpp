@@ -10,7 +10,7 @@
 #include "dice.h"
 #include "ops/backend.h"
 #include "ops/backends.h"
-#include "ops/cpu_backend.h"
+#include "ops/cpu/backend.h"
 #include "ops/self_check.h"
 
 namespace samestep {
@@ -28,7 +28,7 @@ class KernelSet : public testing::TestWithParam<std::string> {
     const auto ops = named_backend(GetParam(), Precision::kFloat32);
     const auto vocab = std::ssize(logits);
     Weight identity;
-    ops->pack(at::eye(vocab), identity);
+    ops->pack(at::eye(vocab), Precision::kFloat32, identity);
     const Tensor rows = at::tensor(logits).repeat({vocab, 1});
     const Tensor all =
         ops->logprobs(rows, identity, at::arange(vocab), filter, 7).select(1, 0).contiguous();
@@ -56,7 +56,9 @@ TEST_P(KernelSet, MatchesThePortableOpsOnRaggedShapes) {
         {kv_heads * dice.pick({1, 2, 7}), kv_heads, dice.pick({6, 16, 64, 80}), 0.2F},
         experts,
         dice.pick({5, 32, 150, 300}),
-        dice.between(1, std::min<int64_t>(experts, 4))};
+        dice.between(1, std::min<int64_t>(experts, 4)),
+        {kv_heads * dice.pick({1, 3}), dice.pick({1, 8, 37}), kv_heads, dice.pick({1, 16, 50}),
+         dice.pick({1, 2, 4})}};
     const auto backend = named_backend(GetParam(), kPrecisions.at(seed % 2));
     EXPECT_EQ(compare_with_portable(*backend, sizes), "") << "seed " << seed;
   }
@@ -93,14 +95,11 @@ INSTANTIATE_TEST_SUITE_P(Runnable, KernelSet, testing::ValuesIn(backend_names())
                          [](const auto& test) { return test.param; });
 
 TEST(SelfCheck, NamesAKernelThatIsWrong) {
-  const cpu::Kernels sound = cpu::runnable_kernels().front();
-  cpu::RowKernels rows = sound.rows;
-  rows.swiglu = [](const float* gate_up, int64_t count, int64_t width, float* y) {
+  cpu::Kernels faulty = cpu::runnable_kernels().front();
+  faulty.rows.swiglu = [](const float* gate_up, int64_t count, int64_t width, float* y) {
     cpu::runnable_kernels().front().rows.swiglu(gate_up, count, width, y);
     y[count * width - 1] += 0.01F;
   };
-  const cpu::Kernels faulty{"faulty",   sound.matmul,  sound.attention, rows,
-                            sound.head, sound.experts, sound.optimizer};
   EXPECT_EQ(compare_with_portable(*make_cpu_backend(faulty, Precision::kFloat32)),
             "\n  swiglu differs");
 }

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "dice.h"
-#include "kernels/cpu/kernels.h"
+#include "kernel_sets.h"
 #include "rollout/sampler.h"
 #include "tiny_model.h"
 #include "train/trainer.h"
@@ -18,12 +18,6 @@ std::vector<uint32_t> bits(const std::vector<float>& values) {
   std::vector<uint32_t> words(values.size());
   std::ranges::transform(values, words.begin(), [](float x) { return std::bit_cast<uint32_t>(x); });
   return words;
-}
-
-std::vector<std::string> kernel_names() {
-  std::vector<std::string> names;
-  for (const cpu::Kernels& kernels : cpu::runnable_kernels()) names.emplace_back(kernels.name);
-  return names;
 }
 
 std::vector<Request> random_requests(Dice& dice, const SamplingFilter& filter) {
@@ -52,12 +46,11 @@ class Parity : public testing::TestWithParam<std::string> {
 // The reference is each sample alone, a token at a time, on one thread.
 TEST_P(Parity, NoBatchChunkPageThreadOrPreemptionChangesAByte) {
   int64_t preemptions = 0;
-  for (int64_t seed = 0; seed < 20; ++seed) {
+  for (int64_t seed = 0; seed < 30; ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    const TinyModel tiny(
-        std::array{"llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe"}.at(seed % 5), GetParam(),
-        seed % 4 == 3 ? Precision::kFloat32 : Precision::kBfloat16);
+    const TinyModel tiny(TinyModel::kFamilies.at(seed % 6), GetParam(),
+                         seed % 5 == 3 ? Precision::kFloat32 : Precision::kBfloat16);
     const SamplingFilter filter{dice.pick({1.0, 0.8, 1.7}), dice.pick({1.0, 0.9}),
                                 dice.pick({0, 50})};
     const std::vector<Request> requests = random_requests(dice, filter);
@@ -68,7 +61,8 @@ TEST_P(Parity, NoBatchChunkPageThreadOrPreemptionChangesAByte) {
     at::set_num_threads(dice.pick({1, 2, 3}));
     const SamplerLimits limits{kMaxTokens, dice.pick({32, 64}), dice.pick({0, 256, 4096}),
                                dice.pick({5, 37, 2048}), dice.pick({3, 256})};
-    std::vector<Group> groups = sample_all(*tiny.model, requests, limits, &preemptions);
+    std::vector<Group> groups =
+        sample_all(*tiny.model, requests, limits, &preemptions, dice.pick({false, true}));
 
     at::set_num_threads(dice.pick({1, 2, 3}));
     const std::vector<SampleRef> samples = all_samples(groups);
@@ -116,15 +110,16 @@ TEST_P(Parity, FaultRefitPackedWeightsFollowTheMastersAndTheCacheIsCold) {
   EXPECT_FALSE(model.backend().unpack(model.weight(0)).equal(before));
   for (ParameterId id = 0; id < model.architecture().table.parameters.size(); ++id) {
     const Tensor rounded = tiny.optimizer->master(id).to(at::kBFloat16).to(at::kFloat);
-    EXPECT_TRUE(model.backend().unpack(model.weight(id)).equal(rounded)) << id;
+    const Weight& weight = model.weight(id);
+    EXPECT_TRUE((rounded.dim() > 1 ? model.backend().unpack(weight) : weight.values).equal(rounded))
+        << id;
   }
   const Sample cold = sample_all(model, {request}, limits)[0].samples[0];
   EXPECT_EQ(bits(sample_warm().sampler_logprobs), bits(cold.sampler_logprobs));
   EXPECT_NE(bits(cold.sampler_logprobs), bits(group.samples[0].sampler_logprobs));
 }
 
-INSTANTIATE_TEST_SUITE_P(Runnable, Parity, testing::ValuesIn(kernel_names()),
-                         [](const auto& test) { return test.param; });
+SAMESTEP_FOR_EACH_KERNEL_SET(Parity);
 
 }  // namespace
 }  // namespace samestep

@@ -25,7 +25,14 @@ class FakeModel {
       EXPECT_GT(work.batch.rows(), 0);
       EXPECT_LE(work.batch.rows(), limits.max_batch_tokens);
       EXPECT_LE(std::ssize(work.batch.attention.segments), limits.max_batch_sequences);
+      if (scheduler.state_slots() > 0) advance_states(work.batch, scheduler.state_slots());
+      if (scheduler.routes().width() > 0) {  // Each token's route is the token.
+        scheduler.routes().write(work.batch.attention.slots,
+                                 {work.batch.tokens.begin(), work.batch.tokens.end()});
+      }
       for (auto& done : scheduler.accept(forward(work, scheduler.cache_tiles()))) {
+        done.sample.routes.insert(done.sample.routes.begin(), done.prompt_routes.begin(),
+                                  done.prompt_routes.end());
         EXPECT_TRUE(samples.try_emplace({done.request_id, done.index}, done.sample).second);
       }
     }
@@ -40,6 +47,10 @@ class FakeModel {
       slots_.at(layout.slots[row]) = {work.batch.tokens[row], std::nullopt};
     }
     for (const Segment& segment : layout.segments) read_context(layout, segment);
+    for (const Lineage& lineage : work.batch.recurrence) {
+      const int64_t last_row = lineage.row + lineage.trunk_rows - 1;
+      EXPECT_EQ(states_.at(lineage.to_slot), slots_[layout.slots[last_row]].digest);
+    }
     std::vector<DrawnToken> drawn;
     for (const Draw& draw : work.draws) {
       const uint64_t digest =
@@ -59,6 +70,22 @@ class FakeModel {
     std::optional<uint64_t> digest;
   };
 
+  // A state is a digest too.
+  void advance_states(const Batch& batch, int64_t slots) {
+    states_.resize(slots);
+    ASSERT_EQ(batch.recurrence.size(), batch.attention.segments.size());
+    for (const Lineage& lineage : batch.recurrence) {
+      const auto reads_it = [&](const Lineage& other) {
+        return &other != &lineage && other.from_slot == lineage.to_slot;
+      };
+      ASSERT_TRUE(std::ranges::none_of(batch.recurrence, reads_it));
+      uint64_t digest = lineage.from_slot == kNoState ? version : states_.at(lineage.from_slot);
+      for (int64_t i = 0; i < lineage.trunk_rows; ++i)
+        digest = absorb(digest, batch.tokens[lineage.row + i]);
+      states_.at(lineage.to_slot) = digest;
+    }
+  }
+
   void read_context(const AttentionLayout& layout, const Segment& segment) {
     auto digest = static_cast<uint64_t>(version);
     int64_t position = 0;
@@ -74,6 +101,7 @@ class FakeModel {
   }
 
   std::vector<Slot> slots_;
+  std::vector<uint64_t> states_;
 };
 
 Request request(int64_t id, Tokens prompt, int64_t samples, int64_t max_new_tokens) {
@@ -99,11 +127,11 @@ Tokens alone(const Request& asked, int64_t sample, int64_t max_sequence_tokens) 
 
 TEST(Scheduler, EverySampleSeesItsOwnContextUnderAnyLimits) {
   int64_t preemptions = 0;
-  for (int64_t seed = 0; seed < 150; ++seed) {
+  for (int64_t seed = 0; seed < 300; ++seed) {
     Dice dice(seed);
     const SamplerLimits limits{160, dice.pick({1, 32, 50, 96}), dice.pick({0, 300, 600, 9000}),
-                               dice.pick({1, 7, 64, 500}), dice.pick({1, 3, 64})};
-    Scheduler scheduler(limits);
+                               dice.pick({1, 7, 64, 500}), dice.pick({1, 3, 4, 64})};
+    Scheduler scheduler(limits, {.recurrent_state = seed % 2 == 1, .route_ids_per_token = 1});
     const Tokens common = dice.tokens(dice.pick({0, 32, 70, 96}), 50);
     std::vector<Request> requests;
     size_t total = 0;
@@ -121,6 +149,9 @@ TEST(Scheduler, EverySampleSeesItsOwnContextUnderAnyLimits) {
     ASSERT_EQ(samples.size(), total) << "seed " << seed;
     for (const auto& [key, sample] : samples) {
       ASSERT_EQ(sample.tokens, alone(requests[key.first], key.second, 160)) << "seed " << seed;
+      RouteRecord read(requests[key.first].prompt.begin(), requests[key.first].prompt.end());
+      read.insert(read.end(), sample.tokens.begin(), sample.tokens.end() - 1);
+      EXPECT_EQ(sample.routes, read);
       EXPECT_EQ(sample.finish == Finish::kStop, sample.tokens.back() == 0);
     }
     preemptions += scheduler.counts().preemptions;
@@ -131,10 +162,12 @@ TEST(Scheduler, EverySampleSeesItsOwnContextUnderAnyLimits) {
 const SamplerLimits kRoomy{256, 32, 8192, 2048, 256};
 
 TEST(Scheduler, ComputesAPromptOnceForItsGroup) {
-  Scheduler scheduler(kRoomy);
-  scheduler.submit(request(0, Dice(1).tokens(75, 50), 8, 10));
-  EXPECT_EQ(FakeModel().run(scheduler, kRoomy).size(), 8);
-  EXPECT_EQ(scheduler.counts().computed_tokens, 75 + 8 * 9);
+  for (const bool recurrent : {false, true}) {
+    Scheduler scheduler(kRoomy, {recurrent});
+    scheduler.submit(request(0, Dice(1).tokens(75, 50), 8, 10));
+    EXPECT_EQ(FakeModel().run(scheduler, kRoomy).size(), 8);
+    EXPECT_EQ(scheduler.counts().computed_tokens, 75 + 8 * 9);
+  }
 }
 
 TEST(Scheduler, FaultRefitAPrefixIsReusedOnlyUnderTheSameWeights) {

@@ -31,7 +31,16 @@ TinyModel::TinyModel(const std::string& family, const std::string& backend, Prec
                                 {"num_experts_per_tok", 3},
                                 {"moe_intermediate_size", 41},
                                 {"residual_multiplier", 0.7},
-                                {"attention_multiplier", 0.3}};
+                                {"attention_multiplier", 0.3},
+                                {"hybrid_override_pattern", "ME*M-E"},
+                                {"mamba_num_heads", 6},
+                                {"mamba_head_dim", 7},
+                                {"n_groups", 2},
+                                {"ssm_state_size", 21},
+                                {"n_routed_experts", 6},
+                                {"moe_latent_size", 35},
+                                {"moe_shared_expert_intermediate_size", 23},
+                                {"routed_scaling_factor", 2.5}};
   write_file(folder.path() / "config.json", settings.dump());
   write_tensor_files(folder.path(), kModelStem, {}, nullptr);  // Families may look for a layout.
   const auto architecture = ModelFolder(folder.path()).architecture();
@@ -54,22 +63,28 @@ TinyModel::TinyModel(const std::string& family, const std::string& backend, Prec
 Tensor TinyModel::take_gradient() {
   std::vector<Tensor> parts;
   for (ParameterId id = 0; id < model->architecture().table.parameters.size(); ++id) {
-    parts.push_back(model->weight(id).gradient.flatten().clone());
-    model->weight(id).gradient.zero_();
+    const Tensor& gradient = model->weight(id).gradient;
+    if (!gradient.defined()) continue;
+    parts.push_back(gradient.flatten().clone());
+    gradient.zero_();
   }
   return at::cat(parts);
 }
 
 std::vector<Group> sample_all(const Model& model, const std::vector<Request>& requests,
-                              const SamplerLimits& limits, int64_t* preemptions) {
-  Sampler sampler(model, limits);
+                              const SamplerLimits& limits, int64_t* preemptions,
+                              bool record_routes) {
+  Sampler sampler(model, limits, record_routes);
   std::vector<Group> groups;
   for (const Request& request : requests) {
     groups.push_back({request.id, request.prompt, std::vector<Sample>(request.keys.size())});
     sampler.submit(request);
   }
   while (!sampler.idle()) {
-    for (auto& [id, index, sample] : sampler.step()) groups[id].samples[index] = std::move(sample);
+    for (auto& [id, index, sample, prompt_routes] : sampler.step()) {
+      groups[id].samples[index] = std::move(sample);
+      groups[id].prompt_routes = std::move(prompt_routes);
+    }
   }
   if (preemptions != nullptr) *preemptions += sampler.counts().preemptions;
   return groups;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,6 +14,8 @@ namespace samestep {
 // A trainable model with random weights, whose sizes are no multiple of any tile.
 struct TinyModel {
   static constexpr int64_t kVocab = 603;
+  static constexpr std::array kFamilies{"llama",     "qwen2",      "qwen3",
+                                        "qwen3_moe", "granitemoe", "nemotron_h"};
 
   TinyModel(const std::string& family, const std::string& backend, Precision precision,
             const OptimizerConfig& config = {});
@@ -26,7 +29,8 @@ struct TinyModel {
 
 // Runs requests, whose ids are their places in the list, to the end.
 std::vector<Group> sample_all(const Model& model, const std::vector<Request>& requests,
-                              const SamplerLimits& limits, int64_t* preemptions = nullptr);
+                              const SamplerLimits& limits, int64_t* preemptions = nullptr,
+                              bool record_routes = false);
 
 inline void ignore_progress(int64_t /*done*/, int64_t /*total*/) {}
 

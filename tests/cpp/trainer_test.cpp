@@ -40,7 +40,7 @@ TrainerConfig without_kl() {
 Tensor gradient(TinyModel& tiny, const TrainerConfig& config,
                 std::vector<Group> groups = uneven_groups()) {
   const LossTotals totals =
-      accumulate_gradient(*tiny.model, all_samples(groups), config, ignore_progress);
+      accumulate_gradient(*tiny.model, all_samples(groups), config, ignore_progress).loss;
   return tiny.take_gradient().div(totals.denominator(config.loss));
 }
 
@@ -66,8 +66,50 @@ TEST(Trainer, FaultLossAnySplitGivesTheSameRawGradient) {
   }
 }
 
+TEST(Trainer, FaultLossNoSplitChangesTheBalanceLossOrTheLoad) {
+  TinyModel tiny = fastest("nemotron_h", Precision::kBfloat16);
+  for (const BalanceScope scope : {BalanceScope::kBatch, BalanceScope::kSequence}) {
+    TrainerConfig config = without_kl();
+    const Tensor without = gradient(tiny, config);
+    config.balance = {scope, 3};
+    const auto run = [&] {
+      std::vector<Group> groups = uneven_groups();
+      const BatchTotals totals =
+          accumulate_gradient(*tiny.model, all_samples(groups), config, ignore_progress);
+      return std::pair(totals.routers,
+                       tiny.take_gradient().div(totals.loss.denominator(config.loss)));
+    };
+    const auto [whole_totals, whole] = run();
+    EXPECT_GT(distance(whole, without), 0.01);
+    config.scoring.activation_checkpointing = true;
+    for (const int64_t budget : {1, 100}) {
+      config.train_mb_tokens = config.logprob_mb_tokens = budget;
+      const auto [totals, split] = run();
+      EXPECT_LT(distance(split, whole), 1e-5) << budget;
+      EXPECT_NEAR(*totals.balance_loss, *whole_totals.balance_loss, 1e-6);
+      EXPECT_EQ(totals.load.metrics(), whole_totals.load.metrics());
+    }
+  }
+}
+
+TEST(Trainer, AMaskedSampleNeverReachesTheRoutersStatistics) {
+  TinyModel tiny = fastest("qwen3_moe", Precision::kFloat32);
+  TrainerConfig config = without_kl();
+  config.balance = {BalanceScope::kBatch, 1};
+  std::vector<Group> masked = uneven_groups();
+  masked[0].samples[1].masked = true;
+  std::vector<Group> removed = uneven_groups();
+  removed[0].samples.erase(removed[0].samples.begin() + 1);
+  const auto routers = [&](std::vector<Group> groups) {
+    return accumulate_gradient(*tiny.model, all_samples(groups), config, ignore_progress).routers;
+  };
+  EXPECT_EQ(routers(masked).load.metrics(), routers(removed).load.metrics());
+  EXPECT_EQ(routers(masked).balance_loss, routers(removed).balance_loss);
+  EXPECT_NE(routers(masked).balance_loss, routers(uneven_groups()).balance_loss);
+}
+
 TEST(Trainer, AGradientIsRepeatableAndCheckpointingKeepsItsBits) {
-  TinyModel tiny = fastest("llama", Precision::kBfloat16);
+  TinyModel tiny = fastest("nemotron_h", Precision::kBfloat16);
   TrainerConfig config = without_kl();
   const Tensor plain = gradient(tiny, config);
   config.scoring.activation_checkpointing = true;
@@ -81,7 +123,7 @@ TEST(Trainer, AGradientIsRepeatableAndCheckpointingKeepsItsBits) {
 }
 
 TEST(Trainer, TheWholeModelMatchesItsPortableForm) {
-  for (const char* family : {"llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe"}) {
+  for (const char* family : TinyModel::kFamilies) {
     TinyModel tuned = fastest(family, Precision::kFloat32);
     TinyModel portable(family, "portable", Precision::kFloat32);
     EXPECT_LT(distance(gradient(tuned, without_kl()), gradient(portable, without_kl())), 2e-5)
@@ -90,7 +132,7 @@ TEST(Trainer, TheWholeModelMatchesItsPortableForm) {
 }
 
 TEST(Trainer, ThePortableSamplerAgreesWithItsTrainerWithinRounding) {
-  const TinyModel tiny("qwen3", "portable", Precision::kFloat32);
+  const TinyModel tiny("nemotron_h", "portable", Precision::kFloat32);
   const Request request{
       0, Dice(0).tokens(45, TinyModel::kVocab), {RandomKey(1), RandomKey(2)}, 6, {}, {}};
   std::vector<Group> groups = sample_all(*tiny.model, {request}, {64, 32, 1024, 20, 8});

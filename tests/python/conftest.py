@@ -11,6 +11,13 @@ def models(tmp_path_factory):
     return functools.cache(lambda family: write_model(tmp_path_factory.mktemp(family), family))
 
 
+@pytest.fixture(autouse=True)
+def no_tuned_configs(tmp_path, monkeypatch):
+    """Keeps tests away from those of whoever runs them."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
+    monkeypatch.delenv("VLLM_TUNED_CONFIG_FOLDER", raising=False)
+
+
 @pytest.fixture
 def new_workspace(tmp_path_factory, models):
     from workspace import Workspace

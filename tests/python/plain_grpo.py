@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+from plain_routers import RouterOptions, Routers
 from tiny_models import load_oracle
 
 
@@ -24,12 +25,13 @@ class Options:
     drop_truncated: bool = False
     max_grad_norm: float = float("inf")
     updates: int = 1
+    routers: RouterOptions = field(default_factory=RouterOptions)
     adamw: dict = field(default_factory=lambda: {"lr": 3e-3, "eps": 1e-8})
 
 
 def _logprobs(model, prompt, ids, options):
     """Under the whole filter, and under temperature alone."""
-    logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+    logits = model(torch.tensor([prompt + ids[:-1]])).logits[0, len(prompt) - 1 :]
     logits = filtered = logits / options.temperature
     if options.top_k:
         filtered = logits.masked_fill(
@@ -88,13 +90,25 @@ def _token_losses(current, unfiltered, old, reference, advantage, options):
     return options.max_weight * loss + (0 if options.kl_in_reward else options.beta) * penalty
 
 
+def _policy_loss(model, rows, options):
+    terms = [
+        _token_losses(*_logprobs(model, prompt, sample["token_ids"], options), *rest, options)
+        for (prompt, sample), *rest in rows
+        if not (options.drop_truncated and sample["finish_reason"] == "length")
+    ]
+    means = [term.mean() for term in terms]
+    return (torch.cat(terms) if options.token_level else torch.stack(means)).mean()
+
+
 def train(folder, steps, options):
-    """Replays logged rollouts. Returns the model, its optimizer, and each step's loss and norm."""
+    """Replays logged rollouts. Returns the model, its optimizer, and each step's metrics."""
     model, reference = load_oracle(folder), load_oracle(folder)
     optimizer = torch.optim.AdamW(model.parameters(), **options.adamw)
+    routers = Routers(model, options.routers)
     history = []
     for groups in steps:
         samples = [(group["prompt_ids"], sample) for group in groups for sample in group["samples"]]
+        routers.begin_rollout()
         with torch.no_grad():
             old = [_logprobs(model, p, s["token_ids"], options)[0] for p, s in samples]
             frozen = [_logprobs(reference, p, s["token_ids"], options)[1] for p, s in samples]
@@ -104,19 +118,13 @@ def train(folder, steps, options):
         size = len(rows) // options.updates
         losses = []
         for first in range(0, len(rows), size):
-            terms = [
-                _token_losses(
-                    *_logprobs(model, prompt, sample["token_ids"], options), *rest, options
-                )
-                for (prompt, sample), *rest in rows[first : first + size]
-                if not (options.drop_truncated and sample["finish_reason"] == "length")
-            ]
-            means = [term.mean() for term in terms]
-            loss = (torch.cat(terms) if options.token_level else torch.stack(means)).mean()
+            loss = _policy_loss(model, rows[first : first + size], options)
             optimizer.zero_grad()
-            loss.backward()
+            (loss + routers.balance_loss()).backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), options.max_grad_norm)
             optimizer.step()
+            routers.end_update()
             losses.append(loss.item())
-        history.append((sum(losses) / len(losses), norm.item()))
+        metrics = {"train/loss": sum(losses) / len(losses), "train/grad_norm": norm.item()}
+        history.append(metrics | routers.metrics())
     return model, optimizer, history

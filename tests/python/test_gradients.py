@@ -6,6 +6,7 @@ import plain_grpo
 import pytest
 import torch
 from plain_grpo import Options
+from plain_routers import RouterOptions
 from safetensors.torch import load_file, save_file
 from tiny_models import FAMILIES, load_oracle
 from workspace import series
@@ -15,6 +16,11 @@ EXACT = ["policy.precision=float32", "policy.max_grad_norm=null"]
 LINEAR_ADAM = {"lr": 0.3, "eps": 1.0}
 # A seventh of the ids end a sample, so that lengths differ.
 STOP_EARLY = f"policy.generation.stop_token_ids={list(range(0, 261, 7))}"
+TOLERANCES = {
+    "train/loss": {"rel": 1e-3, "abs": 1e-5},
+    "train/grad_norm": {"rel": 1e-3},
+    "moe/load_balancing_loss": {"rel": 1e-5},
+}
 
 
 def as_parameters(work, stem):
@@ -24,7 +30,7 @@ def as_parameters(work, stem):
     shutil.copy(work.model / "config.json", folder)
     assert work.state(stem).keys() == load_file(work.model / "model.safetensors").keys()
     save_file(work.state(stem), folder / "model.safetensors")
-    return dict(load_oracle(folder).named_parameters())
+    return load_oracle(folder).state_dict()
 
 
 def replay(work, model, overrides, options, steps):
@@ -33,9 +39,9 @@ def replay(work, model, overrides, options, steps):
     by_step = [[group for group in groups if group["step"] == step + 1] for step in range(steps)]
     oracle, optimizer, history = plain_grpo.train(model, by_step, options)
 
-    losses, norms = zip(*history, strict=True)
-    assert series(run.metrics, "train/loss") == pytest.approx(losses, rel=1e-3, abs=1e-5)
-    assert series(run.metrics, "train/grad_norm") == pytest.approx(norms, rel=1e-3)
+    for ours, theirs in zip(run.metrics, history, strict=True):
+        for name in {*theirs, *(name for name in ours if name.startswith("moe/"))}:
+            assert ours[name] == pytest.approx(theirs[name], **TOLERANCES.get(name, {})), name
     assert series(run.metrics, "train/max_logprob_gap") == [0] * steps
     moments = as_parameters(work, "exp_avg")
     for name, parameter in oracle.named_parameters():
@@ -123,3 +129,53 @@ def test_samples_without_advantage_still_count_in_the_denominator(work, models):
     replay(work, models("llama"), overrides, Options(beta=0), steps=1)
     advantages = [s["advantage"] for g in work.log("rollouts.jsonl") for s in g["samples"]]
     assert 0 < advantages.count(0) < len(advantages)
+
+
+TWO_UPDATES = ["policy.lr=0.3", "policy.adam_eps=1.0", "policy.train_global_batch_size=8"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "nemotron_nano_moe"])
+@pytest.mark.parametrize(
+    ("balance", "token_level"),
+    [("aux_loss", True), ("global_aux_loss", False), ("seq_aux_loss", True)],
+)
+def test_the_balance_loss_reaches_samples_without_advantage_too(
+    new_workspace, models, family, balance, token_level
+):
+    overrides = [
+        f"policy.moe_router_load_balancing_type={balance}",
+        "policy.moe_aux_loss_coeff=0.7",
+        f"loss_fn.token_level_loss={token_level}",
+        "loss_fn.reference_policy_kl_penalty=0",
+        "env.python.reward=rewards.py:first_is_low",
+        "policy.sequence_packing.train_mb_tokens=40",
+        f"policy.activation_checkpointing={not token_level}",
+    ]
+    work = new_workspace(models(family))
+    options = Options(beta=0, token_level=token_level, routers=RouterOptions(balance, 0.7))
+    replay(work, models(family), overrides, options, steps=1)
+    assert 0 in [s["advantage"] for g in work.log("rollouts.jsonl") for s in g["samples"]]
+
+
+def test_expert_biases_follow_the_load_of_each_update(new_workspace, models):
+    model = models("nemotron_nano_moe")
+    work = new_workspace(model)
+    options = Options(updates=2, adamw=LINEAR_ADAM, routers=RouterOptions(bias_rate=0.01))
+    overrides = [*TWO_UPDATES, "policy.moe_router_bias_update_rate=0.01"]
+    _, oracle = replay(work, model, overrides, options, steps=2)
+    name = "model.layers.1.mixer.gate.e_score_correction_bias"
+    ours = as_parameters(work, "master")[name]
+    torch.testing.assert_close(ours, oracle.state_dict()[name], rtol=0, atol=1e-6)
+    assert (ours - load_oracle(model).state_dict()[name]).abs().max() > 0.035
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "nemotron_nano_moe"])
+def test_router_replay_holds_the_samplers_experts_in_a_later_update(new_workspace, models, family):
+    small_cache = ["policy.generation.cache_tokens=128", "policy.generation.max_batch_tokens=7"]
+    loads = []
+    for enabled in (True, False):
+        overrides = [*TWO_UPDATES, *small_cache, f"policy.router_replay.enabled={enabled}"]
+        options = Options(updates=2, adamw=LINEAR_ADAM, routers=RouterOptions(replay=enabled))
+        run, _ = replay(new_workspace(models(family)), models(family), overrides, options, steps=2)
+        loads.append({name: v for name, v in run.metrics[0].items() if name.startswith("moe/")})
+    assert loads[0] != loads[1]

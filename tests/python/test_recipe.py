@@ -17,6 +17,7 @@ data:
   train: {data_path: questions.jsonl}
 """
 MEGATRON = "policy.megatron_cfg.enabled=true"
+BALANCED = f"{M}.moe_router_load_balancing_type=seq_aux_loss"
 VALIDATED = "data.validation.data_path=held_out.jsonl"
 TRUNCATION = "loss_fn.truncated_importance_sampling"
 CORRECTED = "loss_fn.use_importance_sampling_correction=true"
@@ -76,7 +77,8 @@ def test_the_defaults_are_nemos(recipe):
     policy: {precision: bfloat16, hf_config_overrides: {}, max_total_sequence_length: 512,
       train_global_batch_size: 512, train_mb_tokens: 2048, logprob_mb_tokens: 2048,
       logprob_chunk_size: null, activation_checkpointing: false, max_grad_norm: 1.0,
-      freeze_moe_router: false,
+      freeze_moe_router: false, moe_router_load_balancing_type: none, moe_aux_loss_coeff: null,
+      moe_router_bias_update_rate: 0.0, moe_router_enable_expert_bias: null, router_replay: false,
       adamw: {beta1: 0.9, beta2: 0.999, eps: 1.0e-8, decay_vectors: true},
       lr_schedule: [{start: 0, shape: linear, from: 5.000000000000001e-7, to: 5.0e-6, steps: 50},
         {start: 50, shape: constant, from: 5.0e-6, to: 5.0e-6, steps: 1}],
@@ -124,6 +126,13 @@ G, M = "policy.generation", "policy.megatron_cfg"
         (f"{MEGATRON} policy.adam_betas=[0.8,0.9]", "policy.adamw.beta1", 0.8),
         (MEGATRON, "policy.adamw.decay_vectors", False),
         (MEGATRON, "policy.freeze_moe_router", True),
+        (f"{MEGATRON} {BALANCED} {M}.moe_aux_loss_coeff=0.5", "policy.moe_aux_loss_coeff", 0.5),
+        (f"{MEGATRON} {BALANCED}", "policy.moe_router_load_balancing_type", "seq_aux_loss"),
+        (
+            f"{MEGATRON} {M}.moe_router_bias_update_rate=1e-3",
+            "policy.moe_router_bias_update_rate",
+            1e-3,
+        ),
         (f"{MEGATRON} policy.freeze_moe_router=false", "policy.freeze_moe_router", False),
         ("policy.decay_vectors=false", "policy.adamw.decay_vectors", False),
         ("policy.lr=1e-4 policy.lr_schedule=constant", "policy.lr_schedule", [constant(1e-4)]),
@@ -196,6 +205,7 @@ def test_keys_reach_the_engine(recipe, tmp_path, overrides, key, expected):
         ("logger.wandb.entity=us", "metrics.jsonl"),
         ("loss_fn.positive_example_nll_weight=0.1", "no effect"),
         (f"{MEGATRON} {M}.moe_router_dtype=fp64", "always FP32"),
+        (f"{MEGATRON} {M}.moe_aux_loss_coeff=0.1", "no balance loss"),
         (f"{M}.tensor_model_parallel_size=4", "megatron_cfg is not enabled"),
         (f"{M}.optimizer.optimizer=sgd", "megatron_cfg is not enabled"),
         (f"{M}.some_future_option=1", "megatron_cfg is not enabled"),
@@ -232,7 +242,6 @@ def test_defer_fp32_logits_holds_either_way(recipe, value):
         ("cluster.num_nodes=2", "more than one rank"),
         ("policy.dtensor_cfg.tensor_parallel_size=2", "more than one rank"),
         (f"{MEGATRON} {M}.expert_model_parallel_size=2", "more than one rank"),
-        (f"{MEGATRON} {M}.moe_router_load_balancing_type=aux_loss", "an auxiliary balance loss"),
         (f"{G}.vllm_cfg.pipeline_parallel_size=2", "more than one rank"),
         ("cluster.device=cuda", "CUDA"),
         (f"{G}.colocated.enabled=false", "non-colocated"),
@@ -248,7 +257,6 @@ def test_defer_fp32_logits_holds_either_way(recipe, value):
         (f"{MEGATRON} {M}.mtp_num_layers=1", "MTP"),
         ("policy.draft.enabled=true", "draft"),
         ("on_policy_distillation.enabled=true", "distillation"),
-        ("policy.router_replay.enabled=true", "router replay"),
         ("grpo.adv_estimator.name=gdpo", "gdpo"),
         ("data.use_multiple_dataloader=true", "multiple dataloaders"),
         ("policy.optimizer.kwargs.amsgrad=true", "AdamW"),

@@ -233,7 +233,7 @@ def test_training_works_inside_inference_mode(work):
         assert min(series(work.train().metrics, "train/grad_norm")) > 0
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_moe_stacked", "granite_moe"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if "moe" in family])
 def test_experts_export_in_their_own_layout_and_a_frozen_router_stays(
     new_workspace, models, family
 ):
@@ -246,6 +246,6 @@ def test_experts_export_in_their_own_layout_and_a_frozen_router_stays(
     assert {name: t.shape for name, t in after.items()} == {
         name: t.shape for name, t in before.items()
     }
-    routers = {name for name in before if name.endswith(("mlp.gate.weight", "router.layer.weight"))}
+    routers = {name for name in before if ".gate." in name or ".router." in name}
     assert {name for name in before if before[name].equal(after[name])} == routers != set()
-    assert any("experts.gate_up_proj" in name for name in after) == family.endswith("stacked")
+    assert any(name.endswith("up_proj") for name in after) == family.endswith("stacked")

@@ -21,6 +21,22 @@ GRANITE_SCALES = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
+MAMBA = {
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 10,
+    "n_groups": 2,
+    "ssm_state_size": 20,
+    "chunk_size": 16,
+    "head_dim": 24,
+    "time_step_min": 1e-30,  # Some releases of transformers floor the time step at this.
+}
+NEMOTRON_EXPERTS = {
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "moe_shared_expert_intermediate_size": 56,
+    "routed_scaling_factor": 2.5,
+}
 # Between them: tied and untied heads, every bias, head norms, a head size of its own, and
 # experts in each layout, with and without renormalised weights.
 FAMILIES = {
@@ -34,6 +50,18 @@ FAMILIES = {
         {**EXPERTS, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
     ),
     "granite_moe": ("granitemoe", {**EXPERTS, **GRANITE_SCALES, "tie_word_embeddings": True}),
+    "nemotron_nano_moe": (
+        "nemotron_h",
+        {**MAMBA, **NEMOTRON_EXPERTS, "hybrid_override_pattern": "MEM*E"},
+    ),
+    "nemotron_super_moe_stacked": (
+        "nemotron_h",
+        {**MAMBA, **NEMOTRON_EXPERTS, "hybrid_override_pattern": "M*E", "moe_latent_size": 24},
+    ),
+    "nemotron_dense": (
+        "nemotron_h",
+        {**MAMBA, "hybrid_override_pattern": "M-*M-", "use_bias": True, "mlp_bias": True},
+    ),
 }
 
 
@@ -58,6 +86,13 @@ def write_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", *
         # Fresh biases are 0 and fresh norms 1, which would hide a kernel that skipped them.
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.12)
+            if name.endswith("dt_bias"):  # Time steps from 3e-4, with a long memory, to above 1.
+                parameter.copy_(torch.linspace(-8, 1, len(parameter)))
+            if name.endswith((".D", "conv1d.weight")):
+                parameter.mul_(4)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.1)
     model.to(dtype).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not family.endswith("stacked")
     )
@@ -71,7 +106,7 @@ def load_oracle(folder, dtype=torch.float32):
 @torch.no_grad()
 def oracle_logprobs(model, ids):
     ids = torch.tensor(ids)
-    logits = model(ids[None]).logits[0, :-1].float()
+    logits = model(ids[None], use_cache=False).logits[0, :-1].float()
     return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
 

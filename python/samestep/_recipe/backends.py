@@ -30,6 +30,9 @@ TRANSLATIONS = {
     "cooldown_shape": [f"{_SCHEDULER}.lr_wsd_decay_style"],
     "activation_checkpointing": [f"{trainer}.activation_checkpointing" for trainer in _TRAINERS],
     "freeze_moe_router": [f"{MEGATRON}.freeze_moe_router"],
+    "moe_router_load_balancing_type": [f"{MEGATRON}.moe_router_load_balancing_type"],
+    "moe_aux_loss_coeff": [f"{MEGATRON}.moe_aux_loss_coeff"],
+    "moe_router_bias_update_rate": [f"{MEGATRON}.moe_router_bias_update_rate"],
     "generation.page_tokens": [f"{_MCORE}.block_size_tokens", f"{_VLLM}.block_size"],
     "generation.max_batch_tokens": [f"{_MCORE}.max_tokens", f"{_VLLM}.max_num_batched_tokens"],
     "generation.max_batch_sequences": [f"{_MCORE}.max_requests", f"{_VLLM}.max_num_seqs"],
@@ -92,6 +95,8 @@ def _switch_off_unused_details(s: Settings) -> None:
     if shape not in (None, "wsd", "WSD"):
         unused += ["policy.cooldown_steps", "policy.cooldown_shape"]
     s.switch_off(f"a {shape} schedule has no use for it", *map(s.spelling, unused))
+    if s["policy.moe_router_load_balancing_type"] in (None, "none"):
+        s.switch_off("there is no balance loss", s.spelling("policy.moe_aux_loss_coeff"))
     # Megatron wants an end value even for a constant weight decay. It repeats Megatron's start.
     ours = any(s.given.get(f"policy.weight_decay{x}") is not None for x in ("", "_schedule"))
     if ours and s["policy.weight_decay_schedule"] == "constant":

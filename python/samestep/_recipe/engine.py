@@ -63,6 +63,11 @@ def _policy(s: Settings) -> Config:
         "logprob_chunk_size": policy["logprob_chunk_size"],
         "activation_checkpointing": bool(policy["activation_checkpointing"]),
         "freeze_moe_router": bool(policy["freeze_moe_router"]),
+        "moe_router_load_balancing_type": policy["moe_router_load_balancing_type"] or "none",
+        "moe_aux_loss_coeff": policy["moe_aux_loss_coeff"],
+        "moe_router_bias_update_rate": policy["moe_router_bias_update_rate"] or 0.0,
+        "moe_router_enable_expert_bias": s[f"{backends.MEGATRON}.moe_router_enable_expert_bias"],
+        "router_replay": bool(s["policy.router_replay.enabled"]),
         "max_grad_norm": backends.max_grad_norm(s),
         "adamw": {
             "beta1": policy["adam_betas"][0],

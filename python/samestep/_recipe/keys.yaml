@@ -30,6 +30,9 @@ honoured:
     final_weight_decay: [nonnegative]
     decay_vectors: [flag]
     freeze_moe_router: [flag]
+    moe_router_load_balancing_type: [none|aux_loss|global_aux_loss|seq_aux_loss]
+    moe_aux_loss_coeff: [nonnegative]
+    moe_router_bias_update_rate: [nonnegative]
     activation_checkpointing: [flag]
     scheduler:
       - any  # Checked by schedules.py.
@@ -58,6 +61,8 @@ honoured:
     cache_tokens: [count]
     max_batch_tokens: [count, 2048]
     max_batch_sequences: [count, 256]
+  policy.router_replay:
+    enabled: [flag|null, false]
   policy.sequence_packing:
     enabled: [flag, true]
   policy.dynamic_batching:
@@ -80,6 +85,10 @@ honoured:
     kwargs.eps: [positive, 1.0e-8]
   policy.megatron_cfg:
     freeze_moe_router: [flag, true]
+    moe_router_load_balancing_type: [none|aux_loss|global_aux_loss|seq_aux_loss|null, none]
+    moe_aux_loss_coeff: [nonnegative]
+    moe_router_bias_update_rate: [nonnegative|null, 0.0]
+    moe_router_enable_expert_bias: [flag]
   policy.megatron_cfg.optimizer:
     optimizer: [adam, adam]
     lr: [nonnegative, 5.0e-6]
@@ -230,6 +239,7 @@ may_change: >
   policy.{train_micro_batch_size,logprob_batch_size,logprob_chunk_size,activation_checkpointing}
   policy.{sequence_packing,dynamic_batching,dtensor_cfg,automodel_cfg}
   policy.megatron_cfg.{enabled,activation_checkpointing,defer_fp32_logits}
+  policy.megatron_cfg.moe_router_enable_expert_bias
   policy.generation.{page_tokens,cache_tokens,max_batch_tokens,max_batch_sequences}
   policy.generation.{backend,mcore_generation_config,vllm_cfg,vllm_kwargs}
 
@@ -286,13 +296,9 @@ refused:
   distillation:
     "": {distillation: [], teacher: []}
     on_policy_distillation: {enabled: [false]}
-  an auxiliary balance loss:
-    policy.megatron_cfg: {moe_router_load_balancing_type: [none]}
   group-limited routing:
     policy.{megatron_cfg,generation.mcore_generation_config}:
       {moe_router_num_groups: [], moe_router_group_topk: []}
-  router replay:
-    policy.router_replay: {enabled: [false]}
   the gdpo and opd estimators:
     grpo.adv_estimator: {name: [grpo, reinforce_plus_plus]}
   multiple dataloaders:
@@ -366,17 +372,21 @@ ignored:
       store_param_remainders
   routing is always FP32, and the same in sampler and trainer:
     policy.{megatron_cfg,generation.mcore_generation_config}: moe_router_dtype
+  recurrent state is always FP32:
+    policy.{megatron_cfg,generation.mcore_generation_config}: >
+      mamba_inference_ssm_states_dtype mamba_inference_conv_states_dtype
+  only the trainer's setting counts:
+    policy.generation.mcore_generation_config: >
+      freeze_moe_router moe_router_load_balancing_type moe_router_bias_update_rate
+      moe_router_enable_expert_bias moe_aux_loss_coeff
   it cannot affect the supported families on one rank:
     policy.{dtensor,automodel}_cfg: moe_parallelizer.*
-    policy.generation.mcore_generation_config: freeze_moe_router moe_router_load_balancing_type
     policy.{megatron_cfg,generation.mcore_generation_config}: >
-      moe_router_bias_update_rate moe_router_enable_expert_bias moe_aux_loss_coeff
       moe_permute_fusion moe_grouped_gemm moe_shared_expert_overlap moe_per_layer_logging
       track_moe_metrics moe_token_dispatcher_type moe_enable_deepep moe_flex_dispatcher_backend
       moe_hybridep_num_sms moe_hybridep_prepad_packed_inputs hybridep_num_ranks_per_nvlink_domain
       hybridep_use_mnnvl moe_pad_experts_for_cuda_graph_inference inference_grouped_gemm_backend
-      inference_moe_token_dispatcher_type mamba_inference_ssm_states_dtype
-      mamba_inference_conv_states_dtype
+      inference_moe_token_dispatcher_type
   its feature is switched off:
     "": async_rl.* data_plane.* on_policy_distillation.* reward_penalties.token_ids
     grpo: async_grpo.* adv_estimator.reward_weights

@@ -1,16 +1,20 @@
 #include "kernels/cpu/kernels.h"
 
-#define SAMESTEP_DECLARE_KERNELS(isa)                                       \
-  namespace samestep::cpu::isa {                                            \
-  extern const MatmulKernels kMatmul;                                       \
-  extern const AttentionKernels kAttention;                                 \
-  extern const RowKernels kRows;                                            \
-  extern const HeadKernels kHead;                                           \
-  extern const ExpertKernels kExperts;                                      \
-  extern const OptimizerKernels kOptimizer;                                 \
-  static Kernels table() {                                                  \
-    return {#isa, kMatmul, kAttention, kRows, kHead, kExperts, kOptimizer}; \
-  }                                                                         \
+#define SAMESTEP_DECLARE_KERNELS(isa)                               \
+  namespace samestep::cpu::isa {                                    \
+  extern const MatmulKernels kMatmul;                               \
+  extern const QuantisedKernels kQuantised;                         \
+  extern const AttentionKernels kAttention;                         \
+  extern const RowKernels kRows;                                    \
+  extern const HeadKernels kHead;                                   \
+  extern const ExpertKernels kExperts;                              \
+  extern const ConvolutionKernels kConvolution;                     \
+  extern const ScanKernels kScan;                                   \
+  extern const OptimizerKernels kOptimizer;                         \
+  static Kernels table() {                                          \
+    return {#isa,  kMatmul,  kQuantised,   kAttention, kRows,       \
+            kHead, kExperts, kConvolution, kScan,      kOptimizer}; \
+  }                                                                 \
   }
 
 #ifdef __x86_64__

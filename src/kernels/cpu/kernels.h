@@ -5,10 +5,11 @@
 #include <string_view>
 #include <vector>
 
-#include "core/precision.h"
+#include "core/weight_format.h"
 #include "kernels/arguments.h"
 #include "kernels/attention_layout.h"
 #include "kernels/expert_buckets.h"
+#include "kernels/recurrent_layout.h"
 
 // The CPU kernels, as one table of functions for each instruction set. Matrices are row-major FP32.
 // Every forward kernel gives a row the same bits whatever rows stand beside it, on any number of
@@ -20,9 +21,27 @@ struct PackedMatrix {
   void* data;
   int64_t outputs;
   int64_t inputs;
-  Precision precision;
+  WeightFormat format;
+  void* scales = nullptr;  // Of 8-bit formats: [outputs / panel_width][blocks][panel_width].
 };
 
+// An 8-bit weight, row by row. Each row has a scale for each block of its inputs: a float, or an
+// E8M0 byte in MXFP8.
+struct CodeMatrix {
+  uint8_t* codes;
+  void* scales;
+  int64_t outputs;
+  int64_t inputs;
+  WeightFormat format;
+};
+
+struct QuantisedKernels {
+  void (*quantise)(const float* weight, const CodeMatrix& into);
+  void (*pack)(const CodeMatrix& weight, const PackedMatrix& into);
+  void (*gather)(const PackedMatrix& weight, std::span<const int64_t> ids, float* out);
+};
+
+// Of these, only `forward` takes 8-bit weights.
 struct MatmulKernels {
   int64_t panel_width;
   void (*pack)(const float* weight, const PackedMatrix& into);
@@ -83,6 +102,9 @@ struct RowKernels {
   void (*swiglu)(const float* gate_up, int64_t rows, int64_t width, float* y);
   void (*swiglu_backward)(const float* gate_up, const float* dy, int64_t rows, int64_t width,
                           float* d_gate_up);
+  void (*squared_relu)(const float* up, int64_t rows, int64_t width, float* y);
+  void (*squared_relu_backward)(const float* up, const float* dy, int64_t rows, int64_t width,
+                                float* d_up);
 };
 
 struct Logits {
@@ -105,11 +127,12 @@ struct HeadKernels {
 // buckets' order. Forward fills them, and backward reads them.
 struct ExpertLayer {
   const ExpertBuckets& buckets;
+  Activation activation;
   const float* x;
   const float* weights;  // One for each choice.
-  PackedMatrix gate_up;  // The first of a stack: each expert's gate, then its up projection.
-  PackedMatrix down;     // Likewise.
-  float* gates;
+  PackedMatrix up;    // The first of a stack: each expert's gate, if any, then its up projection.
+  PackedMatrix down;  // Likewise.
+  float* gates;       // Null if there are none.
   float* ups;
   float* activations;
   float* outputs;
@@ -120,18 +143,57 @@ struct ExpertGradient {
   const float* y;
   float* x;
   float* weights;
-  float* gate_up;  // Added to, or null if frozen.
-  float* down;     // Likewise.
-  float* gates;    // This and the rest are workspace.
+  float* up;     // Added to, or null if frozen.
+  float* down;   // Likewise.
+  float* gates;  // This and the rest are workspace.
   float* ups;
   float* rows;  // The size of `outputs`.
 };
 
 struct ExpertKernels {
-  // ids and weights are [rows, top_k], ascending by id.
-  void (*route)(const Logits& logits, const Routing& routing, int64_t* ids, float* weights);
-  void (*forward)(const ExpertLayer& layer, const float* residual, float* y);
+  // ids and weights are [rows, top_k], ascending by id. Experts are chosen for the rows of `ids`
+  // that begin with -1, and the other rows are kept. The bias, which may be null, is added to
+  // sigmoid scores for the choice alone.
+  void (*route)(const Logits& logits, const Routing& routing, const float* bias, int64_t* ids,
+                float* weights);
+  void (*forward)(const ExpertLayer& layer, const ExpertTiles& tiles, const float* residual,
+                  float* y);
   void (*backward)(const ExpertLayer& layer, const ExpertGradient& gradient);
+};
+
+// One pass through a Mamba-2 layer, between its two projections.
+struct MambaLayer {
+  const MambaShape& shape;
+  const RecurrentLayout& layout;
+  const float* projected;
+  const float* taps;       // [taps, channels]
+  const float* conv_bias;  // May be null.
+  const float* dt_bias;
+  const float* a_log;
+  const float* skip;
+  float* store;      // Null if no lineage names a slot.
+  float* convolved;  // [rows, channels]. Forward fills this and the next, and backward reads them.
+  float* scanned;    // [rows, inner], before the gate.
+};
+
+// The gradients of a MambaLayer's parts. All but the first are overwritten.
+struct MambaGradient {
+  const float* y;
+  float* projected;
+  float* convolution;  // [taps + 1, channels]: of the taps, then of the bias.
+  float* heads;        // [lineages, 3, heads]: partial sums for dt_bias, a_log and skip.
+  float* convolved;    // Workspace.
+};
+
+// The backward kernels are for batches that hold their whole context.
+struct ConvolutionKernels {
+  void (*forward)(const MambaLayer& layer);
+  void (*backward)(const MambaLayer& layer, const MambaGradient& gradient);
+};
+
+struct ScanKernels {
+  void (*forward)(const MambaLayer& layer, float* y);
+  void (*backward)(const MambaLayer& layer, const MambaGradient& gradient);
 };
 
 struct OptimizerKernels {
@@ -143,12 +205,15 @@ struct OptimizerKernels {
 
 struct Kernels {
   std::string_view name;
-  const MatmulKernels& matmul;
-  const AttentionKernels& attention;
-  const RowKernels& rows;
-  const HeadKernels& head;
-  const ExpertKernels& experts;
-  const OptimizerKernels& optimizer;
+  MatmulKernels matmul;
+  QuantisedKernels quantised;
+  AttentionKernels attention;
+  RowKernels rows;
+  HeadKernels head;
+  ExpertKernels experts;
+  ConvolutionKernels convolution;
+  ScanKernels scan;
+  OptimizerKernels optimizer;
 };
 
 // Those that this build has and this CPU runs, fastest first.

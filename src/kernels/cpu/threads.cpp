@@ -38,12 +38,14 @@ uint64_t float_mode() { return 0; }
 void set_float_mode(uint64_t) {}
 #endif
 
-class FlushDenormals {
+class DenormalMode {
  public:
-  FlushDenormals() { set_float_mode(saved_ | kFlushBits); }
-  FlushDenormals(const FlushDenormals&) = delete;
-  FlushDenormals& operator=(const FlushDenormals&) = delete;
-  ~FlushDenormals() { set_float_mode(saved_); }
+  explicit DenormalMode(bool flush) {
+    set_float_mode(flush ? saved_ | kFlushBits : saved_ & ~kFlushBits);
+  }
+  DenormalMode(const DenormalMode&) = delete;
+  DenormalMode& operator=(const DenormalMode&) = delete;
+  ~DenormalMode() { set_float_mode(saved_); }
 
  private:
   uint64_t saved_ = float_mode();
@@ -56,7 +58,7 @@ int64_t thread_count() { return at::get_num_threads(); }
 void run_tasks(int64_t count, c10::function_ref<void(int64_t)> run) {
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, std::min(count, thread_count()), 1, [&](int64_t, int64_t) {
-    const FlushDenormals flush;
+    const DenormalMode mode(/*flush=*/true);
     for (int64_t task = next++; task < count; task = next++) run(task);
   });
 }
@@ -68,6 +70,11 @@ void for_each_row(int64_t rows, int64_t values_per_row, c10::function_ref<void(i
     const int64_t end = std::min(rows, (task + 1) * rows_per_task);
     for (int64_t row = task * rows_per_task; row < end; ++row) run(row);
   });
+}
+
+void with_denormals(c10::function_ref<void()> run) {
+  const DenormalMode mode(/*flush=*/false);
+  run();
 }
 
 float* thread_scratch(int64_t floats) {

@@ -17,6 +17,9 @@ void run_tasks(int64_t count, c10::function_ref<void(int64_t task)> run);
 // Runs consecutive rows of `values_per_row` values in tasks that are worth a thread's while.
 void for_each_row(int64_t rows, int64_t values_per_row, c10::function_ref<void(int64_t row)> run);
 
+// Runs part of a task with denormals honoured, where a format's definition needs them.
+void with_denormals(c10::function_ref<void()> run);
+
 // This thread's reusable, cache-aligned buffer. The next call may move it.
 float* thread_scratch(int64_t floats);
 

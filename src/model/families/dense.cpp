@@ -8,10 +8,9 @@ namespace {
 
 Architecture dense(const JsonFields& config, const AttentionVariant& variant,
                    bool mlp_bias = false) {
-  return transformer(config, variant,
-                     [&](ParameterTable& table, const std::string& prefix, int64_t) {
-                       return add_mlp(table, prefix + "mlp.", config, mlp_bias);
-                     });
+  return transformer(config, variant, [&](Architecture& model, const std::string& prefix, int64_t) {
+    return add_swiglu(model, prefix, config, mlp_bias);
+  });
 }
 
 }  // namespace

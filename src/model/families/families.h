@@ -18,5 +18,6 @@ Architecture qwen2_architecture(const JsonFields& config, const HasTensor& has_t
 Architecture qwen3_architecture(const JsonFields& config, const HasTensor& has_tensor);
 Architecture qwen3_moe_architecture(const JsonFields& config, const HasTensor& has_tensor);
 Architecture granite_moe_architecture(const JsonFields& config, const HasTensor& has_tensor);
+Architecture nemotron_h_architecture(const JsonFields& config, const HasTensor& has_tensor);
 
 }  // namespace samestep

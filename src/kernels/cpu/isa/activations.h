@@ -8,6 +8,12 @@ SAMESTEP_INLINE Vec sigmoid(Vec x) { return Vec(1) / (Vec(1) + exp(Vec(0) - x));
 
 SAMESTEP_INLINE Vec gated_silu(Vec gate, Vec up) { return gate * sigmoid(gate) * up; }
 
+SAMESTEP_INLINE Vec relu(Vec x) { return at::vec::clamp_min(x, Vec(0)); }
+SAMESTEP_INLINE Vec relu_squared(Vec x) { return relu(x) * relu(x); }
+SAMESTEP_INLINE Vec relu_squared_gradient(Vec x, Vec gradient) {
+  return Vec(2) * relu(x) * gradient;
+}
+
 struct GatedGradient {
   Vec gate;
   Vec up;

@@ -4,17 +4,21 @@
 #include <cstdint>
 
 #include "core/types.h"
+#include "kernels/cpu/isa/fp8.h"
 #include "kernels/cpu/isa/tile.h"
 #include "kernels/cpu/threads.h"
 
 // Cache blocking and threading for left[rows, depth] times right[depth, columns].
 //
-// The depth is cut into segments of kSegment. Each is one FMA chain, and they are added in
-// ascending order. Nothing else here touches rounding, so every other size is free to be tuned.
+// The depth is cut into segments of kSegment, or into the shorter blocks of a quantised weight.
+// Each is one FMA chain, and they are scaled and added in ascending order. Nothing else here
+// touches rounding, so every other size is free to be tuned.
 //
 //   Left:   kRowStride, kDepthStride  the layout that pack writes
 //           pack(rows, tile_rows, segment, to), tile_offset(tile, tile_rows)
-//   Right:  with_block(panel, segment, tiles, scratch, body)  gives body a [depth][kPanel] block
+//   Right:  kChain                    the length of a chain
+//           with_block(panel, segment, tiles, scratch, body)  gives body a [depth][kPanel] block,
+//                                                             and null or [chains][kPanel] scales
 //           lookahead(panel, depth_begin, tile, tiles)        what to prefetch of that block
 //   Output: (row, column, sums)
 namespace samestep::cpu::SAMESTEP_ISA {
@@ -45,10 +49,24 @@ struct ProductShape {
   int64_t depth;
 };
 
+// How a task walks its rectangle.
+struct Traversal {
+  int64_t pass_depth = 0;  // The inputs that are packed at once. 0 takes what fits in L2.
+  int64_t lead = 1;        // How many blocks of the right matrix the prefetch is ahead.
+};
+
+// Where a chain's sums go.
+struct ChainTarget {
+  float* sums;
+  const float* scales;  // One for each column, or null.
+  bool first;
+};
+
 template <int64_t Rows, class Left, class Stored>
-[[gnu::noinline]] void add_segment(const float* left, const Stored* right, int64_t depth,
-                                   Lookahead ahead, bool first, float* sums) {
+[[gnu::noinline]] void add_chain(const float* left, const Stored* right, int64_t depth,
+                                 Lookahead ahead, const ChainTarget& target) {
   constexpr int64_t kLineFloats = 16;
+  float* const sums = target.sums;
   const float* next_left = left + Left::tile_offset(1, Rows);
   for (int64_t at = 0; at < Rows * kPanel; at += kLineFloats) __builtin_prefetch(sums + at, 1);
   Tile<Rows> tile;
@@ -58,6 +76,11 @@ template <int64_t Rows, class Left, class Stored>
     __builtin_prefetch(next_left + k * (Left::tile_offset(1, Rows) / kSegment));
     tile.add_product(left + k * Left::kDepthStride, Left::kRowStride, load_row(right + k * kPanel));
   }
+  if (target.scales != nullptr) {
+    const PanelRow scales = load_row(target.scales);
+    tile.for_rows([&](int64_t, PanelRow& sum) { sum = sum * scales; });
+  }
+  const bool first = target.first;
   tile.for_rows([&](int64_t row, const PanelRow& sum) {
     float* to = sums + row * kPanel;
     store_row(first ? sum : load_row(to) + sum, to);
@@ -68,7 +91,8 @@ template <int64_t Rows, class Left, class Stored>
 template <class Left, class Right>
 class ProductTask {
  public:
-  ProductTask(const Left& left, const Right& right, Range rows, Range panels, int64_t depth)
+  ProductTask(const Left& left, const Right& right, Range rows, Range panels, int64_t depth,
+              Traversal traversal = {})
       : left_(left),
         right_(right),
         rows_(rows),
@@ -77,8 +101,8 @@ class ProductTask {
         tiles_(ceil_div(rows.size, kTileRows)),
         tile_rows_(ceil_div(rows.size, tiles_)),
         segment_floats_(Left::tile_offset(tiles_, tile_rows_)),
-        // With few rows a pass spans the whole depth, and the weights stream in storage order.
-        pass_depth_(std::max<int64_t>(1, kLeftFloats / segment_floats_) * kSegment),
+        pass_depth_(choose_pass_depth(traversal.pass_depth)),
+        lead_(traversal.lead),
         block_(thread_scratch((kSegment + panels.size * rows.size) * kPanel +
                               pass_depth_ / kSegment * segment_floats_)),
         sums_(block_ + kSegment * kPanel),
@@ -97,6 +121,17 @@ class ProductTask {
   }
 
  private:
+  struct Place {
+    int64_t panel;
+    int64_t begin;
+  };
+
+  // With few rows a pass spans the whole depth, and the weights stream in storage order.
+  int64_t choose_pass_depth(int64_t wanted) const {
+    if (wanted == 0) wanted = std::max<int64_t>(1, kLeftFloats / segment_floats_) * kSegment;
+    return round_up(std::min(wanted, depth_), kSegment);
+  }
+
   float* sums_of(int64_t panel, int64_t row) const {
     return sums_ + ((panel - panels_.begin) * rows_.size + row) * kPanel;
   }
@@ -112,27 +147,44 @@ class ProductTask {
     for (int64_t panel = panels_.begin; panel < panels_.end(); ++panel) {
       for (int64_t begin = pass.begin; begin < pass.end(); begin += kSegment) {
         right_.with_block(panel, segment_at(begin), tiles_, block_,
-                          [&](const auto* block) { add_block(pass, panel, begin, block); });
+                          [&](const auto* block, const float* scales = nullptr) {
+                            add_block(pass, {panel, begin}, block, scales);
+                          });
       }
     }
   }
 
-  template <class Stored>
-  void add_block(Range pass, int64_t panel, int64_t begin, const Stored* block) {
-    int64_t next_panel = panel;
-    int64_t next_begin = begin + kSegment;
-    if (next_begin >= pass.end()) {
-      const bool next_pass = panel + 1 == panels_.end() && pass.end() < depth_;
-      next_panel = next_pass ? panels_.begin : panel + 1;
-      next_begin = next_pass ? pass.end() : pass.begin;
+  // Past the task's last block come the next panels, which are likely to be the next task's.
+  Place block_after(Range pass, Place place) const {
+    for (int64_t step = 0; step < lead_; ++step) {
+      place.begin += kSegment;
+      if (place.begin < pass.end()) continue;
+      if (++place.panel == panels_.end() && pass.end() < depth_) {
+        pass = {pass.end(), std::min(pass_depth_, depth_ - pass.end())};
+        place.panel = panels_.begin;
+      }
+      place.begin = pass.begin;
     }
+    return place;
+  }
+
+  template <class Stored>
+  void add_block(Range pass, Place place, const Stored* block, const float* scales) {
+    const Place next = block_after(pass, place);
+    const int64_t depth = segment_at(place.begin).size;
     for (int64_t tile = 0; tile < tiles_; ++tile) {
       const int64_t row = tile * tile_rows_;
-      const float* left = left_of(pass, begin) + Left::tile_offset(tile, tile_rows_);
-      const Lookahead ahead = right_.lookahead(next_panel, next_begin, tile, tiles_);
+      const float* left = left_of(pass, place.begin) + Left::tile_offset(tile, tile_rows_);
+      const Lookahead ahead = right_.lookahead(next.panel, next.begin, tile, tiles_);
       with_tile_rows(std::min(tile_rows_, rows_.size - row), [&](auto rows) {
-        add_segment<decltype(rows)::value, Left>(left, block, segment_at(begin).size, ahead,
-                                                 begin == 0, sums_of(panel, row));
+        for (int64_t k = 0; k < depth; k += Right::kChain) {
+          add_chain<decltype(rows)::value, Left>(
+              left + k * Left::kDepthStride, block + k * kPanel, std::min(Right::kChain, depth - k),
+              {ahead.at + k * ahead.stride, ahead.stride},
+              {sums_of(place.panel, row),
+               scales != nullptr ? scales + k / Right::kChain * kPanel : nullptr,
+               place.begin + k == 0});
+        }
       });
     }
   }
@@ -146,6 +198,7 @@ class ProductTask {
   int64_t tile_rows_;
   int64_t segment_floats_;
   int64_t pass_depth_;
+  int64_t lead_;
   float* block_;
   float* sums_;
   float* packed_left_;

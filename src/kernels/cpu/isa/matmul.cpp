@@ -43,15 +43,15 @@ void gather(const PackedMatrix& weight, std::span<const int64_t> ids, float* out
 
 void forward(const float* x, int64_t rows, const PackedMatrix& weight, const float* bias,
              const float* residual, float* y) {
-  with_panels(weight, [&]<class Stored>(const Panels<Stored>& panels) {
-    multiply({rows, weight.outputs, weight.inputs}, Rows{x, weight.inputs, weight.precision},
-             Weight<Stored>{panels}, Result{y, weight.outputs, bias, residual});
+  with_weight(weight, [&](const auto& right) {
+    multiply({rows, weight.outputs, weight.inputs}, Rows{x, weight.inputs, weight.format}, right,
+             Result{y, weight.outputs, bias, residual});
   });
 }
 
 void input_gradient(const float* dy, int64_t rows, const PackedMatrix& weight, float* dx) {
   with_panels(weight, [&]<class Stored>(const Panels<Stored>& panels) {
-    multiply({rows, weight.inputs, weight.outputs}, Rows{dy, weight.outputs, Precision::kFloat32},
+    multiply({rows, weight.inputs, weight.outputs}, Rows{dy, weight.outputs},
              TransposedWeight<Stored>{panels}, Result{dx, weight.inputs});
   });
 }
@@ -59,7 +59,8 @@ void input_gradient(const float* dy, int64_t rows, const PackedMatrix& weight, f
 void add_weight_gradient(const float* dy, const float* x, int64_t rows, const PackedMatrix& weight,
                          float* dw) {
   multiply({weight.outputs, weight.inputs, rows}, TransposedRows{dy, weight.outputs},
-           Columns{x, weight.inputs, weight.precision}, Result{dw, weight.inputs, nullptr, dw});
+           Columns{x, weight.inputs, precision_of(weight.format)},
+           Result{dw, weight.inputs, nullptr, dw});
 }
 
 }  // namespace

@@ -17,8 +17,8 @@ struct Rows {
   static constexpr int64_t kDepthStride = 1;
   const float* data;
   int64_t stride;
-  Precision precision;
-  const int64_t* gather = nullptr;  // If set, which row of the data each row is.
+  WeightFormat format = WeightFormat::kFloat32;  // The weight's, which says how they are rounded.
+  const int64_t* gather = nullptr;               // If set, which row of the data each row is.
 
   static int64_t tile_offset(int64_t tile, int64_t tile_rows) {
     return tile * tile_rows * kSegment;
@@ -27,8 +27,17 @@ struct Rows {
   void pack(Range rows, int64_t /*tile_rows*/, Range segment, float* to) const {
     for (int64_t row = 0; row < rows.size; ++row) {
       const int64_t source = gather != nullptr ? gather[rows.begin + row] : rows.begin + row;
-      copy_padded(data + source * stride + segment.begin, segment.size, precision,
-                  to + row * kSegment, round_up(segment.size, kLanes));
+      copy_rounded(data + source * stride + segment.begin, segment.size, to + row * kSegment);
+    }
+  }
+
+  void copy_rounded(const float* from, int64_t size, float* to) const {
+    if (!is_quantised(format)) {
+      return copy_padded(from, size, precision_of(format), to, round_up(size, kLanes));
+    }
+    const int64_t block = scale_block(format).inputs;
+    for (int64_t at = 0; at < size; at += block) {
+      copy_quantised(from + at, std::min(block, size - at), format, to + at);
     }
   }
 };
@@ -80,13 +89,20 @@ struct Panels {
 // A packed weight on the right, summed over its inputs.
 template <class Stored>
 struct Weight {
+  static constexpr int64_t kChain = kSegment;
   Panels<Stored> panels;
+
+  Weight matrix(int64_t index, const PackedMatrix& shape) const {
+    return {panels.matrix(index, shape)};
+  }
 
   template <class Body>
   void with_block(int64_t panel, Range segment, int64_t tiles, float* scratch,
                   const Body& body) const {
     // Widening in registers costs every tile a little; widening once costs a pass over the block.
-    if (std::is_same_v<Stored, float> || tiles <= 3) return body(panels.at(panel, segment.begin));
+    if (std::is_same_v<Stored, float> || tiles <= (sizeof(Stored) == 1 ? 1 : 3)) {
+      return body(panels.at(panel, segment.begin));
+    }
     panels.widen(panel, segment, scratch);
     body(scratch);
   }
@@ -98,9 +114,43 @@ struct Weight {
   }
 };
 
+// The same for an 8-bit weight. A chain runs over the codes of one block, and is then scaled.
+template <class Scale>
+struct QuantisedWeight {
+  static constexpr int64_t kChain = kBlockOf<Scale>.inputs;
+  static_assert(kSegment % kChain == 0);
+  Panels<E4m3> codes;
+  Panels<Scale> scales;
+
+  static QuantisedWeight of(const PackedMatrix& weight) {
+    return {{static_cast<E4m3*>(weight.data), weight.inputs},
+            {static_cast<Scale*>(weight.scales), ceil_div(weight.inputs, kChain)}};
+  }
+
+  QuantisedWeight matrix(int64_t index, const PackedMatrix& shape) const {
+    return {codes.matrix(index, shape), scales.matrix(index, shape)};
+  }
+
+  template <class Body>
+  void with_block(int64_t panel, Range segment, int64_t tiles, float* scratch,
+                  const Body& body) const {
+    alignas(64) std::array<float, kSegment / kChain * kPanel> factors;
+    const Scale* stored = scales.at(panel, segment.begin / kChain);
+    const int64_t count = ceil_div(segment.size, kChain) * kPanel;
+    for (int64_t i = 0; i < count; ++i) factors[i] = unit_scale(stored[i]);
+    Weight<E4m3>{codes}.with_block(panel, segment, tiles, scratch,
+                                   [&](const auto* block) { body(block, factors.data()); });
+  }
+
+  Lookahead lookahead(int64_t panel, int64_t begin, int64_t tile, int64_t tiles) const {
+    return Weight<E4m3>{codes}.lookahead(panel, begin, tile, tiles);
+  }
+};
+
 // A packed weight on the right, summed over its outputs. Backward needs no second copy.
 template <class Stored>
 struct TransposedWeight {
+  static constexpr int64_t kChain = kSegment;
   Panels<Stored> panels;
 
   template <class Body>
@@ -125,6 +175,7 @@ struct TransposedWeight {
 
 // Activations [depth, columns] on the right.
 struct Columns {
+  static constexpr int64_t kChain = kSegment;
   const float* data;
   int64_t columns;
   Precision precision;
@@ -169,10 +220,22 @@ struct Result {
   }
 };
 
+// For a weight that is not quantised.
 template <class Body>
 void with_panels(const PackedMatrix& weight, const Body& body) {
-  with_stored_type(weight.precision, weight.data,
+  with_stored_type(precision_of(weight.format), weight.data,
                    [&]<class Stored>(Stored* data) { body(Panels<Stored>{data, weight.inputs}); });
+}
+
+// Calls body with a weight of any format, as the right operand of its forward product.
+template <class Body>
+void with_weight(const PackedMatrix& weight, const Body& body) {
+  if (is_quantised(weight.format)) {
+    with_scale_type(weight.format, weight.scales,
+                    [&]<class Scale>(Scale*) { body(QuantisedWeight<Scale>::of(weight)); });
+  } else {
+    with_panels(weight, [&]<class Stored>(Panels<Stored> panels) { body(Weight<Stored>{panels}); });
+  }
 }
 
 }  // namespace samestep::cpu::SAMESTEP_ISA

@@ -5,7 +5,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/threads.h"
 
-// The kernels that see one token at a time: RMS norm, RoPE and SwiGLU.
+// The kernels that see one token at a time: RMS norm, RoPE and the activations.
 namespace samestep::cpu::SAMESTEP_ISA {
 namespace {
 
@@ -99,8 +99,28 @@ void swiglu_backward(const float* gate_up, const float* dy, int64_t rows, int64_
   });
 }
 
+void squared_relu(const float* up, int64_t rows, int64_t width, float* y) {
+  for_each_row(rows, width, [&](int64_t row) {
+    for_each_vector(width, [&](int64_t column, int64_t n) {
+      const int64_t at = row * width + column;
+      store(relu_squared(load(up + at, n)), y + at, n);
+    });
+  });
+}
+
+void squared_relu_backward(const float* up, const float* dy, int64_t rows, int64_t width,
+                           float* d_up) {
+  for_each_row(rows, width, [&](int64_t row) {
+    for_each_vector(width, [&](int64_t column, int64_t n) {
+      const int64_t at = row * width + column;
+      store(relu_squared_gradient(load(up + at, n), load(dy + at, n)), d_up + at, n);
+    });
+  });
+}
+
 }  // namespace
 
-extern const RowKernels kRows{rms_norm, rms_norm_backward, rope, swiglu, swiglu_backward};
+extern const RowKernels kRows{rms_norm,     rms_norm_backward,    rope, swiglu, swiglu_backward,
+                              squared_relu, squared_relu_backward};
 
 }  // namespace samestep::cpu::SAMESTEP_ISA

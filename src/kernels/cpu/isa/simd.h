@@ -70,16 +70,22 @@ inline float dot(const float* a, const float* b, int64_t size) {
   return sum_over(size, [&](int64_t at, int64_t n) { return load(a + at, n) * load(b + at, n); });
 }
 
+inline float largest_lane(Vec x) {
+  std::array<float, kLanes> lanes;
+  x.store(lanes.data());
+  for (int64_t half = kLanes / 2; half > 0; half /= 2) {
+    for (int64_t i = 0; i < half; ++i)
+      lanes[i] = lanes[i + half] > lanes[i] ? lanes[i + half] : lanes[i];
+  }
+  return lanes[0];
+}
+
 inline float largest(const float* values, int64_t size) {
   Vec peak(values[0]);
   for_each_vector(size, [&](int64_t at, int64_t count) {
     peak = at::vec::clamp_min(keep_first(count, load(values + at, count), values[0]), peak);
   });
-  std::array<float, kLanes> lanes;
-  peak.store(lanes.data());
-  float result = lanes[0];
-  for (const float lane : lanes) result = lane > result ? lane : result;
-  return result;
+  return largest_lane(peak);
 }
 
 // To nearest, ties to even.

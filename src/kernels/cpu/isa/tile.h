@@ -61,6 +61,10 @@ SAMESTEP_INLINE PanelRow operator+(const PanelRow& a, const PanelRow& b) {
   return {a.low + b.low, a.high + b.high};
 }
 
+SAMESTEP_INLINE PanelRow operator*(const PanelRow& a, const PanelRow& b) {
+  return {a.low * b.low, a.high * b.high};
+}
+
 constexpr int64_t place_in_bf16_row(int64_t column) {
   return column % kLanes * 2 + column / kLanes;
 }

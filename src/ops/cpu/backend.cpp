@@ -1,6 +1,5 @@
-#include "ops/cpu_backend.h"
+#include "ops/cpu/backend.h"
 
-#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -8,27 +7,18 @@
 #include "ops/autograd.h"
 #include "ops/backend.h"
 #include "ops/buffers.h"
+#include "ops/cpu/experts.h"
+#include "ops/cpu/mamba.h"
+#include "ops/cpu/weights.h"
 
 namespace samestep {
 namespace {
 
-using Gradients = std::vector<Tensor>;
-
-template <class T = float>
-T* data(const Tensor& tensor) {
-  if (!tensor.defined()) return nullptr;
-  TORCH_INTERNAL_ASSERT(tensor.is_cpu() && tensor.is_contiguous());
-  return tensor.data_ptr<T>();
-}
-
-std::span<const int64_t> ids_of(const Tensor& ids) {
-  return {data<int64_t>(ids), static_cast<size_t>(ids.numel())};
-}
-
-// Adds the rows of `parts` to a vector's gradient.
-void add_rows_to_gradient(const Weight& weight, const Tensor& parts) {
-  if (weight.gradient.defined()) weight.gradient.add_(parts.sum(0));
-}
+using cpu::add_rows_to_gradient;
+using cpu::as_logits;
+using cpu::data;
+using cpu::Gradients;
+using cpu::packed;
 
 // A norm over some of the columns of each row.
 struct NormPart {
@@ -37,20 +27,12 @@ struct NormPart {
   cpu::NormShape shape;
 };
 
-// What a layer of experts keeps for its backward pass.
-struct ExpertPass {
-  ExpertBuckets buckets;
-  Tensor x;
-  Tensor weights;
-  Weight gate_up;
-  Weight down;
-  Tensor gates = buffer(gate_up);
-  Tensor ups = buffer(gate_up);
-  Tensor activations = buffer(gate_up);
-  Tensor outputs = buffer(down);
-
-  Tensor buffer(const Weight& of) const { return recycled_tensor({weights.numel(), of.shape[1]}); }
-};
+Weight slice_of(const Weight& vector, int64_t first, int64_t size) {
+  Weight slice = vector;
+  slice.values = vector.values.narrow(0, first, size);
+  if (vector.gradient.defined()) slice.gradient = vector.gradient.narrow(0, first, size);
+  return slice;
+}
 
 class CpuBackend final : public Backend {
  public:
@@ -59,35 +41,23 @@ class CpuBackend final : public Backend {
 
   std::string_view name() const override { return kernels_.name; }
 
-  void pack(const Tensor& master, Weight& weight) const override {
-    weight.shape = master.sizes().vec();
-    if (master.dim() == 1) {
-      weight.values = master.to(stored_type(), false, /*copy=*/true).to(at::kFloat);
-      return;
-    }
-    const Tensor stack = master.view({-1, master.size(-2), master.size(-1)});
-    if (!weight.values.defined()) {
-      const int64_t outputs = round_up(master.size(-2), kernels_.matmul.panel_width);
-      weight.values = at::empty({stack.size(0), outputs * master.size(-1)}, stored_type());
-    }
-    for (int64_t i = 0; i < stack.size(0); ++i)
-      kernels_.matmul.pack(data(stack[i]), packed(weight, i));
+  void pack(const Tensor& master, Precision precision, Weight& weight) const override {
+    cpu::pack(kernels_, master, precision, weight);
   }
 
-  Tensor unpack(const Weight& weight) const override {
-    if (weight.shape.size() == 1) return weight.values.clone();
-    Tensor stack = at::empty(weight.shape, at::kFloat);
-    const Tensor ids = at::arange(stack.size(-2), at::kLong);
-    for (int64_t i = 0; i < weight.values.size(0); ++i) {
-      kernels_.matmul.gather(packed(weight, i), ids_of(ids),
-                             data(stack) + i * stack.size(-2) * stack.size(-1));
-    }
-    return stack;
+  void pack(const Quantised& matrix, Weight& weight) const override {
+    cpu::pack(kernels_, matrix, weight);
   }
+
+  Quantised quantise(const Tensor& master, WeightFormat format) const override {
+    return cpu::quantise(kernels_, master, format);
+  }
+
+  Tensor unpack(const Weight& weight) const override { return cpu::unpack(kernels_, weight); }
 
   Tensor embed(const Tensor& ids, const Weight& table) const override {
     Tensor rows = recycled_tensor({ids.numel(), table.shape[1]});
-    kernels_.matmul.gather(packed(table), ids_of(ids), data(rows));
+    cpu::gather(kernels_, packed(table), ids, data(rows));
     return record(std::move(rows), {}, [=](const Tensor& dy) {
       if (table.gradient.defined()) table.gradient.index_add_(0, ids, dy);
       return Gradients{};
@@ -108,8 +78,15 @@ class CpuBackend final : public Backend {
     });
   }
 
-  Tensor rms_norm(const Tensor& x, const Weight& weight, float eps) const override {
-    return normalise(x, {{weight, 0, {x.size(0), x.size(1), 1, x.size(1), eps}}});
+  Tensor rms_norm(const Tensor& x, const Weight& weight, int64_t groups, float eps) const override {
+    const int64_t width = x.size(1) / groups;
+    std::vector<NormPart> parts;
+    for (int64_t column = 0; column < x.size(1); column += width) {
+      parts.push_back({groups == 1 ? weight : slice_of(weight, column, width),
+                       column,
+                       {x.size(0), x.size(1), 1, width, eps}});
+    }
+    return normalise(x, parts);
   }
 
   Tensor head_norm(const Tensor& qkv, const AttentionShape& shape, const Weight& queries,
@@ -131,48 +108,36 @@ class CpuBackend final : public Backend {
                   [turn](const Tensor& dy) { return Gradients{turn(dy, -1)}; });
   }
 
-  Tensor swiglu(const Tensor& gate_up) const override {
-    Tensor y = recycled_tensor({gate_up.size(0), gate_up.size(1) / 2});
-    kernels_.rows.swiglu(data(gate_up), y.size(0), y.size(1), data(y));
-    return record(std::move(y), {gate_up}, [this, gate_up](const Tensor& dy) {
-      const Tensor dx = recycled_tensor(gate_up.sizes());
-      kernels_.rows.swiglu_backward(data(gate_up), data(dy), dy.size(0), dy.size(1), data(dx));
+  Tensor activate(const Tensor& x, Activation activation) const override {
+    const cpu::RowKernels& rows = kernels_.rows;
+    const bool gated = activation == Activation::kSwiGlu;
+    Tensor y = recycled_tensor({x.size(0), x.size(1) / first_projections(activation)});
+    (gated ? rows.swiglu : rows.squared_relu)(data(x), y.size(0), y.size(1), data(y));
+    const auto backward = gated ? rows.swiglu_backward : rows.squared_relu_backward;
+    return record(std::move(y), {x}, [backward, x](const Tensor& dy) {
+      const Tensor dx = recycled_tensor(x.sizes());
+      backward(data(x), data(dy), dy.size(0), dy.size(1), data(dx));
       return Gradients{dx};
     });
   }
 
-  Routes route(const Tensor& logits, const Routing& routing) const override {
-    const Tensor ids = recycled_tensor({logits.size(0), routing.top_k}, at::kLong);
-    Tensor weights = recycled_tensor(ids.sizes());
-    kernels_.experts.route(view(logits), routing, data<int64_t>(ids), data(weights));
-    auto backward = [logits, routing, ids, chosen = weights.detach()](const Tensor& dy) {
-      const Tensor direct = logits.new_zeros(logits.sizes()).scatter_(1, ids, chosen.mul(dy));
-      const Tensor shares = routing.renormalise
-                                ? logits.new_zeros(logits.sizes()).scatter_(1, ids, chosen)
-                                : logits.softmax(1);
-      return Gradients{direct.sub(shares.mul(direct.sum(1, /*keepdim=*/true)))};
-    };
-    return {ids, record(std::move(weights), {logits}, std::move(backward))};
+  Routes route(const Tensor& logits, const Routing& routing,
+               const RouterHints& hints) const override {
+    return cpu::route(kernels_, logits, routing, hints);
   }
 
-  Tensor experts(const Tensor& x, const Routes& routes, const Weight& gate_up, const Weight& down,
-                 const Tensor& residual) const override {
-    ExpertPass pass{
-        {ids_of(routes.ids), routes.ids.size(1), down.shape[0]}, x, routes.weights, gate_up, down};
-    Tensor y = recycled_tensor(x.sizes());
-    kernels_.experts.forward(view(pass), data(residual), data(y));
-    std::vector inputs{x, routes.weights};
-    if (residual.defined()) inputs.push_back(residual);
-    auto backward = [this, pass = std::move(pass), count = inputs.size()](const Tensor& dy) {
-      Gradients gradients = differentiate_experts(pass, dy);
-      gradients.resize(count, dy);  // The residual's, if there is one.
-      return gradients;
-    };
-    return record(std::move(y), inputs, std::move(backward));
+  Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
+                 const ExpertTiles& tiles, const Tensor& residual) const override {
+    return cpu::experts(kernels_, x, routes, weights, tiles, residual);
+  }
+
+  Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
+               const RecurrentLayout& layout, const Tensor& state_store) const override {
+    return cpu::mamba(kernels_, projected, shape, weights, layout, state_store);
   }
 
   Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const override {
-    return at::empty({tiles, kernels_.attention.values_per_tile(shape)}, stored_type());
+    return at::empty({tiles, kernels_.attention.values_per_tile(shape)}, cache_type());
   }
 
   Tensor attention(const Tensor& qkv, const AttentionShape& shape, const AttentionLayout& layout,
@@ -201,7 +166,7 @@ class CpuBackend final : public Backend {
     Tensor result = at::empty({rows, 2}, at::kFloat);
     for (int64_t row = 0; row < rows; row += chunk) {
       const Tensor logits = product(x.slice(0, row, row + chunk), head);
-      kernels_.head.score(view(logits), filter, data<int64_t>(targets) + row,
+      kernels_.head.score(as_logits(logits), filter, data<int64_t>(targets) + row,
                           data(result) + 2 * row);
     }
     return record(std::move(result), {hidden}, [=, this](const Tensor& dy) {
@@ -209,7 +174,7 @@ class CpuBackend final : public Backend {
       for (int64_t row = 0; row < rows; row += chunk) {
         const Tensor part = x.slice(0, row, row + chunk);
         const Tensor logits = product(part, head);
-        kernels_.head.score_backward(view(logits), filter, data<int64_t>(targets) + row,
+        kernels_.head.score_backward(as_logits(logits), filter, data<int64_t>(targets) + row,
                                      data(dy) + 2 * row);
         differentiate_product(part, head, logits, dx.slice(0, row, row + chunk));
       }
@@ -220,7 +185,7 @@ class CpuBackend final : public Backend {
   std::vector<DrawnToken> sample(const Tensor& hidden, const Weight& head,
                                  std::span<const Draw> draws) const override {
     std::vector<DrawnToken> drawn(draws.size());
-    kernels_.head.sample(view(product(hidden, head)), draws, drawn.data());
+    kernels_.head.sample(as_logits(product(hidden, head)), draws, drawn.data());
     return drawn;
   }
 
@@ -235,22 +200,6 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  static cpu::Logits view(const Tensor& logits) {
-    return {data(logits), logits.size(0), logits.size(1)};
-  }
-
-  cpu::PackedMatrix packed(const Weight& weight, int64_t index = 0) const {
-    const int64_t offset = index * weight.values.size(1) * weight.values.element_size();
-    return {static_cast<std::byte*>(weight.values.data_ptr()) + offset, weight.shape.end()[-2],
-            weight.shape.back(), precision()};
-  }
-
-  cpu::ExpertLayer view(const ExpertPass& pass) const {
-    return {pass.buckets,         data(pass.x),           data(pass.weights),
-            packed(pass.gate_up), packed(pass.down),      data(pass.gates),
-            data(pass.ups),       data(pass.activations), data(pass.outputs)};
-  }
-
   Tensor product(const Tensor& x, const Weight& weight, const float* bias = nullptr,
                  const float* residual = nullptr) const {
     TORCH_INTERNAL_ASSERT(x.size(1) == weight.shape[1]);
@@ -261,22 +210,11 @@ class CpuBackend final : public Backend {
 
   void differentiate_product(const Tensor& x, const Weight& weight, const Tensor& dy,
                              const Tensor& dx) const {
-    kernels_.matmul.input_gradient(data(dy), x.size(0), packed(weight), data(dx));
+    const cpu::PackedMatrix matrix = cpu::trainable(weight);
+    kernels_.matmul.input_gradient(data(dy), x.size(0), matrix, data(dx));
     if (!weight.gradient.defined()) return;
-    kernels_.matmul.add_weight_gradient(data(dy), data(x), x.size(0), packed(weight),
+    kernels_.matmul.add_weight_gradient(data(dy), data(x), x.size(0), matrix,
                                         data(weight.gradient));
-  }
-
-  Gradients differentiate_experts(const ExpertPass& pass, const Tensor& dy) const {
-    const Tensor dx = recycled_tensor(pass.x.sizes());
-    const Tensor d_weights = recycled_tensor(pass.weights.sizes());
-    const Tensor d_gates = pass.buffer(pass.gate_up);
-    const Tensor d_ups = pass.buffer(pass.gate_up);
-    const Tensor d_rows = pass.buffer(pass.down);
-    kernels_.experts.backward(view(pass),
-                              {data(dy), data(dx), data(d_weights), data(pass.gate_up.gradient),
-                               data(pass.down.gradient), data(d_gates), data(d_ups), data(d_rows)});
-    return {dx, d_weights};
   }
 
   // Columns after the last part pass through.
@@ -307,7 +245,7 @@ class CpuBackend final : public Backend {
 
   Tensor temporary_kv_store(const AttentionShape& shape, const AttentionLayout& layout) const {
     return recycled_tensor({layout.tiles_written(), kernels_.attention.values_per_tile(shape)},
-                           stored_type());
+                           cache_type());
   }
 
   cpu::Kernels kernels_;

@@ -1,4 +1,4 @@
-#include "ops/portable_backend.h"
+#include "ops/portable/backend.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
@@ -6,30 +6,26 @@
 #include <ATen/ops/silu.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
+#include <ATen/ops/where.h>
 
 #include <cmath>
 #include <limits>
 
 #include "ops/autograd.h"
 #include "ops/backend.h"
+#include "ops/portable/mamba.h"
+#include "ops/portable/weights.h"
 
 namespace samestep {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// The weight as an FP32 tensor whose gradient flows into the weight's own.
-Tensor read(const Weight& weight) {
-  Tensor values = weight.values.to(at::kFloat).detach();
-  if (!weight.gradient.defined()) return values;
-  return record(std::move(values), {}, [total = weight.gradient](const Tensor& gradient) {
-    total.add_(gradient);
-    return std::vector<Tensor>{};
-  });
-}
+using portable::read;
+using portable::round;
 
-Tensor normalise(const Tensor& x, const Weight& weight, float eps) {
-  return x * (x.square().mean(-1, /*keepdim=*/true) + eps).rsqrt() * read(weight);
+Tensor unit_rms(const Tensor& x, float eps) {
+  return x * (x.square().mean(-1, /*keepdim=*/true) + eps).rsqrt();
 }
 
 // Queries, keys and values, each [rows, its heads, head_dim].
@@ -91,15 +87,21 @@ class PortableBackend final : public Backend {
 
   std::string_view name() const override { return "portable"; }
 
-  void pack(const Tensor& master, Weight& weight) const override {
+  void pack(const Tensor& master, Precision precision, Weight& weight) const override {
     weight.shape = master.sizes().vec();
-    if (!weight.values.defined()) weight.values = master.new_empty(master.sizes(), stored_type());
-    weight.values.copy_(master);
+    weight.format = format_of(precision);
+    weight.values = master.to(stored_type(weight.format), false, /*copy=*/true);
   }
 
-  Tensor unpack(const Weight& weight) const override {
-    return weight.values.to(at::kFloat, false, /*copy=*/true);
+  void pack(const Quantised& matrix, Weight& weight) const override {
+    weight = {matrix.codes.sizes().vec(), matrix.format, matrix.codes, matrix.scales, {}};
   }
+
+  Quantised quantise(const Tensor& master, WeightFormat format) const override {
+    return portable::quantise(master, format, scale_block(format).outputs);
+  }
+
+  Tensor unpack(const Weight& weight) const override { return portable::widened(weight).clone(); }
 
   Tensor embed(const Tensor& ids, const Weight& table) const override {
     return read(table).index_select(0, ids);
@@ -107,19 +109,21 @@ class PortableBackend final : public Backend {
 
   Tensor linear(const Tensor& x, const Weight& weight, const Weight* bias,
                 const Tensor& residual) const override {
-    Tensor y = round(x).matmul(read(weight).t());
+    Tensor y = round(x, weight.format).matmul(read(weight).t());
     if (bias != nullptr) y = y + read(*bias);
     return residual.defined() ? y + residual : y;
   }
 
-  Tensor rms_norm(const Tensor& x, const Weight& weight, float eps) const override {
-    return normalise(x, weight, eps);
+  Tensor rms_norm(const Tensor& x, const Weight& weight, int64_t groups, float eps) const override {
+    return unit_rms(x.unflatten(1, {groups, x.size(1) / groups}), eps).flatten(1) * read(weight);
   }
 
   Tensor head_norm(const Tensor& qkv, const AttentionShape& shape, const Weight& queries,
                    const Weight& keys, float eps) const override {
     const auto parts = split_heads(qkv, shape);
-    return at::cat({normalise(parts[0], queries, eps), normalise(parts[1], keys, eps), parts[2]}, 1)
+    return at::cat({unit_rms(parts[0], eps) * read(queries), unit_rms(parts[1], eps) * read(keys),
+                    parts[2]},
+                   1)
         .flatten(1);
   }
 
@@ -133,41 +137,58 @@ class PortableBackend final : public Backend {
     return at::cat({turned, parts[2]}, 1).flatten(1);
   }
 
-  Tensor swiglu(const Tensor& gate_up) const override {
-    const auto halves = gate_up.chunk(2, 1);
+  Tensor activate(const Tensor& x, Activation activation) const override {
+    if (activation == Activation::kSquaredRelu) return x.relu().square();
+    const auto halves = x.chunk(2, 1);
     return at::silu(halves[0]) * halves[1];
   }
 
-  Routes route(const Tensor& logits, const Routing& routing) const override {
-    const Tensor ranked = logits.detach().argsort(/*stable=*/true, 1, /*descending=*/true);
-    const Tensor ids = std::get<0>(ranked.narrow(1, 0, routing.top_k).sort(1));
-    const Tensor weights = logits.softmax(1).gather(1, ids);
-    return {ids, routing.renormalise ? weights / weights.sum(1, /*keepdim=*/true) : weights};
+  Routes route(const Tensor& logits, const Routing& routing,
+               const RouterHints& hints) const override {
+    const Tensor scores =
+        routing.scoring == Scoring::kSoftmax ? logits.softmax(1) : logits.sigmoid();
+    const Tensor merits = (hints.bias.defined() ? scores + hints.bias : logits).detach();
+    const Tensor ranked = merits.argsort(/*stable=*/true, 1, /*descending=*/true);
+    Tensor ids = std::get<0>(ranked.narrow(1, 0, routing.top_k).sort(1));
+    if (hints.replayed.defined()) ids = at::where(hints.replayed < 0, ids, hints.replayed);
+    Tensor weights = scores.gather(1, ids);
+    if (routing.renormalise)
+      weights = weights / (weights.sum(1, /*keepdim=*/true) + kRoutingEpsilon);
+    return {ids, weights * routing.scale};
   }
 
-  Tensor experts(const Tensor& x, const Routes& routes, const Weight& gate_up, const Weight& down,
-                 const Tensor& residual) const override {
-    const std::vector<Tensor> first = read(gate_up).view({down.shape[0], -1, x.size(1)}).unbind();
+  Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
+                 const ExpertTiles& /*tiles*/, const Tensor& residual) const override {
+    const auto& [activation, up, down] = weights;
+    const std::vector<Tensor> first = read(up).view({down.shape[0], -1, x.size(1)}).unbind();
     const std::vector<Tensor> second = read(down).unbind();
+    const Tensor inputs = round(x, up.format);
     Tensor y = x.new_zeros(x.sizes());
     for (int64_t expert = 0; expert < down.shape[0]; ++expert) {
       const Tensor chosen = routes.ids == expert;
       const Tensor tokens = chosen.nonzero().select(1, 0);
-      const Tensor inner = swiglu(round(x.index_select(0, tokens)).matmul(first[expert].t()));
-      const Tensor rows = round(round(inner).matmul(second[expert].t()));
+      const Tensor inner =
+          activate(inputs.index_select(0, tokens).matmul(first[expert].t()), activation);
+      const Tensor rows = round(round(inner, down.format).matmul(second[expert].t()),
+                                format_of(precision_of(down.format)));
       y = y.index_add(0, tokens, rows * routes.weights.masked_select(chosen).unsqueeze(1));
     }
     return residual.defined() ? y + residual : y;
   }
 
+  Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
+               const RecurrentLayout& layout, const Tensor& state_store) const override {
+    return portable::mamba(projected, shape, weights, layout, state_store);
+  }
+
   Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const override {
-    return at::empty({tiles * kTileSlots, 2, shape.kv_heads, shape.head_dim}, stored_type());
+    return at::empty({tiles * kTileSlots, 2, shape.kv_heads, shape.head_dim}, cache_type());
   }
 
   Tensor attention(const Tensor& qkv, const AttentionShape& shape, const AttentionLayout& layout,
                    const Tensor& kv_store) const override {
     const auto parts = split_heads(qkv, shape);
-    const Tensor fresh = round(at::stack({parts[1], parts[2]}, 1));
+    const Tensor fresh = round(at::stack({parts[1], parts[2]}, 1), format_of(precision()));
     const Tensor store = kv_store.defined() ? kv_store
                                             : fresh.new_zeros({layout.tiles_written() * kTileSlots,
                                                                2, shape.kv_heads, shape.head_dim});
@@ -223,14 +244,6 @@ class PortableBackend final : public Backend {
     state.master.mul_(1 - step.learning_rate * step.weight_decay)
         .addcdiv_(state.mean, spread, -step.learning_rate / (1 - std::pow(step.beta1, count)));
     gradient.zero_();
-  }
-
- private:
-  // The difference is exact, so the sum is the rounded value, and the gradient is the identity.
-  Tensor round(const Tensor& x) const {
-    if (precision() == Precision::kFloat32) return x;
-    const Tensor values = x.detach();
-    return x + (values.to(stored_type()).to(at::kFloat) - values);
   }
 };
 

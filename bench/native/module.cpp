@@ -1,0 +1,134 @@
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <iostream>
+#include <map>
+
+#include "ops/backend.h"
+#include "ops/backends.h"
+#include "ops/pack_as.h"
+#include "ops/tuning/look_up.h"
+#include "roofline.h"
+
+namespace py = pybind11;
+
+// Single layers on the engine's own ops, for the benchmarks. No array is copied on the way.
+namespace samestep::bench {
+namespace {
+
+using Array = py::array_t<float, py::array::c_style>;
+
+Tensor as_tensor(const Array& array) {
+  const std::vector<int64_t> shape(array.shape(), array.shape() + array.ndim());
+  return at::from_blob(const_cast<float*>(array.data()), shape, at::kFloat);
+}
+
+Array as_array(const Tensor& tensor) {
+  const py::capsule owner(new Tensor(tensor),
+                          [](void* held) { delete static_cast<Tensor*>(held); });
+  return Array(tensor.sizes().vec(), tensor.data_ptr<float>(), owner);
+}
+
+std::shared_ptr<const Backend> checked_backend(Precision precision) {
+  const py::gil_scoped_release released;  // The self-check runs autograd.
+  return choose_backend(precision);
+}
+
+class Layer {
+ public:
+  explicit Layer(const std::string& format)
+      : format_(std::map<std::string, WeightFormat>{{"float32", WeightFormat::kFloat32},
+                                                    {"bfloat16", WeightFormat::kBfloat16},
+                                                    {"fp8_w8a8", WeightFormat::kBlockFp8},
+                                                    {"mxfp8", WeightFormat::kMxFp8}}
+                    .at(format)),
+        ops_(checked_backend(precision_of(format_))) {}
+  virtual ~Layer() = default;
+
+  Array forward(const Array& x) const {
+    const c10::NoGradGuard no_gradients;
+    return as_array(run(as_tensor(x)));
+  }
+
+  Array forward_backward(const Array& x, const Array& dy) {
+    for (Weight* weight : weights()) {
+      if (!weight->gradient.defined()) weight->gradient = at::zeros(weight->shape, at::kFloat);
+    }
+    const Tensor input = as_tensor(x).requires_grad_();
+    const Tensor y = run(input);
+    {
+      const py::gil_scoped_release released;  // As autograd demands.
+      y.backward(as_tensor(dy));
+    }
+    return as_array(input.grad());
+  }
+
+ protected:
+  virtual Tensor run(const Tensor& x) const = 0;
+  virtual std::vector<Weight*> weights() = 0;
+
+  Weight pack(const Tensor& master, WeightFormat format) const {
+    Weight weight;
+    pack_as(*ops_, master, format, weight);
+    return weight;
+  }
+
+  WeightFormat format_;
+  std::shared_ptr<const Backend> ops_;
+};
+
+class Linear final : public Layer {
+ public:
+  Linear(const Array& weight, const std::string& format)
+      : Layer(format), weight_(pack(as_tensor(weight), format_)) {}
+
+ private:
+  Tensor run(const Tensor& x) const override { return ops_->linear(x, weight_, nullptr, {}); }
+  std::vector<Weight*> weights() override { return {&weight_}; }
+
+  Weight weight_;
+};
+
+class Experts final : public Layer {
+ public:
+  Experts(const Array& router, const Array& gate_up, const Array& down, int64_t top_k,
+          const std::string& format)
+      : Layer(format),
+        shape_{down.shape(0), down.shape(1), down.shape(2), {top_k, true}},
+        router_(pack(as_tensor(router), format_of(ops_->precision()))),
+        weights_{Activation::kSwiGlu,
+                 pack(as_tensor(gate_up).view({-1, shape_.width, shape_.hidden}), format_),
+                 pack(as_tensor(down), format_)},
+        tiles_(look_up_tiles(ConfigName::of(shape_.experts, shape_.width, format_),
+                             [](const std::string& line) { std::cerr << line << "\n"; })) {}
+
+ private:
+  Tensor run(const Tensor& x) const override {
+    const Routes routes = ops_->route(ops_->linear(x, router_, nullptr, {}), shape_.routing, {});
+    return ops_->experts(x, routes, weights_, tiles_for(tiles_, shape_, x.size(0)), {});
+  }
+  std::vector<Weight*> weights() override { return {&router_, &weights_.up, &weights_.down}; }
+
+  ExpertShape shape_;
+  Weight router_;
+  ExpertWeights weights_;
+  TileTable tiles_;
+};
+
+}  // namespace
+}  // namespace samestep::bench
+
+PYBIND11_MODULE(_bench, module) {
+  using namespace samestep::bench;
+  py::class_<Layer>(module, "Layer")
+      .def("forward", &Layer::forward)
+      .def("forward_backward", &Layer::forward_backward);
+  py::class_<Linear, Layer>(module, "Linear").def(py::init<const Array&, const std::string&>());
+  py::class_<Experts, Layer>(module, "Experts")
+      .def(py::init<const Array&, const Array&, const Array&, int64_t, const std::string&>());
+  module.def("peak_flops", peak_flops);
+  module.def("fma_peak_flops", fma_peak_flops);
+  module.def("memory_bandwidth", memory_bandwidth);
+}

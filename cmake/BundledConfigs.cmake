@@ -1,0 +1,11 @@
+# Compiles the bundled tuned configs in, so that the engine finds them wherever it is linked.
+file(GLOB bundled_configs CONFIGURE_DEPENDS src/ops/tuning/bundled/*.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${bundled_configs})
+set(entries "")
+foreach(path IN LISTS bundled_configs)
+  cmake_path(GET path FILENAME name)
+  file(READ "${path}" text)
+  string(APPEND entries "{\"${name}\", R\"json(${text})json\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/bundled_configs.inc CONTENT "@entries@" @ONLY)
+target_include_directories(engine_objects PRIVATE "${CMAKE_BINARY_DIR}/generated")

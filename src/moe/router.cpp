@@ -1,0 +1,37 @@
+#include "moe/router.h"
+
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+
+#include "ops/autograd.h"
+
+namespace samestep {
+
+Routes route_tokens(const Backend& ops, const Tensor& logits, const Routing& routing,
+                    const Tensor& bias, LayerRouting* trace) {
+  if (trace == nullptr) return ops.route(logits, routing, {bias});
+  const Tensor traced = record(logits.detach(), {logits}, [trace](const Tensor& gradient) {
+    const Tensor& extra = trace->logit_gradient;
+    return std::vector{extra.defined() ? gradient.add(extra) : gradient};
+  });
+  Routes routes = ops.route(traced, routing, {bias, trace->replayed});
+  trace->logits = logits.detach();
+  trace->ids = routes.ids;
+  return routes;
+}
+
+RouteRecord record_routes(const RoutingTrace& trace) {
+  std::vector<Tensor> layers;
+  for (const LayerRouting& layer : trace) layers.push_back(layer.ids);
+  const Tensor ids = at::stack(layers, 1).to(at::kCPU, at::kShort).contiguous();
+  return {ids.data_ptr<int16_t>(), ids.data_ptr<int16_t>() + ids.numel()};
+}
+
+RoutingTrace replay_routes(const RouteRecord& record, int64_t layers, int64_t top_k) {
+  const Tensor ids = at::tensor(record).view({-1, layers, top_k}).to(at::kLong);
+  RoutingTrace trace(layers);
+  for (int64_t layer = 0; layer < layers; ++layer) trace[layer].replayed = ids.select(1, layer);
+  return trace;
+}
+
+}  // namespace samestep

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/backend.h"
+
+namespace samestep {
+
+// One layer's routing in one forward pass, for whoever steers it or learns from it. Running the
+// layer again, as activation checkpointing does, writes the same values.
+struct LayerRouting {
+  Tensor replayed;        // Given before the pass, as RouterHints::replayed.
+  Tensor logits;          // [rows, experts]. The pass writes this and the next.
+  Tensor ids;             // [rows, top_k]
+  Tensor logit_gradient;  // Given before backward, which adds it to the logits' own.
+};
+
+// One for each layer with experts. With gradients on, it must outlive the backward pass.
+using RoutingTrace = std::vector<LayerRouting>;
+
+// Backend::route, under a trace if there is one. The bias may be undefined.
+Routes route_tokens(const Backend& ops, const Tensor& logits, const Routing& routing,
+                    const Tensor& bias, LayerRouting* trace);
+
+RouteRecord record_routes(const RoutingTrace& trace);
+// A trace that has each of its layers take the recorded experts.
+RoutingTrace replay_routes(const RouteRecord& record, int64_t layers, int64_t top_k);
+
+}  // namespace samestep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "kernels/arguments.h"
+
+// Finds fast tiles by timing them, and tells a gain from noise.
+namespace samestep {
+
+using TimeTiles = std::function<double(const ExpertTiles& tiles)>;
+
+// Tiles that cover all of a problem are alike, so only the smallest of them is tried.
+struct TileBounds {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+};
+
+struct SearchResult {
+  ExpertTiles best;
+  int64_t candidates = 0;
+};
+
+// Varies one field at a time from `start`, round after round, until no change helps.
+SearchResult search_tiles(const TimeTiles& time, const ExpertTiles& start, const TileBounds& bounds,
+                          const std::function<bool()>& has_time);
+
+// The medians of timings taken in turns. A search's own are biased: it picks the lucky ones.
+struct Comparison {
+  double default_seconds = 0;
+  double tuned_seconds = 0;
+  bool is_gain = false;
+};
+
+// It calls `time` twice for each pair, and needs at least kFewestPairs.
+constexpr int64_t kFewestPairs = 7;
+Comparison compare_tiles(const TimeTiles& time, const ExpertTiles& standard,
+                         const ExpertTiles& tuned, int64_t pairs);
+
+}  // namespace samestep

@@ -1,0 +1,102 @@
+#include "ops/cpu/experts.h"
+
+#include <algorithm>
+
+#include "ops/autograd.h"
+#include "ops/buffers.h"
+#include "ops/cpu/weights.h"
+
+namespace samestep::cpu {
+namespace {
+
+Tensor differentiate_route(const Tensor& logits, const Routing& routing, const Routes& routes,
+                           const Tensor& dy) {
+  const auto spread = [&](const Tensor& chosen) {
+    return logits.new_zeros(logits.sizes()).scatter_(1, routes.ids, chosen);
+  };
+  const bool softmax = routing.scoring == Scoring::kSoftmax;
+  // First with respect to the logarithms of the unnormalised scores.
+  Tensor gradient = spread(routes.weights.mul(dy));
+  if (routing.renormalise || softmax) {
+    const Tensor shares =
+        routing.renormalise ? spread(routes.weights.div(routing.scale)) : logits.softmax(1);
+    gradient = gradient.sub(shares.mul(gradient.sum(1, /*keepdim=*/true)));
+  }
+  return softmax ? gradient : gradient.mul(logits.neg().sigmoid());
+}
+
+// What a layer of experts keeps for its backward pass.
+struct ExpertPass {
+  ExpertBuckets buckets;
+  Tensor x;
+  Tensor shares;
+  ExpertWeights weights;
+  Tensor gates = gate_buffer();
+  Tensor ups = buffer(weights.up);
+  Tensor activations = buffer(weights.up);
+  Tensor outputs = buffer(weights.down);
+
+  Tensor buffer(const Weight& of) const { return recycled_tensor({shares.numel(), of.shape[1]}); }
+  Tensor gate_buffer() const {
+    return weights.activation == Activation::kSwiGlu ? buffer(weights.up) : Tensor();
+  }
+
+  ExpertLayer view(const PackedMatrix& up, const PackedMatrix& down) const {
+    return {buckets, weights.activation, data(x),   data(shares),      up,
+            down,    data(gates),        data(ups), data(activations), data(outputs)};
+  }
+};
+
+Gradients differentiate_experts(const Kernels& kernels, ExpertPass& pass, const Tensor& dy) {
+  const auto& [activation, up, down] = pass.weights;
+  const Tensor dx = recycled_tensor(pass.x.sizes());
+  const Tensor d_shares = recycled_tensor(pass.shares.sizes());
+  const Tensor d_gates = pass.gate_buffer();
+  const Tensor d_ups = pass.buffer(up);
+  const Tensor d_rows = pass.buffer(down);
+  pass.buckets.cut_into_blocks(ExpertTiles().rows);  // Tiles are tuned for the forward products.
+  kernels.experts.backward(pass.view(trainable(up), trainable(down)),
+                           {data(dy), data(dx), data(d_shares), data(up.gradient),
+                            data(down.gradient), data(d_gates), data(d_ups), data(d_rows)});
+  return {dx, d_shares};
+}
+
+}  // namespace
+
+Routes route(const Kernels& kernels, const Tensor& logits, const Routing& routing,
+             const RouterHints& hints) {
+  const Tensor ids = recycled_tensor({logits.size(0), routing.top_k}, at::kLong);
+  if (hints.replayed.defined()) {
+    ids.copy_(hints.replayed);
+  } else {
+    std::fill_n(data<int64_t>(ids), ids.numel(), -1);
+  }
+  Tensor weights = recycled_tensor(ids.sizes());
+  kernels.experts.route(as_logits(logits), routing, data(hints.bias), data<int64_t>(ids),
+                        data(weights));
+  auto backward = [logits, routing, routes = Routes{ids, weights.detach()}](const Tensor& dy) {
+    return Gradients{differentiate_route(logits, routing, routes, dy)};
+  };
+  return {ids, record(std::move(weights), {logits}, std::move(backward))};
+}
+
+Tensor experts(const Kernels& kernels, const Tensor& x, const Routes& routes,
+               const ExpertWeights& weights, const ExpertTiles& tiles, const Tensor& residual) {
+  ExpertPass pass{
+      {ids_of(routes.ids), routes.ids.size(1), weights.down.shape[0]}, x, routes.weights, weights};
+  pass.buckets.cut_into_blocks(tiles.rows);
+  Tensor y = recycled_tensor(x.sizes());
+  kernels.experts.forward(pass.view(packed(weights.up), packed(weights.down)), tiles,
+                          data(residual), data(y));
+  std::vector inputs{x, routes.weights};
+  if (residual.defined()) inputs.push_back(residual);
+  auto backward = [&kernels, pass = std::move(pass),
+                   count = inputs.size()](const Tensor& dy) mutable {
+    Gradients gradients = differentiate_experts(kernels, pass, dy);
+    gradients.resize(count, dy);  // The residual's, if there is one.
+    return gradients;
+  };
+  return record(std::move(y), inputs, std::move(backward));
+}
+
+}  // namespace samestep::cpu

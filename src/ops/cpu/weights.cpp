@@ -1,0 +1,89 @@
+#include "ops/cpu/weights.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+
+namespace samestep::cpu {
+namespace {
+
+Tensor as_stack(const Tensor& matrices) {
+  return matrices.view({-1, matrices.size(-2), matrices.size(-1)});
+}
+
+void* matrix_of(const Tensor& stack, int64_t index) {
+  if (!stack.defined()) return nullptr;
+  return static_cast<std::byte*>(stack.data_ptr()) + index * stack.stride(0) * stack.element_size();
+}
+
+CodeMatrix codes_of(const Quantised& stack, int64_t index) {
+  return {static_cast<uint8_t*>(matrix_of(as_stack(stack.codes), index)),
+          matrix_of(as_stack(stack.scales), index), stack.codes.size(-2), stack.codes.size(-1),
+          stack.format};
+}
+
+void reserve_panels(const Kernels& kernels, const Tensor& like, at::ScalarType type, Tensor& room) {
+  const int64_t outputs = round_up(like.size(-2), kernels.matmul.panel_width);
+  const std::vector<int64_t> shape{as_stack(like).size(0), outputs * like.size(-1)};
+  if (room.defined() && room.sizes() == shape && room.scalar_type() == type) return;
+  room = at::empty(shape, type);
+}
+
+void reserve(const Kernels& kernels, const Tensor& like, WeightFormat format, Weight& weight) {
+  weight.shape = like.sizes().vec();
+  weight.format = format;
+  reserve_panels(kernels, like, stored_type(format), weight.values);
+}
+
+}  // namespace
+
+PackedMatrix packed(const Weight& weight, int64_t index) {
+  return {matrix_of(weight.values, index), weight.shape.end()[-2], weight.shape.back(),
+          weight.format, matrix_of(weight.scales, index)};
+}
+
+PackedMatrix trainable(const Weight& weight) {
+  TORCH_CHECK(!is_quantised(weight.format), "8-bit weights have no backward pass.");
+  return packed(weight);
+}
+
+void pack(const Kernels& kernels, const Tensor& master, Precision precision, Weight& weight) {
+  reserve(kernels, master, format_of(precision), weight);
+  const int64_t size = master.size(-2) * master.size(-1);
+  for (int64_t i = 0; i < weight.values.size(0); ++i) {
+    kernels.matmul.pack(data(master) + i * size, packed(weight, i));
+  }
+}
+
+void pack(const Kernels& kernels, const Quantised& matrix, Weight& weight) {
+  reserve(kernels, matrix.codes, matrix.format, weight);
+  reserve_panels(kernels, matrix.scales, matrix.scales.scalar_type(), weight.scales);
+  for (int64_t i = 0; i < weight.values.size(0); ++i) {
+    kernels.quantised.pack(codes_of(matrix, i), packed(weight, i));
+  }
+}
+
+Quantised quantise(const Kernels& kernels, const Tensor& master, WeightFormat format) {
+  Quantised result = Quantised::empty(master.sizes(), format);
+  const Tensor stack = as_stack(master);
+  for (int64_t i = 0; i < stack.size(0); ++i) {
+    kernels.quantised.quantise(data(stack[i]), codes_of(result, i));
+  }
+  return result;
+}
+
+void gather(const Kernels& kernels, const PackedMatrix& weight, const Tensor& ids, float* out) {
+  const auto kernel =
+      is_quantised(weight.format) ? kernels.quantised.gather : kernels.matmul.gather;
+  kernel(weight, ids_of(ids), out);
+}
+
+Tensor unpack(const Kernels& kernels, const Weight& weight) {
+  Tensor values = at::empty(weight.shape, at::kFloat);
+  const Tensor ids = at::arange(values.size(-2), at::kLong);
+  for (int64_t i = 0; i < weight.values.size(0); ++i) {
+    gather(kernels, packed(weight, i), ids, data(as_stack(values)[i]));
+  }
+  return values;
+}
+
+}  // namespace samestep::cpu

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "ops/weight.h"
+
+// The portable backend's weights, which keep their natural layout, and its roundings.
+namespace samestep::portable {
+
+// With torch's own float8 types. Scales cover `block_rows` rows: 1 for activations.
+Quantised quantise(const Tensor& values, WeightFormat format, int64_t block_rows);
+
+// The weight in FP32, as a tensor whose gradient flows into the weight's own.
+Tensor read(const Weight& weight);
+Tensor widened(const Weight& weight);
+
+// Rounds activations as a product with a weight of this format does. The gradient is the identity.
+Tensor round(const Tensor& x, WeightFormat format);
+
+}  // namespace samestep::portable

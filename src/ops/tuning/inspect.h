@@ -1,0 +1,12 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace samestep {
+
+// Describes any tuned config file of vLLM's or ours: what it holds, and whether a look-up can ever
+// find it. Throws an InputError if it cannot be read.
+std::string inspect_config(const std::filesystem::path& path);
+
+}  // namespace samestep

@@ -1,0 +1,64 @@
+#include "ops/tuning/look_up.h"
+
+#include <cstdlib>
+#include <map>
+
+#include "core/error.h"
+
+namespace samestep {
+namespace {
+
+// The files of bundled/, by name. The build compiles them in.
+const std::map<std::string, const char*>& bundled_configs() {
+  static const std::map<std::string, const char*> kConfigs{
+#include "bundled_configs.inc"
+  };
+  return kConfigs;
+}
+
+std::filesystem::path path_from_environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
+}
+
+}  // namespace
+
+std::vector<std::filesystem::path> config_folders() {
+  std::vector<std::filesystem::path> folders;
+  if (auto named = path_from_environment(kConfigFolderVariable); !named.empty()) {
+    folders.push_back(std::move(named));
+  }
+  std::filesystem::path settings = path_from_environment("XDG_CONFIG_HOME");
+  if (settings.empty()) settings = path_from_environment("HOME") / ".config";
+  folders.push_back(settings / "samestep" / "moe-configs");
+  return folders;
+}
+
+FoundTiles find_tiles(const ConfigName& name, const std::vector<std::filesystem::path>& folders,
+                      const Notify& notify) {
+  const std::string file = name.file_name();
+  for (const std::filesystem::path& folder : folders) {
+    const std::filesystem::path path = folder / file;
+    std::error_code unreadable;
+    if (!std::filesystem::exists(std::filesystem::symlink_status(path, unreadable))) continue;
+    try {
+      return {to_tile_table(read_config_entries(path), path), path};
+    } catch (const InputError& error) {
+      notify(concat("Passing over a tuned config: ", error.what()));
+    }
+  }
+  const auto bundled = bundled_configs().find(file);
+  if (bundled == bundled_configs().end()) return {};
+  const std::string source = "the bundled " + file;
+  return {to_tile_table(parse_config_entries(bundled->second, source), source), source};
+}
+
+TileTable look_up_tiles(const ConfigName& name, const Notify& notify) {
+  FoundTiles found = find_tiles(name, config_folders(), notify);
+  notify(found.table.empty()
+             ? concat("Experts use default tiles. `samestep tune` can make ", name.file_name())
+             : concat("Experts use the tiles of ", found.source));
+  return std::move(found.table);
+}
+
+}  // namespace samestep

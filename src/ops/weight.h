@@ -1,0 +1,43 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "core/weight_format.h"
+
+namespace samestep {
+
+using at::Tensor;
+
+// A parameter as the ops see it. Backward adds straight into `gradient`, so that autograd never
+// holds a second copy of it.
+struct Weight {
+  std::vector<int64_t> shape;  // For a product: [outputs, inputs], or a stack of such matrices.
+  WeightFormat format = WeightFormat::kFloat32;
+  Tensor values;    // For a product, in the backend's layout. Otherwise FP32, of `shape`.
+  Tensor scales;    // Of the 8-bit formats, in the backend's layout.
+  Tensor gradient;  // FP32, of `shape`. Undefined while the weight is frozen.
+};
+
+// Rounds a master into a weight that no product reads, such as a norm's or a bias.
+void hold(const Tensor& master, Precision precision, Weight& weight);
+
+// A matrix, or a stack of them, in 8 bits. Each row has its own copy of its blocks' scales, so that
+// matrices of any height can be joined.
+struct Quantised {
+  // Uninitialised.
+  static Quantised empty(at::IntArrayRef shape, WeightFormat format);
+
+  // The real values, in FP32.
+  Tensor widened() const;
+
+  WeightFormat format;
+  Tensor codes;   // float8_e4m3fn.
+  Tensor scales;  // [..., outputs, blocks]: FP32, or E8M0 bytes in MXFP8.
+};
+
+at::ScalarType stored_type(WeightFormat format);
+
+}  // namespace samestep

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/types.h"
+#include "model/architecture.h"
+#include "run/config.h"
+
+namespace samestep {
+
+// Fits a recipe's router keys to its model. Those that cannot apply are reported and dropped.
+RunConfig with_routers_of(const Architecture& model, RunConfig config, const Notify& notify);
+
+}  // namespace samestep
