@@ -12,11 +12,8 @@ namespace py = pybind11;
 namespace samestep {
 
 void bind_tune(py::module_& module) {
-  py::enum_<WeightFormat>(module, "WeightFormat")
-      .value("float32", WeightFormat::kFloat32)
-      .value("bfloat16", WeightFormat::kBfloat16)
-      .value("fp8_w8a8", WeightFormat::kBlockFp8)
-      .value("mxfp8", WeightFormat::kMxFp8);
+  py::enum_<WeightFormat> formats(module, "WeightFormat");
+  for (const WeightFormat format : kWeightFormats) formats.value(name_of(format), format);
   module.def("inspect_config",
              [](const std::filesystem::path& path) { return as_text(inspect_config(path)); });
   module.def("tune", [](const std::filesystem::path& model, int64_t tp_size, bool expert_parallel,

@@ -20,7 +20,11 @@ else()
 endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   add_kernels(avx2 AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
-  add_kernels(avx512 AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
     # GCC 12 warns about its own intrinsics.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  add_kernels(avx512 AVX512 ${avx512_flags})
+  # Only the kernels that read BF16 weights differ in this set.
+  list(FILTER kernel_sources INCLUDE REGEX "/(matmul|experts|experts_backward|routing)\\.cpp$")
+  add_kernels(avx512_bf16 AVX512 ${avx512_flags} -mavx512bf16)
 endif()

@@ -1,13 +1,12 @@
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/zeros.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
 #include <iostream>
-#include <map>
 
 #include "ops/backend.h"
 #include "ops/backends.h"
+#include "ops/buffers.h"
 #include "ops/pack_as.h"
 #include "ops/tuning/look_up.h"
 #include "roofline.h"
@@ -36,14 +35,17 @@ std::shared_ptr<const Backend> checked_backend(Precision precision) {
   return choose_backend(precision);
 }
 
+WeightFormat format_named(const std::string& name) {
+  for (const WeightFormat format : kWeightFormats) {
+    if (name == name_of(format)) return format;
+  }
+  throw py::value_error(name + " is no weight format");
+}
+
 class Layer {
  public:
   explicit Layer(const std::string& format)
-      : format_(std::map<std::string, WeightFormat>{{"float32", WeightFormat::kFloat32},
-                                                    {"bfloat16", WeightFormat::kBfloat16},
-                                                    {"fp8_w8a8", WeightFormat::kBlockFp8},
-                                                    {"mxfp8", WeightFormat::kMxFp8}}
-                    .at(format)),
+      : format_(format_named(format)),
         ops_(checked_backend(precision_of(format_))) {}
   virtual ~Layer() = default;
 
@@ -54,7 +56,7 @@ class Layer {
 
   Array forward_backward(const Array& x, const Array& dy) {
     for (Weight* weight : weights()) {
-      if (!weight->gradient.defined()) weight->gradient = at::zeros(weight->shape, at::kFloat);
+      if (!weight->gradient.defined()) weight->gradient = lasting_tensor(weight->shape);
     }
     const Tensor input = as_tensor(x).requires_grad_();
     const Tensor y = run(input);
@@ -101,7 +103,7 @@ class Experts final : public Layer {
         weights_{Activation::kSwiGlu,
                  pack(as_tensor(gate_up).view({-1, shape_.width, shape_.hidden}), format_),
                  pack(as_tensor(down), format_)},
-        tiles_(look_up_tiles(ConfigName::of(shape_.experts, shape_.width, format_),
+        tiles_(look_up_tiles(shape_, format_,
                              [](const std::string& line) { std::cerr << line << "\n"; })) {}
 
  private:

@@ -38,6 +38,9 @@ volatile float sink = 0;
 [[gnu::target("avx512f")]] int64_t wide_fma() {
   SAMESTEP_CHAINS(__m512, _mm512_fmadd_ps(x, x, sum), 2);
 }
+[[gnu::target("avx512f,avx512bf16")]] int64_t wide_dot() {
+  SAMESTEP_CHAINS(__m512, _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x), 4);
+}
 [[gnu::target("avx2,fma")]] int64_t narrow_fma() {
   SAMESTEP_CHAINS(__m256, _mm256_fmadd_ps(x, x, sum), 2);
 }
@@ -80,7 +83,12 @@ double fma_peak_flops() {
   return best_rate([](int64_t) { return narrow_fma(); });
 }
 
-double peak_flops() { return fma_peak_flops(); }
+double peak_flops() {
+#ifdef __x86_64__
+  if (backend_names().front() == "avx512_bf16") return best_rate([](int64_t) { return wide_dot(); });
+#endif
+  return fma_peak_flops();
+}
 
 double memory_bandwidth() {
   const int64_t share = (int64_t{1} << 27) / cpu::thread_count();  // A gigabyte in all.

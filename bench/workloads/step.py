@@ -16,7 +16,7 @@ SPARSE_MODEL = {
     "moe_intermediate_size": 384,
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
-    "router_aux_loss_coef": 0.0,  # Samestep has no such loss.
+    "router_aux_loss_coef": 0.0,  # Neither side has a balance loss.
     "vocab_size": 49152,
 }
 _BATCH = step.PROMPTS * step.SAMPLES

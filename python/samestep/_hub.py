@@ -1,5 +1,6 @@
 """Turns a model's name into a folder, downloading from the Hugging Face hub when it is not one."""
 
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -31,8 +32,12 @@ def is_hub_name(name: str) -> bool:
 
 def local_path(name: str) -> Path | None:
     """Finds a path that is given outside a recipe."""
-    path = Path(name).expanduser()
-    return path if path.exists() else None
+    path = expand_home(name)
+    return path if os.path.exists(path) else None  # noqa: PTH110 (Path's raises for a long name)
+
+
+def expand_home(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 def fetch_config(name: str) -> Path:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from samestep._errors import InputError
-from samestep._hub import fetch_config
+from samestep._hub import expand_home, fetch_config
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="TOKENS",
         help="(default: 18 sizes from 1 to 4096)",
     )
-    parser.add_argument("--save-dir", type=Path, help="(default: the first folder that runs read)")
+    parser.add_argument("--save-dir", type=expand_home, help="(default: the first folder that runs read)")
     parser.add_argument(
         "--time-budget", type=float, default=300, metavar="SECONDS", help="(default: 300)"
     )
@@ -85,7 +85,7 @@ def tune(flags: argparse.Namespace) -> None:
             flags.enable_expert_parallel,
             engine.WeightFormat.__members__.get(flags.dtype),
             flags.batch_size,
-            flags.save_dir.expanduser() if flags.save_dir else None,
+            flags.save_dir,
             flags.time_budget,
             flags.seed,
             lambda line: print(line, flush=True),

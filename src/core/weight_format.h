@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "core/precision.h"
@@ -14,6 +16,14 @@ enum class WeightFormat : uint8_t {
   kBlockFp8,  // An FP32 scale for 128 x 128 weights, or for 128 channels of one token.
   kMxFp8,     // A power of two, as an E8M0 byte, for 32 inputs of one output or one token.
 };
+
+inline constexpr std::array kWeightFormats{WeightFormat::kFloat32, WeightFormat::kBfloat16,
+                                    WeightFormat::kBlockFp8, WeightFormat::kMxFp8};
+
+// As `samestep tune --dtype` spells it.
+constexpr const char* name_of(WeightFormat format) {
+  return std::array{"float32", "bfloat16", "fp8_w8a8", "mxfp8"}.at(static_cast<size_t>(format));
+}
 
 constexpr float kLargestE4m3 = 448;
 // Block FP8 scales a block as if its largest magnitude were at least this.

@@ -43,12 +43,11 @@ void Model::set(ParameterId id, const Tensor& master) {
 }
 
 void Model::find_tuned_tiles(const Notify& notify) {
-  const ExpertShape& shape = architecture_->experts;
   for (const ExpertMixer* mixer : architecture_->expert_mixers()) {
     const WeightFormat format = weights_[mixer->up].format;
     if (tile_tables_.contains(format)) continue;
     tile_tables_[format] =
-        look_up_tiles(ConfigName::of(shape.experts, shape.width, format), notify);
+        look_up_tiles(architecture_->experts, format, notify);
   }
 }
 

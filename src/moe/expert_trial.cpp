@@ -1,7 +1,6 @@
 #include "moe/expert_trial.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/randn.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/timer.h"
+#include "ops/buffers.h"
 #include "ops/pack_as.h"
 
 namespace samestep {
@@ -24,7 +24,9 @@ Weight random_stack(const Backend& ops, std::vector<int64_t> shape, WeightFormat
   pack_as(ops, master, format, weight);
   for (Tensor* stack : {&weight.values, &weight.scales}) {
     if (!stack->defined()) continue;
-    *stack = at::cat(std::vector(ceil_div(shape[0], kDistinct), *stack)).narrow(0, 0, shape[0]);
+    const Tensor distinct = *stack;
+    *stack = lasting_tensor({shape[0], distinct.size(1)}, distinct.scalar_type());
+    for (int64_t i = 0; i < shape[0]; ++i) (*stack)[i].copy_(distinct[i % kDistinct]);
   }
   weight.shape = std::move(shape);
   return weight;

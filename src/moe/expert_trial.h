@@ -23,6 +23,7 @@ class ExpertTrial {
 
   // How long a call of `seconds` takes, roughly.
   double cost() const { return cost_; }
+  int64_t batches() const { return std::ssize(inputs_); }
   int64_t most_rows_of_an_expert() const;
 
  private:

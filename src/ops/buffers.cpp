@@ -106,11 +106,50 @@ class Pool final : public c10::Allocator {
   int64_t peak_ = 0;
 };
 
+class Arena final : public c10::Allocator {
+ public:
+  static Arena& instance() {
+    static Arena* const kArena = new Arena();  // Never destroyed, like the pool.
+    return *kArena;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    constexpr int64_t kBlockBytes = 64 << 20;
+    constexpr int64_t kCacheLine = 64;
+    const int64_t size = round_up(static_cast<int64_t>(bytes), kCacheLine);
+    const std::scoped_lock lock(mutex_);
+    std::shared_ptr<Block> block = current_.lock();
+    if (!block || used_ + size > block->size()) {
+      current_ = block = std::make_shared<Block>(std::max(size, kBlockBytes));
+      used_ = 0;
+    }
+    void* data = static_cast<std::byte*>(block->data()) + std::exchange(used_, used_ + size);
+    const auto release = [](void* held) { delete static_cast<std::shared_ptr<Block>*>(held); };
+    return {data, new std::shared_ptr(std::move(block)), release, c10::Device(c10::kCPU)};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::weak_ptr<Block> current_;
+  int64_t used_ = 0;
+};
+
+at::Tensor tensor_from(c10::Allocator& allocator, at::IntArrayRef shape, at::ScalarType type) {
+  return at::detail::empty_generic(shape, &allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), type, std::nullopt);
+}
+
 }  // namespace
 
 at::Tensor recycled_tensor(at::IntArrayRef shape, at::ScalarType type) {
-  return at::detail::empty_generic(shape, &Pool::instance(),
-                                   c10::DispatchKeySet(c10::DispatchKey::CPU), type, std::nullopt);
+  return tensor_from(Pool::instance(), shape, type);
+}
+
+at::Tensor lasting_tensor(at::IntArrayRef shape, at::ScalarType type) {
+  return tensor_from(Arena::instance(), shape, type);
 }
 
 }  // namespace samestep

@@ -8,4 +8,8 @@ namespace samestep {
 // hands large blocks back to the system, and every step would fault their pages in afresh.
 at::Tensor recycled_tensor(at::IntArrayRef shape, at::ScalarType type = at::kFloat);
 
+// A zeroed CPU tensor for weights and optimizer state. Many of them share each run of huge pages,
+// which the processor streams faster, and that is freed with the last of them.
+at::Tensor lasting_tensor(at::IntArrayRef shape, at::ScalarType type = at::kFloat);
+
 }  // namespace samestep

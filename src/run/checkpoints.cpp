@@ -56,7 +56,9 @@ JsonFields fields_of(const Checkpoint& saved) {
 
 Checkpoints::Checkpoints(const std::filesystem::path& directory, const RunConfig& config,
                          const Edge& edge, const ModelFolder& model)
-    : folder_(directory), config_(config), edge_(edge), model_(model) {}
+    : folder_(directory), config_(config), edge_(edge), model_(model) {
+  if (model.architecture()->table.passenger_prefix) passengers_.emplace(model.path(), kModelStem);
+}
 
 std::optional<RunState> Checkpoints::resume(Optimizer& optimizer) {
   Observer& observer = *edge_.observer;
@@ -104,7 +106,7 @@ void Checkpoints::write(const RunState& state, const Optimizer& optimizer) {
     const std::filesystem::path staged = folder_.stage(state.step);
     for (const char* name : {"state", "model"}) std::filesystem::create_directory(staged / name);
     optimizer.save_state(staged / "state", with_moments ? optimizer.updates() : 0);
-    optimizer.export_weights(staged / "model", model_.path());
+    optimizer.export_weights(staged / "model", passengers_ ? &*passengers_ : nullptr);
     model_.write_configs(staged / "model", config_.precision);
     if (edge_.save_tokenizer) edge_.save_tokenizer(staged / "model");
     folder_.seal(state.step, std::move(info));

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "model/model_folder.h"
+#include "model/safetensors.h"
 #include "run/checkpoint_folder.h"
 #include "run/config.h"
 #include "run/data_order.h"
@@ -51,6 +52,7 @@ class Checkpoints {
   const RunConfig& config_;
   const Edge& edge_;
   const ModelFolder& model_;
+  std::optional<TensorFiles> passengers_;  // Kept open, in case their folder is moved or pruned.
   int64_t latest_step_ = 0;
   std::optional<std::filesystem::path> latest_path_;
 };

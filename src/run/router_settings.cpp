@@ -11,6 +11,9 @@ void fit_bias(bool has_bias, RunConfig& config, const Notify& notify) {
                      "routes with a bias, and would be another model without it. To keep the bias ",
                      "as it is, set moe_router_bias_update_rate to 0");
   }
+  if (!has_bias && config.moe_router_enable_expert_bias == true) {
+    notify("moe_router_enable_expert_bias has no effect, as this model has no expert bias");
+  }
   double& rate = config.learner.trainer.balance.moe_router_bias_update_rate;
   if (has_bias || rate == 0) return;
   notify("moe_router_bias_update_rate has no effect, as this model has no expert bias");

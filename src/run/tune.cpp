@@ -78,6 +78,7 @@ class Tuner {
         heartbeat_(heartbeat),
         weights_(random_experts(ops, shape, format, options.seed)) {}
 
+  // Leaves out the batch sizes that it had no time for.
   TileTable run(const std::set<int64_t>& batch_sizes, const Notify& say) {
     double claims = 0;
     for (const int64_t tokens : batch_sizes) claims += claim_of(tokens);
@@ -88,27 +89,27 @@ class Tuner {
       claims -= claim_of(tokens);
       std::ostringstream line;
       line << std::fixed << std::setw(7) << tokens;
-      table.push_back({tokens, tune_batch(tokens, share, line)});
+      if (const auto tiles = tune_batch(tokens, share, line)) table.push_back({tokens, *tiles});
       say(line.str());
     }
     return table;
   }
 
  private:
-  ExpertTiles tune_batch(int64_t tokens, double share, std::ostream& line) {
+  std::optional<ExpertTiles> tune_batch(int64_t tokens, double share, std::ostream& line) {
     const ExpertTiles standard = default_tiles(shape_, tokens);
     const double deadline = watch_.seconds() + share;
     // No batch costs more for each token than a smaller one.
     const bool may_fit = share > 0 && seconds_per_token_ * static_cast<double>(tokens) < 2 * share;
-    if (!may_fit) return untimed(standard, line);
+    if (!may_fit) return untimed(line);
     const ExpertTrial trial(ops_, shape_, weights_, tokens, standard, options_.seed);
-    seconds_per_token_ = trial.cost() / static_cast<double>(tokens);
+    seconds_per_token_ = trial.cost() / static_cast<double>(tokens * trial.batches());
     const int64_t pairs =
         std::clamp<int64_t>(std::llround(share / trial.cost() / 6), kFewestPairs, 40);
     // The comparison's timings, and those of one more candidate.
     const double reserve = static_cast<double>(2 * pairs + 3) * trial.cost();
     const auto has_time = [&] { return watch_.seconds() + reserve < deadline; };
-    if (!has_time()) return untimed(standard, line);
+    if (!has_time()) return untimed(line);
 
     const auto time = [&](const ExpertTiles& tiles) {
       heartbeat_(std::llround(1e3 * watch_.seconds()), std::llround(1e3 * options_.time_budget));
@@ -125,10 +126,10 @@ class Tuner {
     return result.is_gain ? best : standard;
   }
 
-  static ExpertTiles untimed(const ExpertTiles& standard, std::ostream& line) {
-    line << std::setw(12) << "-" << std::setw(10) << "-" << std::setw(10) << "-" << std::setw(7)
-         << 0 << "  default: no time to search. Raise --time-budget";
-    return standard;
+  static std::nullopt_t untimed(std::ostream& line) {
+    line << std::setw(12) << "-" << std::setw(10) << "-" << std::setw(10) << "-" << std::setw(7) << 0
+         << "  as before: no time to search. Raise --time-budget";
+    return std::nullopt;
   }
 
   static std::string describe(const ExpertTiles& tiles) {
@@ -164,9 +165,13 @@ void tune(const TuneOptions& options, const Notify& say, const Heartbeat& heartb
   const ConfigName name = ConfigName::of(shape.experts, shape.width, format);
   const ConfigWriter writer(name, options.save_dir);
 
+  TileTable defaults;
+  for (const int64_t tokens : batch_sizes) defaults.push_back({tokens, default_tiles(shape, tokens)});
+  if (options.time_budget == 0) return writer.save(defaults, {}, say);
   say(concat("Tuning ", name.file_name(), " on ", ops->name(), " kernels, for at most ",
              options.time_budget, " s"));
-  writer.save(Tuner(*ops, shape, format, options, heartbeat).run(batch_sizes, say), say);
+  if (is_quantised(format)) say("Training widens 8-bit weights, and wants --dtype bfloat16 instead");
+  writer.save(Tuner(*ops, shape, format, options, heartbeat).run(batch_sizes, say), defaults, say);
 }
 
 }  // namespace samestep

@@ -1,11 +1,10 @@
 #include "train/optimizer.h"
 
-#include <ATen/ops/zeros.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "model/parameter_files.h"
+#include "ops/buffers.h"
 
 namespace samestep {
 namespace {
@@ -24,7 +23,10 @@ Optimizer::Optimizer(Model& model, OptimizerConfig config)
 void Optimizer::read(Tensor AdamWState::* field, const std::filesystem::path& folder,
                      const std::string& stem) {
   const ParameterReader reader(model_.architecture().table, folder, stem);
-  for (ParameterId id = 0; id < states_.size(); ++id) states_[id].*field = reader.read(id);
+  for (ParameterId id = 0; id < states_.size(); ++id) {
+ const Tensor values = reader.read(id);
+ states_[id].*field = lasting_tensor(values.sizes()).copy_(values);
+}
 }
 
 void Optimizer::write(Tensor AdamWState::* field, const std::filesystem::path& folder,
@@ -50,7 +52,7 @@ void Optimizer::load_state(const std::filesystem::path& folder, int64_t updates)
 void Optimizer::begin(int64_t updates) {
   updates_ = updates;
   for (ParameterId id = 0; id < states_.size(); ++id) {
-    const auto zeros = [&] { return at::zeros(master(id).sizes(), at::kFloat); };
+    const auto zeros = [&] { return lasting_tensor(master(id).sizes()); };
     const Role role = model_.architecture().table.parameters[id].role;
     const bool frozen =
         role == Role::kSelectionBias || (role == Role::kRouter && config_.freeze_moe_router);
@@ -68,14 +70,9 @@ void Optimizer::save_state(const std::filesystem::path& folder, int64_t updates)
   write(&AdamWState::mean_square, folder, kMeanSquareStem);
 }
 
-void Optimizer::export_weights(const std::filesystem::path& folder,
-                               const std::filesystem::path& pretrained) const {
-  const ParameterTable& table = model_.architecture().table;
-  std::optional<TensorFiles> passengers;
-  if (table.passenger_prefix) passengers.emplace(pretrained, kModelStem);
-  write_parameters(
-      table, folder, kModelStem, model_.backend().precision(),
-      [&](ParameterId id) { return master(id); }, passengers ? &*passengers : nullptr);
+void Optimizer::export_weights(const std::filesystem::path& folder, const TensorFiles* passengers) const {
+  write_parameters(model_.architecture().table, folder, kModelStem, model_.backend().precision(),
+      [&](ParameterId id) { return master(id); }, passengers);
 }
 
 double Optimizer::gradient_norm() const {

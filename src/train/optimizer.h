@@ -9,6 +9,8 @@
 
 namespace samestep {
 
+class TensorFiles;
+
 // AdamW over FP32 masters. It gives the model's weights their gradient buffers, and the model
 // computes with the masters as they were at the last refit.
 class Optimizer {
@@ -20,10 +22,9 @@ class Optimizer {
   // With `updates` at 0, the moments are neither read nor written.
   void load_state(const std::filesystem::path& folder, int64_t updates);
   void save_state(const std::filesystem::path& folder, int64_t updates) const;
-  // Writes the weights that the model computes with, under their Hugging Face names, with the
-  // pretrained folder's passenger tensors.
-  void export_weights(const std::filesystem::path& folder,
-                      const std::filesystem::path& pretrained) const;
+  // Writes the weights that the model computes with, under their Hugging Face names, and the
+  // passenger tensors of the given files, if any.
+  void export_weights(const std::filesystem::path& folder, const TensorFiles* passengers) const;
 
   // Divides the accumulated gradient by `denominator`, clips it, applies it and zeroes it. The
   // schedules are read at `rollout`. Returns the norm before clipping; if that is not finite, it

@@ -8,15 +8,12 @@
 namespace samestep {
 namespace {
 
-constexpr std::array kFormats{WeightFormat::kFloat32, WeightFormat::kBfloat16,
-                              WeightFormat::kBlockFp8, WeightFormat::kMxFp8};
-
 // A layer of random sizes, none of which need be a multiple of any tile or block.
 class Layer {
  public:
   Layer(const std::string& kernels, int64_t seed)
       : dice(seed),
-        format(kFormats.at(seed % 4)),
+        format(kWeightFormats.at(seed % 4)),
         ops(named_backend(kernels, precision_of(format))),
         activation(seed / 4 % 2 == 0 ? Activation::kSwiGlu : Activation::kSquaredRelu),
         up(random_tensor(dice, {experts * first_projections(activation), width, hidden})),

@@ -142,6 +142,8 @@ def test_a_recipe_that_does_not_fit_is_refused(folder, new_workspace, override, 
 def test_a_bias_rate_is_harmless_to_a_model_without_a_bias(new_workspace, models, capfd):
     work = new_workspace(models("qwen3_moe"))
     work.train(MEGATRON, "grpo.max_num_steps=1")
+    nulls = "router_replay.enabled", "megatron_cfg.moe_router_load_balancing_type"
+    work.train(MEGATRON, "grpo.max_num_steps=2", *(f"policy.{key}=null" for key in nulls))
     run = work.train(MEGATRON, "policy.megatron_cfg.moe_router_bias_update_rate=1e-3")
     assert len(run.metrics) == 3
     assert "this model has no expert bias" in capfd.readouterr().err

@@ -17,7 +17,7 @@ data:
   train: {data_path: questions.jsonl}
 """
 MEGATRON = "policy.megatron_cfg.enabled=true"
-BALANCED = f"{M}.moe_router_load_balancing_type=seq_aux_loss"
+BALANCED = "policy.megatron_cfg.moe_router_load_balancing_type=seq_aux_loss"
 VALIDATED = "data.validation.data_path=held_out.jsonl"
 TRUNCATION = "loss_fn.truncated_importance_sampling"
 CORRECTED = "loss_fn.use_importance_sampling_correction=true"

@@ -89,6 +89,22 @@ def test_tuning_again_keeps_the_other_batch_sizes(tune, models, tmp_path):
     assert list(widths) == ["2", "9", "100"]
     assert widths["9"] == 32 != widths["2"]
 
+    hurried = "--save-dir", tmp_path, "--time-budget", 1e-6, "--batch-size", 9, 50
+    assert "no time to search" in tune("--model", models("granite_moe"), *hurried)
+    entries = json.loads(path.read_text())
+    assert (list(entries), entries["9"]["BLOCK_SIZE_N"]) == (["2", "9", "50", "100"], 32)
+
+
+def test_a_place_that_cannot_be_written_is_refused_first(tune, models, tmp_path):
+    path = default_file(tune, models("granite_moe"), tmp_path)
+    path.unlink()
+    path.mkdir()
+    (tmp_path / "loop").symlink_to("loop")
+    for folder in (tmp_path, tmp_path / "loop" / "inside"):
+        said = tune("--model", models("granite_moe"), "--save-dir", folder, status=2)
+        assert "Name another --save-dir" in said
+    assert "no model folder" in tune("--model", "~nobody-at-all/model", status=2)
+
 
 def test_a_tuned_run_ends_with_the_same_bytes(
     tune, new_workspace, models, tmp_path, monkeypatch, capfd

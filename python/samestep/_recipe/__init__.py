@@ -90,7 +90,11 @@ def _identity(s: Settings, data: dict[str, Any]) -> dict[str, Any]:
         for index, dataset in enumerate(data[split]):
             section = f"data.{split}.{index}" if len(data[split]) > 1 else f"data.{split}"
             identity |= {f"{section}.{name}": value for name, value in dataset.items()}
-    return {key: value for key, value in identity.items() if value != _default_of(key)}
+    return {key: value for key, value in identity.items() if not _is_default(key, value)}
+
+
+def _is_default(key: str, value: Any) -> bool:
+    return value == _default_of(key) or (value is None and key in keys.NULL_IS_DEFAULT)
 
 
 def _default_of(key: str) -> Any:

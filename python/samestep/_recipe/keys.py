@@ -61,6 +61,7 @@ REFUSED = {
 }
 IGNORED = {key: why for why, sections in _TABLE["ignored"].items() for key, _ in _rows(sections)}
 MAY_CHANGE = {key for pattern in _TABLE["may_change"].split() for key in _expand(pattern)}
+NULL_IS_DEFAULT = set(_TABLE["null_is_default"])
 
 DATASET_LISTS = ("data.train", "data.validation")
 LEAVES = {*HONOURED, *REFUSED, *IGNORED}

@@ -243,6 +243,12 @@ may_change: >
   policy.generation.{page_tokens,cache_tokens,max_batch_tokens,max_batch_sequences}
   policy.generation.{backend,mcore_generation_config,vllm_cfg,vllm_kwargs}
 
+# Honoured keys for which null says the same as the default, to a resumed run too.
+null_is_default:
+  - policy.router_replay.enabled
+  - policy.megatron_cfg.moe_router_load_balancing_type
+  - policy.megatron_cfg.moe_router_bias_update_rate
+
 # Features that Samestep lacks, with the values of each key that leave the feature off. So does null.
 refused:
   more than one rank:

@@ -44,6 +44,7 @@ struct QuantisedKernels {
 // Of these, only `forward` takes 8-bit weights.
 struct MatmulKernels {
   int64_t panel_width;
+  int64_t bf16_inputs_per_word;  // A BF16 weight has room for a multiple of this many inputs.
   void (*pack)(const float* weight, const PackedMatrix& into);
   void (*gather)(const PackedMatrix& weight, std::span<const int64_t> ids, float* out);
   // y = x w^T + bias + residual. The last two may be null.

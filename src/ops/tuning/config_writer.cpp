@@ -10,11 +10,13 @@
 namespace samestep {
 
 ConfigWriter::ConfigWriter(ConfigName name, const std::optional<std::filesystem::path>& folder)
-    : name_(std::move(name)),
-      folder_(std::filesystem::weakly_canonical(std::filesystem::current_path() /
-                                                folder.value_or(config_folders().front()))) {
+    : name_(std::move(name)), folder_(folder.value_or(config_folders().front())) {
   try {
+    folder_ = std::filesystem::weakly_canonical(std::filesystem::current_path() / folder_);
     std::filesystem::create_directories(folder_);
+    if (std::filesystem::is_directory(folder_ / name_.file_name())) {
+      throw InputError(name_.file_name(), " is a folder");
+    }
     write_file(draft(), "");
     std::filesystem::remove(draft());
   } catch (const std::runtime_error& error) {
@@ -25,11 +27,10 @@ ConfigWriter::ConfigWriter(ConfigName name, const std::optional<std::filesystem:
 
 std::filesystem::path ConfigWriter::draft() const { return folder_ / concat(".draft-", getpid()); }
 
-void ConfigWriter::save(TileTable table, const Notify& say) const {
+void ConfigWriter::save(TileTable table, const TileTable& fallbacks, const Notify& say) const {
   const std::filesystem::path path = folder_ / name_.file_name();
-  const size_t fresh = table.size();
-  if (const FoundTiles earlier = find_tiles(name_, {folder_}, say); earlier.is_from(path)) {
-    for (const TunedTiles& entry : earlier.table) {
+  for (const TileTable& others : {find_tiles(name_, {folder_}, say).table, fallbacks}) {
+    for (const TunedTiles& entry : others) {
       if (std::ranges::count(table, entry.tokens, &TunedTiles::tokens) == 0) table.push_back(entry);
     }
   }
@@ -37,8 +38,7 @@ void ConfigWriter::save(TileTable table, const Notify& say) const {
   write_file(draft(), to_json(table));
   sync_to_disk(draft());
   std::filesystem::rename(draft(), path);
-  say(concat("Saved ", path.string(),
-             table.size() > fresh ? ", with the other batch sizes that it held" : ""));
+  say("Saved " + path.string());
 
   const FoundTiles found = find_tiles(name_, {folder_}, say);
   if (!found.is_from(path) || to_json(found.table) != to_json(table)) {

@@ -14,8 +14,9 @@ class ConfigWriter {
   // throws an InputError, so that no tuning is lost.
   ConfigWriter(ConfigName name, const std::optional<std::filesystem::path>& folder);
 
-  // Keeps an earlier file's other batch sizes, and then has the loader read the result back.
-  void save(TileTable table, const Notify& say) const;
+  // Other batch sizes keep what the folder's earlier file, or else a bundled one, gave them, and
+  // failing that take their fallbacks. The loader then reads the result back.
+  void save(TileTable table, const TileTable& fallbacks, const Notify& say) const;
 
  private:
   std::filesystem::path draft() const;

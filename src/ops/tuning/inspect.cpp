@@ -66,8 +66,7 @@ std::vector<std::string> faults_of(const ParsedName& parsed) {
 
 bool is_ours(const ConfigName& name) {
   return std::ranges::any_of(
-      std::array{WeightFormat::kFloat32, WeightFormat::kBfloat16, WeightFormat::kBlockFp8,
-                 WeightFormat::kMxFp8},
+      kWeightFormats,
       [&](WeightFormat format) {
         return ConfigName::of(name.experts, name.width, format).file_name() == name.file_name();
       });

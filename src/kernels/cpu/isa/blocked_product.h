@@ -37,7 +37,7 @@ struct Range {
   int64_t end() const { return begin + size; }
 };
 
-// Addresses to prefetch, one at each step of a chain. A burst between chains would stall instead.
+// Addresses to prefetch, one for each input of a chain. A burst between chains would stall instead.
 struct Lookahead {
   const char* at;
   int64_t stride;
@@ -70,10 +70,14 @@ template <int64_t Rows, class Left, class Stored>
   const float* next_left = left + Left::tile_offset(1, Rows);
   for (int64_t at = 0; at < Rows * kPanel; at += kLineFloats) __builtin_prefetch(sums + at, 1);
   Tile<Rows> tile;
+  constexpr int64_t kSteps = kSegment / kInputsPerWord<Stored>;
+  const int64_t steps = ceil_div(depth, kInputsPerWord<Stored>);
 #pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k) {
-    __builtin_prefetch(ahead.at + k * ahead.stride, 0, 2);
-    __builtin_prefetch(next_left + k * (Left::tile_offset(1, Rows) / kSegment));
+  for (int64_t k = 0; k < steps; ++k) {
+    for (int64_t i = 0; i < kInputsPerWord<Stored>; ++i) {
+      __builtin_prefetch(ahead.at + (k * kInputsPerWord<Stored> + i) * ahead.stride, 0, 2);
+    }
+    __builtin_prefetch(next_left + k * (Left::tile_offset(1, Rows) / kSteps));
     tile.add_product(left + k * Left::kDepthStride, Left::kRowStride, load_row(right + k * kPanel));
   }
   if (target.scales != nullptr) {

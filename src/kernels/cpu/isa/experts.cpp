@@ -55,25 +55,46 @@ void combine(const ExpertLayer& layer, const float* residual, float* y) {
 
 Traversal traversal_of(const ExpertTiles& tiles) { return {tiles.depth, tiles.stages - 1}; }
 
+// An expert's gate and up projections as one matrix whose panels take turns, so that they share
+// their packed rows. Without a gate it is the up projection itself.
+template <class Right>
+struct FirstProjections {
+  static constexpr int64_t kChain = Right::kChain;
+  std::array<Right, 2> parts;
+  int64_t gated;  // 0 or 1.
+
+  template <class... Rest>
+  void with_block(int64_t panel, const Rest&... rest) const {
+    parts[panel & gated].with_block(panel >> gated, rest...);
+  }
+
+  Lookahead lookahead(int64_t panel, int64_t begin, int64_t tile, int64_t tiles) const {
+    return parts[panel & gated].lookahead(panel >> gated, begin, tile, tiles);
+  }
+};
+
 // The first product gathers its tokens as it packs them, and activates as it stores.
 template <class Right>
 void project_up(const ExpertLayer& layer, const ExpertTiles& tiles, const Right& stack) {
   const int64_t width = layer.up.outputs;
   const int64_t hidden = layer.up.inputs;
-  const bool gated = layer.activation == Activation::kSwiGlu;
-  const Rows tokens{layer.x, hidden, layer.up.format, layer.buckets.token_of_row.data()};
+  const int64_t count = first_projections(layer.activation);
+  const int64_t gated = count - 1;
+  const auto tokens = Right::left({layer.x, hidden, layer.up.format, layer.buckets.token_of_row.data()});
   const auto activate = by_vector(width, [&layer, gated](int64_t at, int64_t n, Vec up) {
     store(up, layer.ups + at, n);
-    store(gated ? gated_silu(load(layer.gates + at, n), up) : relu_squared(up),
+    store(gated != 0 ? gated_silu(load(layer.gates + at, n), up) : relu_squared(up),
           layer.activations + at, n);
   });
+  const auto output = [&](int64_t row, int64_t column, const PanelRow& sums) {
+    const int64_t panel = column / kPanel;
+    if ((panel & gated) == gated) return activate(row, (panel >> gated) * kPanel, sums);
+    Result{layer.gates, width}(row, (panel >> gated) * kPanel, sums);
+  };
   for_each_block(layer.buckets, width, tiles, [&](int64_t expert, Range rows, Range panels) {
-    const auto project = [&](int64_t matrix, const auto& output) {
-      ProductTask(tokens, stack.matrix(matrix, layer.up), rows, panels, hidden, traversal_of(tiles))
-          .run(output);
-    };
-    if (gated) project(2 * expert, Result{layer.gates, width});
-    project(gated ? 2 * expert + 1 : expert, activate);
+    const FirstProjections<Right> weight{{stack.matrix(count * expert, layer.up), stack.matrix(count * expert + gated, layer.up)}, gated};
+    ProductTask(tokens, weight, rows, {count * panels.begin, count * panels.size}, hidden, traversal_of(tiles))
+        .run(output);
   });
 }
 
@@ -81,7 +102,7 @@ template <class Right>
 void project_down(const ExpertLayer& layer, const ExpertTiles& tiles, const Right& stack) {
   const int64_t hidden = layer.down.outputs;
   const int64_t width = layer.down.inputs;
-  const Rows activations{layer.activations, width, layer.down.format};
+  const auto activations = Right::left({layer.activations, width, layer.down.format});
   const auto round = by_vector(hidden, [&layer](int64_t at, int64_t n, Vec sums) {
     store(round_to(precision_of(layer.down.format), sums), layer.outputs + at, n);
   });

@@ -17,9 +17,7 @@ void pack_panel(const float* weight, int64_t outputs, const Panels<Stored>& pane
       store_row(load_row(from, count), &rows[row * kPanel]);
     }
     transpose(rows.data(), kPanel, kPanel, columns.data(), kPanel);
-    for (int64_t k = 0; k < count; ++k) {
-      store_row(load_row(&columns[k * kPanel]), panels.at(panel, input + k));
-    }
+    panels.narrow(panel, {input, count}, columns.data());
   }
 }
 
@@ -35,7 +33,7 @@ void gather(const PackedMatrix& weight, std::span<const int64_t> ids, float* out
     for_each_row(std::ssize(ids), weight.inputs * kPanel, [&](int64_t row) {
       for (int64_t k = 0; k < weight.inputs; ++k) {
         out[row * weight.inputs + k] =
-            get_column(panels.at(ids[row] / kPanel, k), ids[row] % kPanel);
+            panels.get(ids[row] / kPanel, k, ids[row] % kPanel);
       }
     });
   });
@@ -44,7 +42,7 @@ void gather(const PackedMatrix& weight, std::span<const int64_t> ids, float* out
 void forward(const float* x, int64_t rows, const PackedMatrix& weight, const float* bias,
              const float* residual, float* y) {
   with_weight(weight, [&](const auto& right) {
-    multiply({rows, weight.outputs, weight.inputs}, Rows{x, weight.inputs, weight.format}, right,
+    multiply({rows, weight.outputs, weight.inputs}, right.left({x, weight.inputs, weight.format}), right,
              Result{y, weight.outputs, bias, residual});
   });
 }
@@ -65,7 +63,7 @@ void add_weight_gradient(const float* dy, const float* x, int64_t rows, const Pa
 
 }  // namespace
 
-extern const MatmulKernels kMatmul{kPanel,  pack,           gather,
+extern const MatmulKernels kMatmul{kPanel, kInputsPerWord<Bf16Weight>,  pack,           gather,
                                    forward, input_gradient, add_weight_gradient};
 
 }  // namespace samestep::cpu::SAMESTEP_ISA

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/cpu/isa/blocked_product.h"
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/isa/panels.h"
 
 // The matrices that can stand on each side of a blocked product.
 namespace samestep::cpu::SAMESTEP_ISA {
@@ -26,10 +25,11 @@ struct Rows {
 
   void pack(Range rows, int64_t /*tile_rows*/, Range segment, float* to) const {
     for (int64_t row = 0; row < rows.size; ++row) {
-      const int64_t source = gather != nullptr ? gather[rows.begin + row] : rows.begin + row;
-      copy_rounded(data + source * stride + segment.begin, segment.size, to + row * kSegment);
+      copy_rounded(source(rows.begin + row) + segment.begin, segment.size, to + row * kSegment);
     }
   }
+
+  const float* source(int64_t row) const { return data + (gather != nullptr ? gather[row] : row) * stride; }
 
   void copy_rounded(const float* from, int64_t size, float* to) const {
     if (!is_quantised(format)) {
@@ -41,6 +41,27 @@ struct Rows {
     }
   }
 };
+
+#ifdef __AVX512BF16__
+// The same as BF16 pairs, for a weight that is stored so.
+struct PairedRows : Rows {
+  static constexpr int64_t kRowStride = kSegment / 2;
+
+  static int64_t tile_offset(int64_t tile, int64_t tile_rows) { return tile * tile_rows * kRowStride; }
+
+  void pack(Range rows, int64_t /*tile_rows*/, Range segment, float* to) const {
+    for (int64_t row = 0; row < rows.size; ++row) {
+      const float* from = source(rows.begin + row) + segment.begin;
+      for (int64_t at = 0; at < segment.size; at += kPanel) {
+        const PanelRow values = load_row(from + at, segment.size - at);
+        _mm512_storeu_ps(to + row * kRowStride + at / 2, (__m512)_mm512_cvtne2ps_pbh(values.high, values.low));
+      }
+    }
+  }
+};
+#else
+using PairedRows = Rows;
+#endif
 
 // Activations [depth, rows] on the left.
 struct TransposedRows {
@@ -65,32 +86,16 @@ struct TransposedRows {
   }
 };
 
-template <class Stored>
-struct Panels {
-  Stored* data;
-  int64_t inputs;
-
-  Stored* at(int64_t panel, int64_t input) const {
-    return data + (panel * inputs + input) * kPanel;
-  }
-
-  // In a stack of matrices of this shape.
-  Panels matrix(int64_t index, const PackedMatrix& shape) const {
-    return {at(index * ceil_div(shape.outputs, kPanel), 0), inputs};
-  }
-
-  void widen(int64_t panel, Range range, float* to) const {
-    for (int64_t k = 0; k < range.size; ++k) {
-      store_row(load_row(at(panel, range.begin + k)), to + k * kPanel);
-    }
-  }
-};
-
 // A packed weight on the right, summed over its inputs.
 template <class Stored>
 struct Weight {
   static constexpr int64_t kChain = kSegment;
   Panels<Stored> panels;
+
+  // Activations in the form that it multiplies.
+  static auto left(const Rows& rows) {
+    return std::conditional_t<Panels<Stored>::kPaired, PairedRows, Rows>{rows};
+  }
 
   Weight matrix(int64_t index, const PackedMatrix& shape) const {
     return {panels.matrix(index, shape)};
@@ -100,15 +105,17 @@ struct Weight {
   void with_block(int64_t panel, Range segment, int64_t tiles, float* scratch,
                   const Body& body) const {
     // Widening in registers costs every tile a little; widening once costs a pass over the block.
-    if (std::is_same_v<Stored, float> || tiles <= (sizeof(Stored) == 1 ? 1 : 3)) {
-      return body(panels.at(panel, segment.begin));
+    if constexpr (sizeof(Stored) < sizeof(float)) {
+      if (tiles > (sizeof(Stored) == 1 ? 1 : 3)) {
+        panels.widen(panel, segment, scratch);
+        return body(scratch);
+      }
     }
-    panels.widen(panel, segment, scratch);
-    body(scratch);
+    body(panels.at(panel, segment.begin));
   }
 
   Lookahead lookahead(int64_t panel, int64_t begin, int64_t tile, int64_t tiles) const {
-    const int64_t stride = ceil_div(kPanel * sizeof(Stored), tiles);
+    const int64_t stride = ceil_div(kPanel * sizeof(Stored) / kInputsPerWord<Stored>, tiles);
     return {reinterpret_cast<const char*>(panels.at(panel, begin)) + tile * kSegment * stride,
             stride};
   }
@@ -126,6 +133,8 @@ struct QuantisedWeight {
     return {{static_cast<E4m3*>(weight.data), weight.inputs},
             {static_cast<Scale*>(weight.scales), ceil_div(weight.inputs, kChain)}};
   }
+
+  static Rows left(const Rows& rows) { return rows; }
 
   QuantisedWeight matrix(int64_t index, const PackedMatrix& shape) const {
     return {codes.matrix(index, shape), scales.matrix(index, shape)};
@@ -169,7 +178,7 @@ struct TransposedWeight {
   Lookahead lookahead(int64_t panel, int64_t begin, int64_t tile, int64_t /*tiles*/) const {
     const Stored* square = panels.at(begin / kPanel + tile % (kSegment / kPanel), panel * kPanel);
     return {reinterpret_cast<const char*>(square),
-            ceil_div(kPanel * kPanel * sizeof(Stored), kSegment)};
+            ceil_div(kPanel * kPanel * sizeof(Stored) / kInputsPerWord<Stored>, kSegment)};
   }
 };
 
@@ -219,13 +228,6 @@ struct Result {
     store_row(sums, data + at, count);
   }
 };
-
-// For a weight that is not quantised.
-template <class Body>
-void with_panels(const PackedMatrix& weight, const Body& body) {
-  with_stored_type(precision_of(weight.format), weight.data,
-                   [&]<class Stored>(Stored* data) { body(Panels<Stored>{data, weight.inputs}); });
-}
 
 // Calls body with a weight of any format, as the right operand of its forward product.
 template <class Body>

@@ -47,10 +47,11 @@ SAMESTEP_INLINE void store_row(const PanelRow& row, float* to) {
   row.high.store(to + kLanes);
 }
 
-SAMESTEP_INLINE void store_row(const PanelRow& row, Bf16* to) {
-  const Bits low = (bits_of(round_to_bf16(row.low)) >> Bits(16)) & Bits(0xffff);
-  (low | bits_of(round_to_bf16(row.high))).store(to);
+SAMESTEP_INLINE Bits round_to_pairs(Vec low, Vec high) {
+  return ((bits_of(round_to_bf16(low)) >> Bits(16)) & Bits(0xffff)) | bits_of(round_to_bf16(high));
 }
+
+SAMESTEP_INLINE void store_row(const PanelRow& row, Bf16* to) { round_to_pairs(row.low, row.high).store(to); }
 
 SAMESTEP_INLINE void store_row(const PanelRow& row, float* to, int64_t count) {
   store(row.low, to, count);
@@ -64,6 +65,32 @@ SAMESTEP_INLINE PanelRow operator+(const PanelRow& a, const PanelRow& b) {
 SAMESTEP_INLINE PanelRow operator*(const PanelRow& a, const PanelRow& b) {
   return {a.low * b.low, a.high * b.high};
 }
+
+// The BF16 values of two consecutive inputs, the earlier in the low half.
+enum class Bf16Pair : uint32_t {};
+
+template <class Stored>
+constexpr int64_t kInputsPerWord = std::is_same_v<Stored, Bf16Pair> ? 2 : 1;
+
+#ifdef __AVX512BF16__
+// One instruction multiplies a pair by a pair, and adds both products to an FP32 sum.
+using Bf16Weight = Bf16Pair;
+
+struct PairRow {
+  __m512i low;
+  __m512i high;
+};
+
+SAMESTEP_INLINE PairRow load_row(const Bf16Pair* from) {
+  return {_mm512_loadu_si512(from), _mm512_loadu_si512(from + kLanes)};
+}
+
+SAMESTEP_INLINE Vec fma(Vec left, __m512i right, Vec sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)(__m512)left, (__m512bh)right);
+}
+#else
+using Bf16Weight = Bf16;
+#endif
 
 constexpr int64_t place_in_bf16_row(int64_t column) {
   return column % kLanes * 2 + column / kLanes;
@@ -105,7 +132,9 @@ struct Tile {
     for (int64_t row = 0; row < Rows; ++row) body(row, sums[row]);
   }
 
-  SAMESTEP_INLINE void add_product(const float* column, int64_t row_stride, const PanelRow& right) {
+  // With a PairRow on the right, the left's words are pairs too.
+  template <class Row>
+  SAMESTEP_INLINE void add_product(const float* column, int64_t row_stride, const Row& right) {
 #pragma GCC unroll 16
     for (int64_t row = 0; row < Rows; ++row) {
       const Vec left(column[row * row_stride]);
