@@ -45,8 +45,7 @@ WeightFormat format_named(const std::string& name) {
 class Layer {
  public:
   explicit Layer(const std::string& format)
-      : format_(format_named(format)),
-        ops_(checked_backend(precision_of(format_))) {}
+      : format_(format_named(format)), ops_(checked_backend(precision_of(format_))) {}
   virtual ~Layer() = default;
 
   Array forward(const Array& x) const {

@@ -85,7 +85,8 @@ double fma_peak_flops() {
 
 double peak_flops() {
 #ifdef __x86_64__
-  if (backend_names().front() == "avx512_bf16") return best_rate([](int64_t) { return wide_dot(); });
+  if (backend_names().front() == "avx512_bf16")
+    return best_rate([](int64_t) { return wide_dot(); });
 #endif
   return fma_peak_flops();
 }

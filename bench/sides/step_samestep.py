@@ -1,6 +1,7 @@
 """Samestep's side of the step workloads."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from harness.protocol import serve
@@ -8,8 +9,9 @@ from tasks import step, training
 from transformers import AutoTokenizer
 
 
-def main(model: str) -> dict[str, Any]:
-    with training.train(model, step.prompts(AutoTokenizer.from_pretrained(model))) as run:
+def main(model: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    prompts = step.prompts(AutoTokenizer.from_pretrained(model))
+    with training.train(model, prompts, overrides) as run:
         groups = map(json.loads, (run.log_dir / "rollouts.jsonl").read_text().splitlines())
     if 0 in [sample["advantage"] for group in groups for sample in group["samples"]]:
         raise SystemExit("A sample had no advantage, and skipped its backward pass.")

@@ -1,5 +1,7 @@
 """One whole GRPO step against TRL, on SmolLM2 and on a generated Qwen3-MoE."""
 
+from dataclasses import replace
+
 from harness import environments, figures, files, machine, tiles
 from harness.contest import Contest
 from harness.side import Result, Settings, Side, expect
@@ -28,7 +30,17 @@ _CHECK = expect(
 
 
 def dense(contest: Contest) -> Result:
-    return _compare(contest, [_samestep(step.MODEL), *_best_trl(contest, step.MODEL, {}, [])])
+    ours = _samestep(step.MODEL)
+    trl = _best_trl(contest, step.MODEL, {}, [])
+    frugal = ours.having({"overrides": ["policy.activation_checkpointing=true"]})
+    # In pure BF16, TRL keeps less than half the state, and most of an update is lost to rounding.
+    with_masters = [
+        replace(side.having({"dtype": "float32", "autocast": True}), name="TRL, FP32 masters")
+        for side in trl
+        if side.settings["dtype"] != "float32"
+    ]
+    others = [replace(frugal, name="Samestep, checkpointed"), *with_masters]
+    return _compare(contest, [ours, *trl, *others])
 
 
 def sparse(contest: Contest) -> Result:

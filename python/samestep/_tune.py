@@ -40,7 +40,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="TOKENS",
         help="(default: 18 sizes from 1 to 4096)",
     )
-    parser.add_argument("--save-dir", type=expand_home, help="(default: the first folder that runs read)")
+    parser.add_argument(
+        "--save-dir", type=expand_home, help="(default: the first folder that runs read)"
+    )
     parser.add_argument(
         "--time-budget", type=float, default=300, metavar="SECONDS", help="(default: 300)"
     )

@@ -18,7 +18,7 @@ enum class WeightFormat : uint8_t {
 };
 
 inline constexpr std::array kWeightFormats{WeightFormat::kFloat32, WeightFormat::kBfloat16,
-                                    WeightFormat::kBlockFp8, WeightFormat::kMxFp8};
+                                           WeightFormat::kBlockFp8, WeightFormat::kMxFp8};
 
 // As `samestep tune --dtype` spells it.
 constexpr const char* name_of(WeightFormat format) {

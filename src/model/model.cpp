@@ -46,8 +46,7 @@ void Model::find_tuned_tiles(const Notify& notify) {
   for (const ExpertMixer* mixer : architecture_->expert_mixers()) {
     const WeightFormat format = weights_[mixer->up].format;
     if (tile_tables_.contains(format)) continue;
-    tile_tables_[format] =
-        look_up_tiles(architecture_->experts, format, notify);
+    tile_tables_[format] = look_up_tiles(architecture_->experts, format, notify);
   }
 }
 

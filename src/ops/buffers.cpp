@@ -139,7 +139,8 @@ class Arena final : public c10::Allocator {
 };
 
 at::Tensor tensor_from(c10::Allocator& allocator, at::IntArrayRef shape, at::ScalarType type) {
-  return at::detail::empty_generic(shape, &allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), type, std::nullopt);
+  return at::detail::empty_generic(shape, &allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   type, std::nullopt);
 }
 
 }  // namespace

@@ -127,8 +127,8 @@ class Tuner {
   }
 
   static std::nullopt_t untimed(std::ostream& line) {
-    line << std::setw(12) << "-" << std::setw(10) << "-" << std::setw(10) << "-" << std::setw(7) << 0
-         << "  as before: no time to search. Raise --time-budget";
+    line << std::setw(12) << "-" << std::setw(10) << "-" << std::setw(10) << "-" << std::setw(7)
+         << 0 << "  as before: no time to search. Raise --time-budget";
     return std::nullopt;
   }
 
@@ -166,11 +166,13 @@ void tune(const TuneOptions& options, const Notify& say, const Heartbeat& heartb
   const ConfigWriter writer(name, options.save_dir);
 
   TileTable defaults;
-  for (const int64_t tokens : batch_sizes) defaults.push_back({tokens, default_tiles(shape, tokens)});
+  for (const int64_t tokens : batch_sizes)
+    defaults.push_back({tokens, default_tiles(shape, tokens)});
   if (options.time_budget == 0) return writer.save(defaults, {}, say);
   say(concat("Tuning ", name.file_name(), " on ", ops->name(), " kernels, for at most ",
              options.time_budget, " s"));
-  if (is_quantised(format)) say("Training widens 8-bit weights, and wants --dtype bfloat16 instead");
+  if (is_quantised(format))
+    say("Training widens 8-bit weights, and wants --dtype bfloat16 instead");
   writer.save(Tuner(*ops, shape, format, options, heartbeat).run(batch_sizes, say), defaults, say);
 }
 

@@ -24,9 +24,9 @@ void Optimizer::read(Tensor AdamWState::* field, const std::filesystem::path& fo
                      const std::string& stem) {
   const ParameterReader reader(model_.architecture().table, folder, stem);
   for (ParameterId id = 0; id < states_.size(); ++id) {
- const Tensor values = reader.read(id);
- states_[id].*field = lasting_tensor(values.sizes()).copy_(values);
-}
+    const Tensor values = reader.read(id);
+    states_[id].*field = lasting_tensor(values.sizes()).copy_(values);
+  }
 }
 
 void Optimizer::write(Tensor AdamWState::* field, const std::filesystem::path& folder,
@@ -70,8 +70,10 @@ void Optimizer::save_state(const std::filesystem::path& folder, int64_t updates)
   write(&AdamWState::mean_square, folder, kMeanSquareStem);
 }
 
-void Optimizer::export_weights(const std::filesystem::path& folder, const TensorFiles* passengers) const {
-  write_parameters(model_.architecture().table, folder, kModelStem, model_.backend().precision(),
+void Optimizer::export_weights(const std::filesystem::path& folder,
+                               const TensorFiles* passengers) const {
+  write_parameters(
+      model_.architecture().table, folder, kModelStem, model_.backend().precision(),
       [&](ParameterId id) { return master(id); }, passengers);
 }
 

@@ -109,7 +109,6 @@ G, M = "policy.generation", "policy.megatron_cfg"
         ("", "grpo.val_period", 0),
         ("", "checkpointing.metric_name", None),
         ("data.train.split_validation_size=0.1", "grpo.val_period", 10),
-        (f"{VALIDATED} grpo.max_val_samples=32", "grpo.val_batch_size", 32),
         ("checkpointing.metric_name=train:reward", "checkpointing.metric_name", "train/reward"),
         (
             "checkpointing.checkpoint_must_save_by=01:02:03:04",

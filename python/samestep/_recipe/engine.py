@@ -26,9 +26,6 @@ def _grpo(s: Settings, validates: bool) -> Config:
     del grpo["skip_reference_policy_logprobs_calculation"]
     if not validates:
         grpo["val_period"] = 0
-    if grpo["max_val_samples"] and grpo["val_batch_size"]:
-        # Validation runs whole batches, so a batch above the limit would validate on nothing.
-        grpo["val_batch_size"] = min(grpo["val_batch_size"], grpo["max_val_samples"])
     parts = "adv_estimator", "reward_shaping", "reward_scaling"
     return grpo | {part: s.section(f"grpo.{part}") for part in parts}
 

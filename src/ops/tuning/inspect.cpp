@@ -65,11 +65,9 @@ std::vector<std::string> faults_of(const ParsedName& parsed) {
 }
 
 bool is_ours(const ConfigName& name) {
-  return std::ranges::any_of(
-      kWeightFormats,
-      [&](WeightFormat format) {
-        return ConfigName::of(name.experts, name.width, format).file_name() == name.file_name();
-      });
+  return std::ranges::any_of(kWeightFormats, [&](WeightFormat format) {
+    return ConfigName::of(name.experts, name.width, format).file_name() == name.file_name();
+  });
 }
 
 std::string use_here(const ConfigName& name, const std::vector<ConfigEntry>& entries,

@@ -56,7 +56,8 @@ FoundTiles find_tiles(const ConfigName& name, const std::vector<std::filesystem:
 TileTable look_up_tiles(const ExpertShape& shape, WeightFormat format, const Notify& notify) {
   const ConfigName name = ConfigName::of(shape.experts, shape.width, format);
   FoundTiles found = find_tiles(name, config_folders(), notify);
-  notify(found.table.empty() ? concat("Experts use default tiles. `samestep tune --dtype ", name_of(format), "` can make ", name.file_name())
+  notify(found.table.empty() ? concat("Experts use default tiles. `samestep tune --dtype ",
+                                      name_of(format), "` can make ", name.file_name())
                              : concat("Experts use the tiles of ", found.source));
   return std::move(found.table);
 }

@@ -20,7 +20,7 @@
 //           with_block(panel, segment, tiles, scratch, body)  gives body a [depth][kPanel] block,
 //                                                             and null or [chains][kPanel] scales
 //           lookahead(panel, depth_begin, tile, tiles)        what to prefetch of that block
-//   Output: (row, column, sums)
+//   Output: (row, column, sums), and optionally expect(row, panels) to prefetch their places
 namespace samestep::cpu::SAMESTEP_ISA {
 
 constexpr int64_t kSegment = 128;
@@ -29,6 +29,8 @@ constexpr int64_t kTaskRows = 288;
 constexpr int64_t kTaskPanels = 256 / kPanel;
 constexpr int64_t kLeftFloats = kTaskRows * kSegment;
 constexpr int64_t kPaddedTileRows = round_up(kTileRows, kLanes);
+// Packing and storing touch a short run of each row, which the hardware does not foresee.
+constexpr int64_t kRowsAhead = 4;
 
 struct Range {
   int64_t begin;
@@ -65,10 +67,9 @@ struct ChainTarget {
 template <int64_t Rows, class Left, class Stored>
 [[gnu::noinline]] void add_chain(const float* left, const Stored* right, int64_t depth,
                                  Lookahead ahead, const ChainTarget& target) {
-  constexpr int64_t kLineFloats = 16;
   float* const sums = target.sums;
   const float* next_left = left + Left::tile_offset(1, Rows);
-  for (int64_t at = 0; at < Rows * kPanel; at += kLineFloats) __builtin_prefetch(sums + at, 1);
+  prefetch(sums, Rows * kPanel);
   Tile<Rows> tile;
   constexpr int64_t kSteps = kSegment / kInputsPerWord<Stored>;
   const int64_t steps = ceil_div(depth, kInputsPerWord<Stored>);
@@ -118,6 +119,9 @@ class ProductTask {
       add_pass({begin, std::min(pass_depth_, depth_ - begin)});
     }
     for (int64_t row = 0; row < rows_.size; ++row) {
+      if constexpr (requires { output.expect(row, panels_); }) {
+        if (row + kRowsAhead < rows_.size) output.expect(rows_.begin + row + kRowsAhead, panels_);
+      }
       for (int64_t panel = panels_.begin; panel < panels_.end(); ++panel) {
         output(rows_.begin + row, panel * kPanel, load_row(sums_of(panel, row)));
       }
@@ -221,7 +225,9 @@ void multiply(ProductShape shape, const Left& left, const Right& right, const Ou
   const int64_t panels = ceil_div(shape.columns, kPanel);
   const int64_t threads = thread_count();
   const int64_t row_parts = ceil_div(shape.rows, kTaskRows);
-  int64_t column_parts = ceil_div(panels, kTaskPanels);
+  // Fewer rows leave room for the sums of more panels, which share the packed rows.
+  int64_t column_parts =
+      ceil_div(panels, kTaskPanels * kTaskRows / ceil_div(shape.rows, row_parts));
   const auto balanced = [&](int64_t tasks) { return tasks % threads == 0 || tasks > 16 * threads; };
   while (column_parts < panels && !balanced(row_parts * column_parts)) ++column_parts;
 

@@ -80,7 +80,8 @@ void project_up(const ExpertLayer& layer, const ExpertTiles& tiles, const Right&
   const int64_t hidden = layer.up.inputs;
   const int64_t count = first_projections(layer.activation);
   const int64_t gated = count - 1;
-  const auto tokens = Right::left({layer.x, hidden, layer.up.format, layer.buckets.token_of_row.data()});
+  const auto tokens =
+      Right::left({layer.x, hidden, layer.up.format, layer.buckets.token_of_row.data()});
   const auto activate = by_vector(width, [&layer, gated](int64_t at, int64_t n, Vec up) {
     store(up, layer.ups + at, n);
     store(gated != 0 ? gated_silu(load(layer.gates + at, n), up) : relu_squared(up),
@@ -92,8 +93,11 @@ void project_up(const ExpertLayer& layer, const ExpertTiles& tiles, const Right&
     Result{layer.gates, width}(row, (panel >> gated) * kPanel, sums);
   };
   for_each_block(layer.buckets, width, tiles, [&](int64_t expert, Range rows, Range panels) {
-    const FirstProjections<Right> weight{{stack.matrix(count * expert, layer.up), stack.matrix(count * expert + gated, layer.up)}, gated};
-    ProductTask(tokens, weight, rows, {count * panels.begin, count * panels.size}, hidden, traversal_of(tiles))
+    const FirstProjections<Right> weight{
+        {stack.matrix(count * expert, layer.up), stack.matrix(count * expert + gated, layer.up)},
+        gated};
+    ProductTask(tokens, weight, rows, {count * panels.begin, count * panels.size}, hidden,
+                traversal_of(tiles))
         .run(output);
   });
 }

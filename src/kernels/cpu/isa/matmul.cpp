@@ -32,8 +32,7 @@ void gather(const PackedMatrix& weight, std::span<const int64_t> ids, float* out
   with_panels(weight, [&](const auto& panels) {
     for_each_row(std::ssize(ids), weight.inputs * kPanel, [&](int64_t row) {
       for (int64_t k = 0; k < weight.inputs; ++k) {
-        out[row * weight.inputs + k] =
-            panels.get(ids[row] / kPanel, k, ids[row] % kPanel);
+        out[row * weight.inputs + k] = panels.get(ids[row] / kPanel, k, ids[row] % kPanel);
       }
     });
   });
@@ -42,8 +41,8 @@ void gather(const PackedMatrix& weight, std::span<const int64_t> ids, float* out
 void forward(const float* x, int64_t rows, const PackedMatrix& weight, const float* bias,
              const float* residual, float* y) {
   with_weight(weight, [&](const auto& right) {
-    multiply({rows, weight.outputs, weight.inputs}, right.left({x, weight.inputs, weight.format}), right,
-             Result{y, weight.outputs, bias, residual});
+    multiply({rows, weight.outputs, weight.inputs}, right.left({x, weight.inputs, weight.format}),
+             right, Result{y, weight.outputs, bias, residual});
   });
 }
 
@@ -63,7 +62,7 @@ void add_weight_gradient(const float* dy, const float* x, int64_t rows, const Pa
 
 }  // namespace
 
-extern const MatmulKernels kMatmul{kPanel, kInputsPerWord<Bf16Weight>,  pack,           gather,
-                                   forward, input_gradient, add_weight_gradient};
+extern const MatmulKernels kMatmul{
+    kPanel, kInputsPerWord<Bf16Weight>, pack, gather, forward, input_gradient, add_weight_gradient};
 
 }  // namespace samestep::cpu::SAMESTEP_ISA

@@ -25,11 +25,19 @@ struct Rows {
 
   void pack(Range rows, int64_t /*tile_rows*/, Range segment, float* to) const {
     for (int64_t row = 0; row < rows.size; ++row) {
+      prefetch_later_row(rows, row, segment);
       copy_rounded(source(rows.begin + row) + segment.begin, segment.size, to + row * kSegment);
     }
   }
 
-  const float* source(int64_t row) const { return data + (gather != nullptr ? gather[row] : row) * stride; }
+  const float* source(int64_t row) const {
+    return data + (gather != nullptr ? gather[row] : row) * stride;
+  }
+
+  SAMESTEP_INLINE void prefetch_later_row(Range rows, int64_t row, Range segment) const {
+    if (row + kRowsAhead < rows.size)
+      prefetch(source(rows.begin + row + kRowsAhead) + segment.begin, segment.size);
+  }
 
   void copy_rounded(const float* from, int64_t size, float* to) const {
     if (!is_quantised(format)) {
@@ -47,14 +55,18 @@ struct Rows {
 struct PairedRows : Rows {
   static constexpr int64_t kRowStride = kSegment / 2;
 
-  static int64_t tile_offset(int64_t tile, int64_t tile_rows) { return tile * tile_rows * kRowStride; }
+  static int64_t tile_offset(int64_t tile, int64_t tile_rows) {
+    return tile * tile_rows * kRowStride;
+  }
 
   void pack(Range rows, int64_t /*tile_rows*/, Range segment, float* to) const {
     for (int64_t row = 0; row < rows.size; ++row) {
+      prefetch_later_row(rows, row, segment);
       const float* from = source(rows.begin + row) + segment.begin;
       for (int64_t at = 0; at < segment.size; at += kPanel) {
         const PanelRow values = load_row(from + at, segment.size - at);
-        _mm512_storeu_ps(to + row * kRowStride + at / 2, (__m512)_mm512_cvtne2ps_pbh(values.high, values.low));
+        _mm512_storeu_ps(to + row * kRowStride + at / 2,
+                         (__m512)_mm512_cvtne2ps_pbh(values.high, values.low));
       }
     }
   }
@@ -78,6 +90,7 @@ struct TransposedRows {
   void pack(Range rows, int64_t tile_rows, Range segment, float* to) const {
     for (int64_t k = 0; k < segment.size; ++k) {
       const float* from = data + (segment.begin + k) * stride + rows.begin;
+      prefetch(from + kRowsAhead * stride, rows.size);
       for (int64_t tile = 0, row = 0; row < rows.size; ++tile, row += tile_rows) {
         copy_padded(from + row, rows.size - row, Precision::kFloat32,
                     to + tile_offset(tile, tile_rows) + k * kDepthStride, kDepthStride);
@@ -219,6 +232,10 @@ struct Result {
   int64_t columns;
   const float* bias = nullptr;
   const float* addend = nullptr;
+
+  SAMESTEP_INLINE void expect(int64_t row, Range panels) const {
+    prefetch(data + row * columns + panels.begin * kPanel, panels.size * kPanel);
+  }
 
   SAMESTEP_INLINE void operator()(int64_t row, int64_t column, PanelRow sums) const {
     const int64_t at = row * columns + column;

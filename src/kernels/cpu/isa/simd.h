@@ -116,6 +116,11 @@ SAMESTEP_INLINE Vec exp(Vec x) {
   return series * from_bits(bits_of(shifted) << Bits(23));
 }
 
+SAMESTEP_INLINE void prefetch(const float* values, int64_t size) {
+  constexpr int64_t kLineFloats = 16;
+  for (int64_t at = 0; at < size; at += kLineFloats) __builtin_prefetch(values + at);
+}
+
 // Copies `size` values, rounded, and fills up to `padded_size`, a multiple of kLanes, with zeros.
 SAMESTEP_INLINE void copy_padded(const float* from, int64_t size, Precision precision, float* to,
                                  int64_t padded_size) {

@@ -51,7 +51,9 @@ SAMESTEP_INLINE Bits round_to_pairs(Vec low, Vec high) {
   return ((bits_of(round_to_bf16(low)) >> Bits(16)) & Bits(0xffff)) | bits_of(round_to_bf16(high));
 }
 
-SAMESTEP_INLINE void store_row(const PanelRow& row, Bf16* to) { round_to_pairs(row.low, row.high).store(to); }
+SAMESTEP_INLINE void store_row(const PanelRow& row, Bf16* to) {
+  round_to_pairs(row.low, row.high).store(to);
+}
 
 SAMESTEP_INLINE void store_row(const PanelRow& row, float* to, int64_t count) {
   store(row.low, to, count);
