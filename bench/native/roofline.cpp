@@ -23,16 +23,17 @@ constexpr int64_t kRounds = 4'000'000;
 volatile float sink = 0;
 
 // Runs enough independent chains of `step` to hide its latency, and returns their flops.
-#define SAMESTEP_CHAINS(Vector, step, flops_per_lane)               \
-  constexpr int64_t kChains = 14;                                   \
-  Vector sums[kChains];                                             \
-  const Vector x = Vector{} + sink;                                 \
-  for (int64_t i = 0; i < kChains; ++i) sums[i] = x + sink;         \
-  for (int64_t round = 0; round < kRounds; ++round) {               \
-    _Pragma("GCC unroll 14") for (Vector& sum : sums) sum = (step); \
-  }                                                                 \
-  for (const Vector& sum : sums) sink = sum[0];                     \
-  return kRounds * kChains * (flops_per_lane) * static_cast<int64_t>(sizeof(Vector) / sizeof(float))
+#define SAMESTEP_CHAINS(Vector, step, flops_per_lane)              \
+  constexpr int64_t kChains = 14;                                  \
+  using Chain = Vector;                                            \
+  Chain sums[kChains];                                             \
+  const Chain x = Chain{} + sink;                                  \
+  for (int64_t i = 0; i < kChains; ++i) sums[i] = x + sink;        \
+  for (int64_t round = 0; round < kRounds; ++round) {              \
+    _Pragma("GCC unroll 14") for (Chain& sum : sums) sum = (step); \
+  }                                                                \
+  for (const Chain& sum : sums) sink = sum[0];                     \
+  return kRounds * kChains * (flops_per_lane) * static_cast<int64_t>(sizeof(Chain) / sizeof(float))
 
 #ifdef __x86_64__
 [[gnu::target("avx512f")]] int64_t wide_fma() {

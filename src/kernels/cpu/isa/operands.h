@@ -52,8 +52,10 @@ struct Rows {
 
 #ifdef __AVX512BF16__
 // The same as BF16 pairs, for a weight that is stored so.
-struct PairedRows : Rows {
+struct PairedRows {
   static constexpr int64_t kRowStride = kSegment / 2;
+  static constexpr int64_t kDepthStride = 1;
+  Rows matrix;
 
   static int64_t tile_offset(int64_t tile, int64_t tile_rows) {
     return tile * tile_rows * kRowStride;
@@ -61,8 +63,8 @@ struct PairedRows : Rows {
 
   void pack(Range rows, int64_t /*tile_rows*/, Range segment, float* to) const {
     for (int64_t row = 0; row < rows.size; ++row) {
-      prefetch_later_row(rows, row, segment);
-      const float* from = source(rows.begin + row) + segment.begin;
+      matrix.prefetch_later_row(rows, row, segment);
+      const float* from = matrix.source(rows.begin + row) + segment.begin;
       for (int64_t at = 0; at < segment.size; at += kPanel) {
         const PanelRow values = load_row(from + at, segment.size - at);
         _mm512_storeu_ps(to + row * kRowStride + at / 2,
