@@ -72,6 +72,9 @@ def roofline(runs: Runs, side: str, work: Callable[[str], Work]) -> Result:
         name: median(result["limits"][name] for result in runs[side])
         for name in ("peak_flops", "fma_peak_flops", "bandwidth")
     }
+    # A shared machine's bandwidth comes and goes. What a kernel has reached is possible too.
+    reached = (work(case)[1] / s[side]["median"] for case, s in by_case(runs).items())
+    limits["bandwidth"] = max(limits["bandwidth"], *reached)
     peaks = {"share": max(limits["peak_flops"], limits["fma_peak_flops"])}
     peaks["fma_share"] = limits["fma_peak_flops"]
     figures, rows = {}, []

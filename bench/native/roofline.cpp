@@ -1,8 +1,7 @@
 #include "roofline.h"
 
 #include <algorithm>
-#include <array>
-#include <cstring>
+#include <vector>
 
 #include "core/timer.h"
 #include "kernels/cpu/threads.h"
@@ -63,13 +62,13 @@ double best_rate(const Work& work_of_thread) {
   return best;
 }
 
-// One word of each cache line, from several places at once, which keeps the most reads in flight.
+// One word of each cache line. One prefetched stream was the fastest of the patterns tried.
 int64_t read_lines(const int64_t* words, int64_t count) {
-  constexpr int64_t kStreams = 4;
+  constexpr int64_t kWordsAhead = 1024;
   int64_t sum = 0;
-  for (int64_t at = 0; at < count / kStreams; at += 8) {
-    for (int64_t stream = 0; stream < kStreams; ++stream)
-      sum += words[stream * (count / kStreams) + at];
+  for (int64_t at = 0; at < count; at += 8) {
+    __builtin_prefetch(words + at + kWordsAhead, 0, 2);
+    sum += words[at];
   }
   sink = static_cast<float>(sum);
   return count * 8;
