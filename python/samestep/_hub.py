@@ -1,6 +1,5 @@
 """Turns a model's name into a folder, downloading from the Hugging Face hub when it is not one."""
 
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep._errors import InputError
+from samestep._paths import find_path
 
 _TOKENIZER_FILES = [
     "config.json",  # It chooses the tokenizer's class.
@@ -30,19 +30,9 @@ def is_hub_name(name: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
 
 
-def local_path(name: str) -> Path | None:
-    """Finds a path that is given outside a recipe."""
-    path = expand_home(name)
-    return path if os.path.exists(path) else None  # noqa: PTH110 (Path's raises for a long name)
-
-
-def expand_home(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
-
-
 def fetch_config(name: str) -> Path:
     """The folder with a model's config. Nothing else is downloaded."""
-    return _with_config(name, _fetch(name, local_path, ["config.json"]))
+    return _with_config(name, _fetch(name, find_path, ["config.json"]))
 
 
 def fetch_model(name: str, locate: Callable[[str], Path | None]) -> Path:

@@ -9,8 +9,9 @@ from functools import cache, cached_property
 from typing import Any, Literal
 
 from samestep._errors import InputError
-from samestep._hub import fetch_model, local_path
+from samestep._hub import fetch_model
 from samestep._native import engine
+from samestep._paths import find_path
 from samestep._text import Text, has_tokenizer
 
 
@@ -28,7 +29,7 @@ class Model:
     def __init__(self, name: str | os.PathLike[str], precision: str = "bfloat16") -> None:
         if precision not in ("bfloat16", "float32"):
             raise InputError(f"precision must be 'bfloat16' or 'float32', not {precision!r}.")
-        self._folder = fetch_model(os.fspath(name), local_path)
+        self._folder = fetch_model(os.fspath(name), find_path)
         self._model = engine.Inference(self._folder, precision == "bfloat16", _say_once)
 
     def logprobs(self, sequences: Iterable[Sequence[int]]) -> list[list[float]]:

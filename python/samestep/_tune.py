@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from samestep._errors import InputError
-from samestep._hub import expand_home, fetch_config
+from samestep._hub import fetch_config
+from samestep._paths import expand_home
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

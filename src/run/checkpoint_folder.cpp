@@ -22,7 +22,6 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr int kFormatVersion = 1;
-constexpr const char* kInfoFile = "training_info.json";
 
 constexpr std::string_view kPublished = "step_";
 // A folder on its way in or out. It is never read, and may always be deleted.

@@ -11,6 +11,8 @@
 
 namespace samestep {
 
+constexpr const char* kInfoFile = "training_info.json";
+
 struct Checkpoint {
   int64_t step = 0;
   std::filesystem::path path;

@@ -48,9 +48,7 @@ std::string describe_changes(const JsonFields& info, Identity current) {
   return changes;
 }
 
-JsonFields fields_of(const Checkpoint& saved) {
-  return {saved.info, saved.path / "training_info.json"};
-}
+JsonFields fields_of(const Checkpoint& saved) { return {saved.info, saved.path / kInfoFile}; }
 
 }  // namespace
 

@@ -14,10 +14,9 @@ void fit_bias(bool has_bias, RunConfig& config, const Notify& notify) {
   if (!has_bias && config.moe_router_enable_expert_bias == true) {
     notify("moe_router_enable_expert_bias has no effect, as this model has no expert bias");
   }
-  double& rate = config.learner.trainer.balance.moe_router_bias_update_rate;
+  const double rate = config.learner.trainer.balance.moe_router_bias_update_rate;
   if (has_bias || rate == 0) return;
   notify("moe_router_bias_update_rate has no effect, as this model has no expert bias");
-  rate = 0;
   // A key without effect does not set one run apart from another.
   std::erase_if(config.checkpointing.identity, [](const auto& entry) {
     return entry.first.ends_with(".moe_router_bias_update_rate");

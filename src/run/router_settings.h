@@ -6,7 +6,7 @@
 
 namespace samestep {
 
-// Fits a recipe's router keys to its model. Those that cannot apply are reported and dropped.
+// Fits a recipe's router keys to its model. Those that cannot apply are reported.
 RunConfig with_routers_of(const Architecture& model, RunConfig config, const Notify& notify);
 
 }  // namespace samestep

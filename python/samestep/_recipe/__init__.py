@@ -1,11 +1,11 @@
 """Loads recipes: NeMo RL's YAML, checked and translated for the engine."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from samestep._paths import find_path
 from samestep._recipe import backends, datasets, document, engine, keys, rules
 from samestep._recipe.interpolation import escape, with_defaults
 from samestep._recipe.overrides import apply as apply_override
@@ -30,10 +30,7 @@ class Recipe:
 
     def locate(self, path: str) -> Path | None:
         """Finds a path that the recipe names: from the working folder, then from the recipe's."""
-        relative = os.path.expanduser(path)  # noqa: PTH111 (Path's raises for an unknown user)
-        candidates = Path.cwd() / relative, self.folder / relative
-        # Path.exists raises for a name that is too long, and this may be a whole chat template.
-        return next(filter(os.path.exists, candidates), None)
+        return find_path(path, (Path.cwd(), self.folder))
 
 
 def load(path: str | Path, overrides: Sequence[str] = (), *, reward_given: bool = False) -> Recipe:
