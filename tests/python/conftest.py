@@ -4,6 +4,8 @@ import os
 import pytest
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # These tests hold the CPU to its bits, on any machine.
+# Some of NeMo RL's recipes switch W&B on, and whoever runs the tests may be logged in.
+os.environ |= {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
 
 
 @pytest.fixture(scope="session")

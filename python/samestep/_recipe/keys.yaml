@@ -357,6 +357,17 @@ honoured:
     log_dir: [text, logs]
     tensorboard_enabled: [flag, true]
     rollout_groups_per_step: [natural|null, 8]
+    wandb_enabled: [flag, false]
+  logger.wandb:  # Arguments of wandb.init, which checks them.
+    project: [any]
+    name: [any]
+    entity: [any]
+    group: [any]
+    job_type: [any]
+    tags: [any]
+    notes: [any]
+    id: [any]
+    mode: [any]
   cluster:
     device: [auto|cpu|cuda, auto]
     gpus_per_node: [count, 1]
@@ -658,10 +669,10 @@ ignored:
     data: add_system_prompt
   a checkpoint always holds a complete safetensors model:
     checkpointing: model_save_format save_consolidated
-  metrics go to metrics.jsonl and TensorBoard, and samples to rollouts.jsonl:
+  metrics go to metrics.jsonl, TensorBoard and W&B, and samples to rollouts.jsonl:
     env: should_log_nemo_gym_responses
     async_rl: diagnostics log_full_train_data
     "": telemetry.*
     logger: >
-      wandb_enabled mlflow_enabled swanlab_enabled wandb.* mlflow.* swanlab.* tensorboard.*
+      mlflow_enabled swanlab_enabled wandb.* mlflow.* swanlab.* tensorboard.*
       monitor_gpus gpu_monitoring.* num_val_samples_to_print num_train_samples_to_print
