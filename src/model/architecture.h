@@ -54,6 +54,7 @@ struct ExpertMixer {
   std::optional<MlpMixer> shared;  // Serves every token, and is added unweighted.
   std::optional<LatentProjections> latent;
   int64_t routed_layer = 0;  // Its place in a trace.
+  std::string module;        // Of the routed experts, as transformers 5 names it, with its dot.
 };
 
 struct MambaMixer {

@@ -1,5 +1,6 @@
 #include "model/forward.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/tensor.h>
@@ -41,6 +42,8 @@ class Pass {
         batch_(batch),
         cache_(settings.cache),
         trace_(settings.trace),
+        adapter_scale_(settings.with_adapters ? model.architecture().table.adapter_scale
+                                              : std::nullopt),
         turns_(rope_turns(model, batch)) {}
 
   Tensor norm(const Tensor& x, ParameterId weight, int64_t groups = 1) const {
@@ -61,7 +64,45 @@ class Pass {
  private:
   Tensor project(const Tensor& x, const Projection& projection, const Tensor& residual = {}) const {
     const Weight* bias = projection.bias ? &model_.weight(*projection.bias) : nullptr;
-    return ops_.linear(x, model_.weight(projection.weight), bias, residual);
+    return ops_.linear(x, model_.weight(projection.weight), bias,
+                       add_adapters(projection.weight, x, residual));
+  }
+
+  std::span<const Adapter> adapters_of(ParameterId id) const {
+    if (!adapter_scale_) return {};
+    return model_.architecture().table.parameters[id].adapters;
+  }
+
+  // Adapters are never merged: a small change would be lost in a BF16 weight's rounding.
+  Tensor add_adapters(ParameterId id, const Tensor& x, const Tensor& residual) const {
+    const std::span<const Adapter> adapters = adapters_of(id);
+    if (adapters.empty()) return residual;
+    const Slice& slice = shard_.slices[id];
+    std::vector<Tensor> terms;
+    int64_t filled = 0;
+    const auto skip_to = [&](int64_t column) {
+      if (column > filled) terms.push_back(x.new_zeros({x.size(0), column - filled}));
+    };
+    for (const Adapter& adapter : adapters) {
+      const Interval columns{slice.rows_within({0, adapter.rows.begin}),
+                             slice.rows_within(adapter.rows)};
+      const Tensor narrow =
+          scaled(ops_.linear(x, model_.weight(adapter.a), nullptr, {}), *adapter_scale_);
+      if (columns.size == slice.shape[0])
+        return ops_.linear(narrow, model_.weight(adapter.b), nullptr, residual);
+      skip_to(columns.begin);
+      terms.push_back(ops_.linear(narrow, model_.weight(adapter.b), nullptr, {}));
+      filled = columns.end();
+    }
+    skip_to(slice.shape[0]);
+    return residual.defined() ? at::cat(terms, 1).add(residual) : at::cat(terms, 1);
+  }
+
+  std::optional<ExpertAdapter> expert_adapter(ParameterId id) const {
+    const std::span<const Adapter> adapters = adapters_of(id);
+    if (adapters.empty()) return std::nullopt;
+    return ExpertAdapter{model_.weight(adapters[0].a), model_.weight(adapters[0].b),
+                         *adapter_scale_};
   }
 
   Tensor project_out(const Tensor& x, Projection projection, const Tensor& residual) const {
@@ -125,7 +166,8 @@ class Pass {
                      const Tensor& residual) const {
     const ExpertWeights weights{shard_.experts.activation, model_.weight(mixer.up),
                                 model_.weight(mixer.down), shard_.first_expert,
-                                place_.layout.expert};
+                                place_.layout.expert,      expert_adapter(mixer.up),
+                                expert_adapter(mixer.down)};
     const ExpertTiles tiles = model_.tiles(weights.up.format, x.size(0));
     if (model_.dispatcher() == nullptr) return ops_.experts(x, routes, weights, tiles, residual);
     const auto run_experts = [&](const Tensor& rows, const Routes& held) {
@@ -157,6 +199,7 @@ class Pass {
   const Batch& batch_;
   const Cache* cache_;
   RoutingTrace* trace_;
+  std::optional<float> adapter_scale_;  // Unset: no adapter is applied.
   Tensor turns_;
 };
 

@@ -15,6 +15,7 @@ struct PassSettings {
   // Called during backward, as soon as the gradients of one of Shard::units are complete. The
   // embedding's are complete only when backward ends, and get no call.
   std::function<void(size_t unit)> on_unit_done = {};
+  bool with_adapters = true;
 };
 
 // The one forward pass, from tokens to the head's input at the batch's head rows. A pipeline stage

@@ -23,9 +23,10 @@ Model::Model(std::shared_ptr<const Architecture> architecture,
       formats_(weights_.size()) {}
 
 void Model::load(const std::filesystem::path& folder, EightBit eight_bit) {
-  const ParameterReader reader(architecture_->table, folder, kModelStem);
+  const ParameterReader reader(architecture_->table.pretrained(), folder, kModelStem);
   begin_version();
   for (ParameterId id = 0; id < weights_.size(); ++id) {
+    if (architecture_->table.parameters[id].role == Role::kAdapter) continue;
     if (eight_bit == EightBit::kKeep && reader.is_quantised(id)) {
       backend_->pack(reader.read_quantised(id).to(backend_->device()), weights_[id]);
     } else if (const Slice& slice = shard_.slices[id]; slice.is_held()) {
@@ -59,8 +60,7 @@ Quantised Model::quantised(ParameterId id, const Tensor& master) const {
   Interval held;
   for (const StoredTensor& part : architecture_->table.parameters[id].parts) {
     stored = {stored.end(), part.rows};
-    held = {held.end(), 0};
-    for (const Box& box : shard_.slices[id].boxes) held.size += box.rows.overlap(stored).size;
+    held = {held.end(), shard_.slices[id].rows_within(stored)};
     const Quantised piece =
         backend_->quantise(rounded.narrow(0, held.begin, held.size), *formats_[id]);
     codes.push_back(piece.codes);

@@ -47,7 +47,7 @@ class Model {
 
   // Rises whenever the weights change. Whatever was cached under another version is stale.
   int64_t version() const { return version_; }
-  // Only a whole model can keep 8-bit weights.
+  // All but the adapters. Only a whole model can keep 8-bit weights.
   void load(const std::filesystem::path& folder, EightBit eight_bit);
   void begin_version() { ++version_; }
   // From the FP32 values of its slice.

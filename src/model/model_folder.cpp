@@ -4,6 +4,7 @@
 #include "core/json_fields.h"
 #include "model/config_json.h"
 #include "model/families/families.h"
+#include "model/lora_targets.h"
 #include "model/safetensors.h"
 
 namespace samestep {
@@ -50,6 +51,12 @@ Architecture read_architecture(const JsonFields& config, const HasTensor& has_te
   return model;
 }
 
+// A folder without them can be planned for, and is refused when it is loaded.
+bool has_weights(const std::filesystem::path& folder) {
+  const std::filesystem::path single = folder / concat(kModelStem, ".safetensors");
+  return exists(single) || exists(std::filesystem::path(single) += ".index.json");
+}
+
 void add_stop_ids(const JsonFields& config, Tokens& ids) {
   const std::string key = "eos_token_id";
   if (!config.has(key)) return;
@@ -65,7 +72,8 @@ Architecture architecture_without_weights(const std::filesystem::path& folder) {
   return read_architecture({config, folder / kConfig}, [](const std::string&) { return false; });
 }
 
-ModelFolder::ModelFolder(std::filesystem::path path, const std::string& config_overrides)
+ModelFolder::ModelFolder(std::filesystem::path path, const std::string& config_overrides,
+                         const std::optional<LoraConfig>& lora)
     : path_(std::move(path)) {
   nlohmann::json config = read_config_json(path_ / kConfig);
   const nlohmann::json overrides = parse_json(config_overrides, "policy.hf_config_overrides");
@@ -76,11 +84,12 @@ ModelFolder::ModelFolder(std::filesystem::path path, const std::string& config_o
   }
   const JsonFields fields(config, source);
   std::optional<TensorFiles> files;  // Opened only for a family that asks.
-  architecture_ =
-      std::make_shared<Architecture>(read_architecture(fields, [&](const std::string& name) {
-        if (!files) files.emplace(path_, kModelStem);
-        return files->find(name) != nullptr;
-      }));
+  Architecture model = read_architecture(fields, [&](const std::string& name) {
+    if (!files && has_weights(path_)) files.emplace(path_, kModelStem);
+    return files && files->find(name) != nullptr;
+  });
+  if (lora) add_adapters(model, *lora);
+  architecture_ = std::make_shared<Architecture>(std::move(model));
   add_stop_ids(fields, stop_ids_);
   config_ = config.dump();
 

@@ -7,6 +7,7 @@
 #include "core/precision.h"
 #include "core/types.h"
 #include "model/architecture.h"
+#include "model/lora_config.h"
 
 namespace samestep {
 
@@ -17,7 +18,8 @@ Architecture architecture_without_weights(const std::filesystem::path& folder);
 class ModelFolder {
  public:
   // `config_overrides` is a JSON object that is merged over config.json.
-  explicit ModelFolder(std::filesystem::path path, const std::string& config_overrides = "{}");
+  explicit ModelFolder(std::filesystem::path path, const std::string& config_overrides = "{}",
+                       const std::optional<LoraConfig>& lora = {});
 
   const std::filesystem::path& path() const { return path_; }
   const std::shared_ptr<const Architecture>& architecture() const { return architecture_; }

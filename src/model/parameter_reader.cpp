@@ -39,14 +39,14 @@ Tensor part_of(const Tensor& values, int64_t row, at::IntArrayRef shape) {
 
 }  // namespace
 
-ParameterReader::ParameterReader(const ParameterTable& table, const std::filesystem::path& folder,
+ParameterReader::ParameterReader(ParameterTable table, const std::filesystem::path& folder,
                                  const std::string& stem)
-    : table_(table), folder_(folder), files_(folder, stem) {
+    : table_(std::move(table)), folder_(folder), files_(folder, stem) {
   std::set<std::string> known;
-  for (const Parameter& parameter : table.parameters) {
+  for (const Parameter& parameter : table_.parameters) {
     for (const StoredTensor& part : parameter.parts) {
       known.insert(part.name);
-      if (table.quantisation && parameter.is_product() && holds_codes(part.name)) {
+      if (table_.quantisation && parameter.is_product() && holds_codes(part.name)) {
         check_scales(part.name, require(part.name, parameter.shape_of(part)).shape);
         known.insert(part.name + kScaleSuffix);
       } else {
@@ -54,14 +54,14 @@ ParameterReader::ParameterReader(const ParameterTable& table, const std::filesys
       }
     }
   }
-  for (const auto& [name, id] : table.aliases) {
-    if (files_.find(name) != nullptr) check_values(name, table.parameters[id].shape());
+  for (const auto& [name, id] : table_.aliases) {
+    if (files_.find(name) != nullptr) check_values(name, table_.parameters[id].shape());
     known.insert(name);
   }
   for (const std::string& name : files_.names()) {
     // Old checkpoints saved RoPE's frequencies, which follow from the config.
     if (known.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
-    if (table.is_passenger(name)) continue;
+    if (table_.is_passenger(name)) continue;
     throw InputError(place(name), " has no place in the model that config.json describes");
   }
 }
@@ -207,6 +207,13 @@ void ParameterReader::read(ParameterId id, const Boxes& boxes, const Tensor& int
         into.view(-1).narrow(0, std::exchange(used, used + box.values()), box.values());
     read_box(id, box, room.view({box.rows.size, box.columns.size}));
   }
+}
+
+Tensor ParameterReader::read_rows(ParameterId id, Interval rows) const {
+  const Box box = table_.parameters[id].box_of(rows);
+  Tensor values = at::empty({rows.size, box.columns.size}, at::kFloat);
+  read_box(id, box, values);
+  return values;
 }
 
 }  // namespace samestep

@@ -14,12 +14,18 @@ namespace samestep {
 // is not finite is refused when it is read.
 class ParameterReader {
  public:
-  ParameterReader(const ParameterTable& table, const std::filesystem::path& folder,
+  ParameterReader(ParameterTable table, const std::filesystem::path& folder,
                   const std::string& stem);
 
   // Fills a contiguous FP32 tensor with these boxes, and reads nothing else. Of 8-bit tensors,
   // which it widens, it reads whole rows, and all the scales.
   void read(ParameterId id, const Boxes& boxes, const Tensor& into) const;
+
+  // These rows of a parameter, whole, in FP32.
+  Tensor read_rows(ParameterId id, Interval rows) const;
+
+  const ParameterTable& table() const { return table_; }
+  const TensorFiles& files() const { return files_; }
 
   // Whether all its parts are stored in 8 bits, and so can be read as they are.
   bool is_quantised(ParameterId id) const;
@@ -37,7 +43,7 @@ class ParameterReader {
   void read_box(ParameterId id, const Box& box, const Tensor& into) const;
   Quantised read_codes(const std::string& name, Interval rows) const;
 
-  const ParameterTable& table_;
+  ParameterTable table_;
   std::filesystem::path folder_;
   TensorFiles files_;
 };

@@ -24,6 +24,18 @@ enum class Role : uint8_t {
   kRouter,         // A recipe may freeze it.
   kSelectionBias,  // It has no gradient, and follows the experts' load.
   kConvolution,    // Not a vector, yet no product reads it.
+  kAdapter,        // A factor of an Adapter. The pretrained model lacks it.
+};
+
+// An index into the table, and into every list of weights, masters or moments.
+using ParameterId = size_t;
+
+// Adds scale * b a to some rows of a frozen parameter. Each expert has an `a` of its own.
+struct Adapter {
+  ParameterId a = 0;
+  ParameterId b = 0;
+  Interval rows;
+  std::string target;  // The module, or the experts' parameter, as transformers names it.
 };
 
 // What the engine computes with: one or more stored tensors, stacked by rows.
@@ -32,7 +44,9 @@ struct Parameter {
   int64_t columns = 0;  // 0 for a vector.
   int64_t stack = 0;    // If not 0, the rows are this many matrices: a layer's experts.
   Role role = Role::kOrdinary;
-  bool unrounded = false;  // FP32 at any precision, in the export too.
+  bool unrounded = false;              // FP32 at any precision, in the export too.
+  bool frozen = false;                 // It has a weight, and no master, moments or gradient.
+  std::vector<Adapter> adapters = {};  // In the order of their rows.
 
   bool is_vector() const { return columns == 0; }
   bool is_product() const { return !is_vector() && role != Role::kConvolution; }
@@ -55,9 +69,6 @@ struct Parameter {
   Box box() const { return box_of({0, rows()}); }
 };
 
-// An index into the table, and into every list of weights, masters or moments.
-using ParameterId = size_t;
-
 // A family's parameters. This one list drives loading, sharding, refit, checkpoints and export.
 struct ParameterTable {
   std::vector<Parameter> parameters;
@@ -67,6 +78,16 @@ struct ParameterTable {
   std::optional<std::string> passenger_prefix;
   // The format of the checkpoint's 8-bit tensors, if its config declares one.
   std::optional<WeightFormat> quantisation;
+  std::optional<float> adapter_scale;  // Set if it has adapters. All else is then frozen.
+
+  // The tensors of a model's folder, and those of saved training state. The other parameters keep
+  // their ids, and have no parts.
+  ParameterTable pretrained() const {
+    return without([](const Parameter& each) { return each.role == Role::kAdapter; });
+  }
+  ParameterTable trained() const {
+    return without([](const Parameter& each) { return each.frozen; });
+  }
 
   bool is_passenger(const std::string& name) const {
     return passenger_prefix && name.starts_with(*passenger_prefix);
@@ -75,6 +96,15 @@ struct ParameterTable {
   ParameterId add(std::vector<StoredTensor> parts, int64_t columns = 0, int64_t stack = 0) {
     parameters.push_back({std::move(parts), columns, stack});
     return parameters.size() - 1;
+  }
+
+ private:
+  ParameterTable without(bool (*is_left_out)(const Parameter&)) const {
+    ParameterTable table = *this;
+    for (Parameter& parameter : table.parameters) {
+      if (is_left_out(parameter)) parameter.parts.clear();
+    }
+    return table;
   }
 };
 

@@ -4,10 +4,8 @@
 #include <functional>
 #include <span>
 #include <string>
-#include <vector>
 
-#include "model/parameter_table.h"
-#include "model/safetensors.h"
+#include "model/parameter_files.h"
 #include "parallel/redistribution.h"
 
 namespace samestep {
@@ -19,7 +17,7 @@ class ParameterWriter {
   // Gives this rank's FP32 values of a parameter.
   using Values = std::function<Tensor(ParameterId)>;
 
-  // By parameter, `owned` gives every value to one rank.
+  // By parameter, `owned` gives every value to one rank. Frozen parameters are not written.
   ParameterWriter(const ParameterTable& table, const RankGroup& ranks,
                   std::span<const Placement> owned);
 
@@ -29,17 +27,8 @@ class ParameterWriter {
              const Values& values_of, const TensorFiles* passengers = nullptr) const;
 
  private:
-  struct Entry {
-    ParameterId id;
-    const StoredTensor* tensor;
-    int64_t writer;
-  };
-
-  std::vector<Placement> assign_writers(int64_t ranks);
-
   const ParameterTable& table_;
-  int64_t rank_;
-  std::vector<Entry> entries_;  // By writer, then in the table's order.
+  ParameterFiles files_;
   Delivery delivery_;
 };
 

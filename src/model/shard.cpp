@@ -154,6 +154,26 @@ class Cutter {
   void hold(ParameterId id, Slice slice) {
     shard_.slices[id] = std::move(slice);
     shard_.units.back().push_back(id);
+    for (const Adapter& adapter : parameter(id).adapters) cut(adapter, shard_.slices[id]);
+  }
+
+  // `a` splits as the weight's inputs do, and `b` as its outputs. So a rank's term needs no
+  // exchange.
+  void cut(const Adapter& adapter, const Slice& base) {
+    const int64_t rank = parameter(adapter.b).columns;
+    const Interval inputs = base.boxes[0].columns;
+    Slice a{{{{0, rank}, inputs}}, {rank, inputs.size}};
+    Slice b{{}, {base.rows_within(adapter.rows), rank}};
+    if (parameter(adapter.a).stack != 0) {
+      a = {{{experts_.times(rank), inputs}}, {experts_.size, rank, inputs.size}};
+      b.shape = {base.shape[0], base.shape[1], rank};
+    }
+    for (const Box& box : base.boxes) {
+      const Interval rows = box.rows.overlap(adapter.rows);
+      if (rows.size > 0) b.boxes.push_back({rows.shifted(-adapter.rows.begin), {0, rank}});
+    }
+    hold(adapter.a, std::move(a));
+    hold(adapter.b, std::move(b));
   }
 
   Band own_part(int64_t size) const {
@@ -172,6 +192,12 @@ class Cutter {
 
 }  // namespace
 
+int64_t Slice::rows_within(Interval rows) const {
+  int64_t count = 0;
+  for (const Box& box : boxes) count += box.rows.overlap(rows).size;
+  return count;
+}
+
 Shard::Shard(const Architecture& model, const Place& place)
     : slices(model.table.parameters.size()),
       attention(model.attention),
@@ -188,7 +214,8 @@ std::vector<Placement> placements_of(const Architecture& model, const Layout& la
   for (int64_t rank = 0; rank < ranks; ++rank) {
     Shard shard(model, {layout, ranks, rank});
     for (ParameterId id = 0; id < placements.size(); ++id) {
-      placements[id].push_back(std::move(shard.slices[id].boxes));
+      const bool moves = !model.table.parameters[id].frozen;
+      placements[id].push_back(moves ? std::move(shard.slices[id].boxes) : Boxes());
     }
   }
   return placements;

@@ -15,6 +15,8 @@ struct Slice {
   std::vector<int64_t> shape;
 
   bool is_held() const { return !boxes.empty(); }
+  // How many of these rows of the parameter it holds.
+  int64_t rows_within(Interval rows) const;
 };
 
 // The part of a model that one rank computes with. How a parameter splits follows from the mixer
@@ -36,7 +38,7 @@ struct Shard {
   std::vector<std::vector<ParameterId>> units;
 };
 
-// By parameter, what each rank holds.
+// By parameter, what each rank holds. Frozen parameters never move, and are left empty.
 std::vector<Placement> placements_of(const Architecture& model, const Layout& layout,
                                      int64_t ranks);
 

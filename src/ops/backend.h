@@ -37,12 +37,21 @@ struct RouterHints {
   Tensor replayed = {};  // Ids to take in place of a choice, except in rows that hold -1.
 };
 
+// Adds scale * b a to each matrix of a stack. An expert's gate and up share one `a`.
+struct ExpertAdapter {
+  Weight a;  // [experts, rank, inputs]
+  Weight b;  // [matrices, outputs, rank]
+  float scale = 1;
+};
+
 struct ExpertWeights {
   Activation activation;
   Weight up;    // [experts, width, hidden], or with SwiGLU twice as many: each expert's gate first.
   Weight down;  // [experts, hidden, width]
   int64_t first = 0;  // These are one of `shares` equal runs of the layer's experts.
   int64_t shares = 1;
+  std::optional<ExpertAdapter> up_adapter = {};
+  std::optional<ExpertAdapter> down_adapter = {};
 
   Interval held() const { return {first, down.shape[0]}; }
 };

@@ -232,6 +232,7 @@ class Trial {
     experts(Activation::kSwiGlu, "experts with SwiGLU");
     experts(Activation::kSquaredRelu, "experts with squared ReLU");
     held_experts();
+    adapted_experts();
   }
 
   void experts(Activation activation, const std::string& name) {
@@ -251,6 +252,21 @@ class Trial {
         Activation::kSquaredRelu, weight({sizes_.experts, sizes_.expert_width, sizes_.inputs}),
         weight({sizes_.experts, sizes_.inputs, sizes_.expert_width}), sizes_.experts, 2};
     differentiate("experts of one rank",
+                  ops_.experts(input(sizes_.inputs) * 0.5, routes, weights, {}, {}));
+  }
+
+  void adapted_experts() {
+    constexpr int64_t kRank = 8;
+    const int64_t count = sizes_.experts;
+    const Routes routes{random_choices(), input(sizes_.top_k)};
+    ExpertWeights weights{Activation::kSwiGlu,
+                          weight({2 * count, sizes_.expert_width, sizes_.inputs}),
+                          weight({count, sizes_.inputs, sizes_.expert_width})};
+    weights.up_adapter = {weight({count, kRank, sizes_.inputs}),
+                          weight({2 * count, sizes_.expert_width, kRank}), 1.5F};
+    weights.down_adapter = {weight({count, kRank, sizes_.expert_width}),
+                            weight({count, sizes_.inputs, kRank}), 1.5F};
+    differentiate("experts with adapters",
                   ops_.experts(input(sizes_.inputs) * 0.5, routes, weights, {}, {}));
   }
 

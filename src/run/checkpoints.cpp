@@ -122,6 +122,11 @@ void Checkpoints::refuse_changes(const Checkpoint& saved, RunState& state) const
   if (changes.empty()) return;
   const std::string report =
       concat("This run differs from the one saved in ", saved.path.string(), ":", changes);
+  if (changes.find("\n  lora.") != std::string::npos) {
+    throw InputError(report, "\nLoRA's settings cannot change within a run. To build on it, give ",
+                     "policy.model_name=", (saved.path / "model").string(),
+                     " and another checkpointing.checkpoint_dir");
+  }
   if (!config_.checkpointing.allow_changes) {
     throw InputError(report, "\nSet checkpointing.allow_changes=true to go on all the same, or ",
                      "another checkpointing.checkpoint_dir to start afresh");
@@ -140,6 +145,10 @@ void Checkpoints::write(const RunState& state, int64_t updates) {
     const std::filesystem::path staged = folder_.stage(state.step);
     for (const char* name : {"state", "model"}) std::filesystem::create_directory(staged / name);
     crew_.run_all(&Worker::save, {staged, with_moments ? updates : 0});
+    if (config_.lora) {
+      std::filesystem::create_directory(staged / "adapter");
+      crew_.run_all(&Worker::export_adapters, {staged});
+    }
     model_.write_configs(staged / "model", config_.precision);
     if (edge_.save_tokenizer) edge_.save_tokenizer(staged / "model");
     folder_.seal(state.step, std::move(info));

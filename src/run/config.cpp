@@ -226,6 +226,20 @@ LearnerConfig read_learner(const JsonFields& recipe) {
   return config;
 }
 
+LoraConfig read_lora(const JsonFields& fields, int64_t seed) {
+  LoraConfig config;
+  SAMESTEP_READ(fields, config, dim);
+  SAMESTEP_READ(fields, config, alpha);
+  SAMESTEP_READ(fields, config, target_modules);
+  SAMESTEP_READ(fields, config, exclude_modules);
+  SAMESTEP_READ(fields, config, base_model);
+  config.init = fields.choose<LoraInit>("init", {{"xavier", LoraInit::kXavier},
+                                                 {"kaiming", LoraInit::kKaiming},
+                                                 {"normal", LoraInit::kNormal}});
+  config.seed = seed;
+  return config;
+}
+
 Layout read_layout(const JsonFields& fields) {
   Layout layout;
   SAMESTEP_READ(fields, layout, tensor);
@@ -280,6 +294,7 @@ RunConfig parse_run_config(const std::string& json) {
   config.device = recipe.get_or("device", config.device);
   SAMESTEP_READ(policy, config, moe_router_enable_expert_bias);
   SAMESTEP_READ(grpo, config, seed);
+  if (policy.has("lora")) config.lora = read_lora(policy.section("lora"), config.seed);
   SAMESTEP_READ(grpo, config, max_num_steps);
   SAMESTEP_READ(recipe.section("logger"), config, rollout_groups_per_step);
   config.parallel = read_parallel(recipe.section("parallel"));

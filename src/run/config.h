@@ -11,6 +11,7 @@
 
 #include "core/interval.h"
 #include "core/precision.h"
+#include "model/lora_config.h"
 #include "model/quantisation.h"
 #include "moe/dispatch_config.h"
 #include "parallel/layout.h"
@@ -123,6 +124,7 @@ struct RunConfig {
   Precision precision = Precision::kBfloat16;
   std::string device = "cpu";                         // This rank's, as torch names it.
   std::optional<bool> moe_router_enable_expert_bias;  // It must agree with the model.
+  std::optional<LoraConfig> lora;
   int64_t seed = 42;
   int64_t max_num_steps = 1'000'000;
   std::optional<int64_t> rollout_groups_per_step = 8;  // To log. Unset: all.

@@ -63,8 +63,9 @@ class Crew {
 
  private:
   static constexpr std::tuple kCommands{
-      &Worker::load,   &Worker::save,      &Worker::refit, &Worker::sample, &Worker::run_pass,
-      &Worker::update, &Worker::checksums, &Worker::usage, &Worker::fetch,  &Worker::run_fetched};
+      &Worker::load,     &Worker::save,        &Worker::refit,          &Worker::sample,
+      &Worker::run_pass, &Worker::update,      &Worker::checksums,      &Worker::usage,
+      &Worker::fetch,    &Worker::run_fetched, &Worker::export_adapters};
 
   template <class Command>
   static size_t number_of(Command command) {

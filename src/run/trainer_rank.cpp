@@ -1,6 +1,7 @@
 #include "run/trainer_rank.h"
 
 #include "core/wire.h"
+#include "model/lora_export.h"
 
 namespace samestep {
 namespace {
@@ -15,21 +16,29 @@ void share_from_first(const RankGroup& group, PassOrder& order) {
 
 }  // namespace
 
-TrainerRank::TrainerRank(Model model, const ModelFolder& folder, const LearnerConfig& config)
+TrainerRank::TrainerRank(Model model, const ModelFolder& folder, const RunConfig& config)
     : folder(folder),
+      lora(config.lora),
       policy(std::move(model)),
-      reference(config.trainer.loss.needs_reference() ? std::optional(policy.without_weights())
-                                                      : std::nullopt),
-      optimizer(policy, config.optimizer),
-      trainer(policy, reference ? &*reference : nullptr, &optimizer, config.trainer) {}
+      reference(config.learner.trainer.loss.needs_reference() && !lora
+                    ? std::optional(policy.without_weights())
+                    : std::nullopt),
+      optimizer(policy, config.learner.optimizer),
+      trainer(policy, lora ? &policy : (reference ? &*reference : nullptr), &optimizer,
+              config.learner.trainer) {}
 
 void TrainerRank::load(const std::filesystem::path& checkpoint, int64_t updates) {
-  if (folder.architecture()->table.passenger_prefix) passengers.emplace(folder.path(), kModelStem);
+  const ParameterTable& table = folder.architecture()->table;
+  if (lora || table.passenger_prefix)
+    pretrained.emplace(table.pretrained(), folder.path(), kModelStem);
+  if (lora) policy.load(folder.path(), EightBit::kWiden);
   if (reference) reference->load(folder.path(), EightBit::kWiden);
-  if (checkpoint.empty()) {
-    optimizer.load_pretrained(folder.path());
-  } else {
+  if (!checkpoint.empty()) {
     optimizer.load_state(checkpoint / "state", updates);
+  } else if (lora) {
+    optimizer.start_adapters(*lora);
+  } else {
+    optimizer.load_pretrained(folder.path());
   }
 }
 
@@ -41,9 +50,19 @@ PassReport TrainerRank::run_pass(PassOrder order) const {
 }
 
 void TrainerRank::save(const std::filesystem::path& checkpoint, int64_t updates) const {
-  then_in_any_case(
-      [&] { optimizer.save_state(checkpoint / "state", updates); },
-      [&] { optimizer.export_weights(checkpoint / "model", passengers ? &*passengers : nullptr); });
+  const auto export_weights = [&] {
+    if (!lora)
+      optimizer.export_weights(checkpoint / "model", pretrained ? &pretrained->files() : nullptr);
+  };
+  then_in_any_case([&] { optimizer.save_state(checkpoint / "state", updates); }, export_weights);
+}
+
+void TrainerRank::export_adapters(const std::filesystem::path& checkpoint) const {
+  const ParameterReader masters = optimizer.saved_masters(checkpoint / "state");
+  const Precision precision = policy.backend().precision();
+  const Place& place = policy.mesh().place;
+  if (place.rank == 0) export_peft_adapter(masters, *lora, precision, checkpoint / "adapter");
+  export_merged(*pretrained, masters, precision, place.ranks, place.rank, checkpoint / "model");
 }
 
 }  // namespace samestep

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "model/model_folder.h"
+#include "run/config.h"
 #include "train/optimizer.h"
 #include "train/trainer.h"
 
@@ -12,22 +13,26 @@ namespace samestep {
 // What a rank that trains holds.
 struct TrainerRank {
   // The model has no weights yet.
-  TrainerRank(Model model, const ModelFolder& folder, const LearnerConfig& config);
+  TrainerRank(Model model, const ModelFolder& folder, const RunConfig& config);
 
   // From a checkpoint's folder, or if that is empty the pretrained model.
   void load(const std::filesystem::path& checkpoint, int64_t updates);
-  // Fills a checkpoint's state/ and model/. At 0 updates there are no moments.
+  // Fills a checkpoint's state/ and, without LoRA, its model/. At 0 updates there are no moments.
   void save(const std::filesystem::path& checkpoint, int64_t updates) const;
+  // Under LoRA, fills adapter/ and model/, once every rank has saved.
+  void export_adapters(const std::filesystem::path& checkpoint) const;
 
   // Only a replica's first rank is given its order, and passes it on.
   PassReport run_pass(PassOrder order) const;
 
   const ModelFolder& folder;
+  const std::optional<LoraConfig>& lora;
   Model policy;
-  std::optional<Model> reference;
+  std::optional<Model> reference;  // Under LoRA it is the policy itself, without its adapters.
   Optimizer optimizer;
   Trainer trainer;
-  std::optional<TensorFiles> passengers;  // Kept open, in case their folder is moved or pruned.
+  // If exports copy from it. Kept open, in case its folder is moved or pruned.
+  std::optional<ParameterReader> pretrained;
 };
 
 }  // namespace samestep

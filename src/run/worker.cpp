@@ -58,7 +58,7 @@ Worker::Worker(const RunConfig& config, const ModelFolder& folder, const Cluster
   trainers_ = meshes_.group_of([&](int64_t rank) { return trainers.contains(rank); });
   samplers_ = meshes_.group_of([&](int64_t rank) { return rank == 0 || samplers.contains(rank); });
   if (std::optional<Model> policy = new_model(config.parallel.trainer, trainers)) {
-    training_ = std::make_unique<TrainerRank>(std::move(*policy), folder, config.learner);
+    training_ = std::make_unique<TrainerRank>(std::move(*policy), folder, config);
   }
   set_up_sampler(cluster.ranks_on_host);
 }
@@ -123,11 +123,20 @@ Nothing Worker::save(const StateFolder& folder) {
   return {};
 }
 
+Nothing Worker::export_adapters(const StateFolder& folder) {
+  training_->export_adapters(folder.path);
+  return {};
+}
+
 Nothing Worker::refit(int64_t step) {
   if (refit_)
     refit_->run(training_ ? training_->optimizer.states() : std::span<const AdamWState>(),
                 sampled_model());
   if (training_) training_->optimizer.refit();
+  // Only adapters travel. This comes after the exchange, so that a failure leaves no rank waiting.
+  if (config_.lora && own_model_ && own_model_->bytes_to_load() > 0) {
+    own_model_->load(folder_.path(), EightBit::kWiden);
+  }
   if (sampler_) sampler_->set_version(step);
   backend_->synchronise();  // So that the time is counted as the refit's.
   if (std::exchange(has_tiles_, true)) return {};

@@ -65,6 +65,7 @@ class Worker {
 
   Nothing load(const StateFolder& folder);
   Nothing save(const StateFolder& folder);
+  Nothing export_adapters(const StateFolder& folder);
   // Gives the sampler the weights of this step. Every rank takes part, whichever it does.
   Nothing refit(int64_t step);
   // A few passes of the sampler.

@@ -8,7 +8,7 @@ namespace samestep {
 namespace {
 
 bool is_frozen(const Parameter& parameter, const OptimizerConfig& config) {
-  return parameter.role == Role::kSelectionBias ||
+  return parameter.frozen || parameter.role == Role::kSelectionBias ||
          (parameter.role == Role::kRouter && config.freeze_moe_router);
 }
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "model/parameter_reader.h"
 #include "ops/buffers.h"
+#include "train/lora_init.h"
 
 namespace samestep {
 namespace {
@@ -46,7 +46,7 @@ Optimizer::Optimizer(Model& model, OptimizerConfig config, const std::vector<Pla
 
 void Optimizer::read(Tensor AdamWState::* field, const std::filesystem::path& folder,
                      const std::string& stem) {
-  const ParameterReader reader(model_.architecture().table, folder, stem);
+  const ParameterReader reader(model_.architecture().table.trained(), folder, stem);
   for (ParameterId id = 0; id < states_.size(); ++id)
     reader.read(id, own_boxes(id), states_[id].*field);
   refit_due_ = true;
@@ -60,6 +60,16 @@ void Optimizer::write(Tensor AdamWState::* field, const std::filesystem::path& f
 
 void Optimizer::load_pretrained(const std::filesystem::path& folder) {
   read(&AdamWState::master, folder, kModelStem);
+}
+
+void Optimizer::start_adapters(const LoraConfig& config) {
+  const ParameterTable& table = model_.architecture().table;
+  for (const Parameter& parameter : table.parameters) {
+    for (const Adapter& adapter : parameter.adapters) {
+      master(adapter.a).copy_(first_values(config, table, adapter, own_boxes(adapter.a)));
+    }
+  }
+  refit_due_ = true;
 }
 
 void Optimizer::load_state(const std::filesystem::path& folder, int64_t updates) {
@@ -77,6 +87,10 @@ void Optimizer::save_state(const std::filesystem::path& folder, int64_t updates)
                      [&] { write(&AdamWState::mean_square, folder, kMeanSquareStem); });
   };
   then_in_any_case([&] { write(&AdamWState::master, folder, kMasterStem); }, write_moments);
+}
+
+ParameterReader Optimizer::saved_masters(const std::filesystem::path& folder) const {
+  return {model_.architecture().table.trained(), folder, kMasterStem};
 }
 
 void Optimizer::export_weights(const std::filesystem::path& folder,

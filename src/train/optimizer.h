@@ -4,7 +4,9 @@
 #include <filesystem>
 #include <vector>
 
+#include "model/lora_config.h"
 #include "model/model.h"
+#include "model/parameter_reader.h"
 #include "model/parameter_writer.h"
 #include "train/config.h"
 #include "train/gradients.h"
@@ -24,9 +26,12 @@ class Optimizer {
 
   // From a Hugging Face folder, with fresh moments.
   void load_pretrained(const std::filesystem::path& folder);
+  // What stands in for that under LoRA, where only the adapters have masters.
+  void start_adapters(const LoraConfig& config);
   // With `updates` at 0, the moments are neither read nor written.
   void load_state(const std::filesystem::path& folder, int64_t updates);
   void save_state(const std::filesystem::path& folder, int64_t updates) const;
+  ParameterReader saved_masters(const std::filesystem::path& folder) const;
   // Writes the weights that the model computes with, under their Hugging Face names, and the
   // passenger tensors of the given files, if any.
   void export_weights(const std::filesystem::path& folder, const TensorFiles* passengers) const;

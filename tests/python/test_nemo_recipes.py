@@ -25,8 +25,6 @@ from samestep._recipe import load
 pytestmark = needs_nemo
 
 RECIPES = {path.stem: path for path in sorted(NEMO.rglob("*.yaml"))}
-LORA = "grpo-nanov3-30BA3B-2n8g-megatron-lora"
-SUPPORTED = [name for name in RECIPES if name != LORA]
 STEPS = 2
 Deployment = namedtuple("Deployment", "samplers lag in_flight format store")
 DEPLOYED = {  # The other recipes have none of these.
@@ -73,17 +71,11 @@ def deployment(loaded):
     )
 
 
-@pytest.mark.parametrize("name", SUPPORTED)
+@pytest.mark.parametrize("name", RECIPES)
 def test_resolves_unchanged(name, tmp_path):
     loaded = load(RECIPES[name])
     assert deployment(loaded) == by_name(DEPLOYED, name, (0, 0, False, None, None))
     assert_loads_again(loaded, tmp_path)
-
-
-def test_lora_is_all_that_its_recipe_lacks():
-    with pytest.raises(samestep.InputError, match=r"\A.*peft.enabled: true needs LoRA, .*\Z"):
-        load(RECIPES[LORA])
-    load(RECIPES[LORA], ["policy.megatron_cfg.peft.enabled=false"])
 
 
 def flatten(tree, section=""):
@@ -204,7 +196,7 @@ def steps_without_a_gap(small):
     return 1 if deployed.lag else STEPS
 
 
-@pytest.mark.parametrize("name", SUPPORTED)
+@pytest.mark.parametrize("name", RECIPES)
 def test_trains_when_scaled_down(name, models, new_workspace, pool):
     family = by_name(FAMILIES, name, "qwen2")
     full, work = load(RECIPES[name]), new_workspace(models(family))

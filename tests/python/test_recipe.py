@@ -17,6 +17,7 @@ data:
   train: {data_path: questions.jsonl}
 """
 MEGATRON = "policy.megatron_cfg.enabled=true"
+LORA = "policy.dtensor_cfg.lora_cfg"
 BALANCED = "policy.megatron_cfg.moe_router_load_balancing_type=seq_aux_loss"
 VALIDATED = "data.validation.data_path=held_out.jsonl"
 TRUNCATION = "loss_fn.truncated_importance_sampling"
@@ -218,8 +219,8 @@ def test_keys_reach_the_engine(recipe, tmp_path, overrides, key, expected):
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ("logger.wandb_enabled=true", "metrics.jsonl"),
-        ("logger.wandb.entity=us", "metrics.jsonl"),
+        ("logger.mlflow_enabled=true", "metrics.jsonl"),
+        ("logger.wandb.entity=us", "wandb_enabled is off"),
         ("loss_fn.positive_example_nll_weight=0.1", "no effect"),
         (f"{MEGATRON} {M}.moe_router_dtype=fp64", "always FP32"),
         (f"{MEGATRON} {M}.moe_aux_loss_coeff=0.1", "no balance loss"),
@@ -256,8 +257,7 @@ def test_defer_fp32_logits_holds_either_way(recipe, value):
     ("overrides", "feature"),
     [
         ("data_plane.enabled=true data_plane.backend=nixl", "NIXL"),
-        ("policy.dtensor_cfg.lora_cfg.enabled=true", "LoRA"),
-        (f"{MEGATRON} {M}.peft.enabled=true", "LoRA"),
+        (f"{LORA}.enabled=true {LORA}.use_dora=true", "DoRA"),
         (f"{G}.vllm_cfg.kv_cache_dtype=fp8", "FP8"),
         (f"{MEGATRON} {M}.mtp_num_layers=1", "MTP"),
         ("policy.draft.enabled=true", "draft"),
@@ -275,8 +275,8 @@ def test_a_missing_feature_is_refused_by_name(recipe, overrides, feature):
 
 
 def test_all_missing_features_are_named_at_once(recipe):
-    with pytest.raises(InputError, match=r"LoRA.*\n.*draft|draft.*\n.*LoRA"):
-        recipe("policy.dtensor_cfg.lora_cfg.enabled=true policy.draft.enabled=true")
+    with pytest.raises(InputError, match=r"FP8.*\n.*draft|draft.*\n.*FP8"):
+        recipe(f"{G}.vllm_cfg.kv_cache_dtype=fp8 policy.draft.enabled=true")
 
 
 @pytest.mark.parametrize(

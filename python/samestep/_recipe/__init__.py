@@ -18,6 +18,7 @@ from samestep._recipe import (
     gates,
     gym,
     keys,
+    lora,
     missing,
     parallel,
     placement,
@@ -68,7 +69,7 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, reward_given: bool 
 
     missing.refuse_other_algorithms(written)
     s = Settings(written)
-    for part in (backends, placement, data_plane, controller, asynchrony, quantisation):
+    for part in (backends, placement, data_plane, controller, asynchrony, quantisation, lora):
         part.select(s)
     missing.refuse_features(s)  # Such a feature brings keys that are unknown here.
     s.ignored()  # A misspelt key is reported before the trouble that it causes.
@@ -86,7 +87,9 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, reward_given: bool 
     s.check_given()
     backends.translate(s)
     more_rules = environments.rules(s, env_names, reward_given)
-    rules.refuse_contradictions(s, (*more_rules, *asynchrony.rules(s), *quantisation.rules(s)))
+    rules.refuse_contradictions(
+        s, (*more_rules, *asynchrony.rules(s), *quantisation.rules(s), *lora.rules(s))
+    )
 
     length = backends.max_sequence_length(s)
     data = {
@@ -107,7 +110,7 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, reward_given: bool 
         data=data,
         env=environments.settings(s, env_names, serving),
         server=serving,
-        logger=s.section("logger"),
+        logger=s.section("logger") | {"wandb": s.section("logger.wandb")},
         engine=engine.build(s, env_names, validates, sharing.config),
         cluster={
             x: s[f"cluster.{x}"] for x in ("device", "gpus_per_node", "num_nodes", "timeout_s")
@@ -121,6 +124,7 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, reward_given: bool 
 def _identity(s: Settings, data: dict[str, Any]) -> dict[str, Any]:
     free = {*keys.MAY_CHANGE, "data.default"}  # The datasets below have the defaults merged in.
     values = s.in_effect() | gym.identity(s) | asynchrony.identity(s) | quantisation.identity(s)
+    values |= lora.identity(s)
     identity = {k: value for k, value in values.items() if not keys.is_within(k, free)}
     identity["policy.max_total_sequence_length"] = backends.max_sequence_length(s)
     for split in ("train", "validation"):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samestep._recipe import asynchrony, backends, quantisation, schedules
+from samestep._recipe import asynchrony, backends, lora, quantisation, schedules
 from samestep._recipe.settings import Settings
 
 Config = dict[str, Any]
@@ -58,6 +58,7 @@ def _policy(s: Settings) -> Config:
     return {
         "precision": policy["precision"],
         "hf_config_overrides": policy["hf_config_overrides"],
+        "lora": lora.settings(s),
         "max_total_sequence_length": backends.max_sequence_length(s),
         "train_global_batch_size": policy["train_global_batch_size"],
         "train_mb_tokens": s[f"policy.{batching}.train_mb_tokens"],

@@ -114,6 +114,19 @@ honoured:
     enabled: [flag]
     activation_checkpointing: [flag]
     defer_fp32_logits: [flag]  # Either value holds: logits only ever exist a chunk at a time.
+  policy.{dtensor_cfg.lora_cfg,automodel_cfg.lora_cfg,megatron_cfg.peft}:
+    enabled: [flag]
+    dim: [count, 8]
+    alpha: [positive, 32]
+    target_modules: [texts]
+    exclude_modules: [texts]
+    dropout: [fraction]
+  policy.{dtensor,automodel}_cfg.lora_cfg:
+    match_all_linear: [flag]
+    lora_A_init: [xavier|uniform|kaiming, xavier]
+  policy.megatron_cfg.peft:
+    lora_A_init_method: [xavier|kaiming|normal, xavier]
+    lora_B_init_method: [zero]
   policy.{dtensor,automodel}_cfg:
     tensor_parallel_size: [count]
     expert_parallel_size: [count]
@@ -391,7 +404,7 @@ may_change: >
   env.nemo_gym.server_spinup_timeout_seconds
   policy.{train_micro_batch_size,logprob_batch_size,logprob_chunk_size,activation_checkpointing}
   policy.{sequence_packing,dynamic_batching,dtensor_cfg,automodel_cfg} policy.optimizer.name
-  policy.megatron_cfg.{enabled,activation_checkpointing,defer_fp32_logits}
+  policy.megatron_cfg.{enabled,activation_checkpointing,defer_fp32_logits,peft}
   policy.megatron_cfg.moe_router_enable_expert_bias
   policy.generation.{page_tokens,cache_tokens,max_batch_tokens,max_batch_sequences}
   policy.generation.{backend,mcore_generation_config,vllm_cfg,vllm_kwargs,http_server,colocated}
@@ -459,8 +472,10 @@ refused:
     async_rl.sampler: {name: [in_order, weight_fifo, windowed, ready_first]}
   eviction by ready_first (the windowed sampler evicts):
     async_rl.sampler: {evict_stale_samples: [false]}
-  LoRA:
-    policy.{dtensor_cfg.lora_cfg,automodel_cfg.lora_cfg,megatron_cfg.peft}: {enabled: [false]}
+  DoRA:
+    policy.{dtensor,automodel}_cfg.lora_cfg: {use_dora: [false]}
+  adapters from another run:
+    policy.{dtensor_cfg.lora_cfg,automodel_cfg.lora_cfg,megatron_cfg.peft}: {restore_from: []}
   FP8 training:
     policy.megatron_cfg.fp8_cfg: {enabled: [false]}
   an FP8 cache:
@@ -628,6 +643,10 @@ ignored:
       track_moe_metrics moe_enable_deepep moe_hybridep_num_sms
       moe_pad_experts_for_cuda_graph_inference inference_grouped_gemm_backend
       inference_moe_token_dispatcher_type
+  adapters have policy.precision and no dropout, and run unmerged on the model's own kernels:
+    policy.generation: lora_refit_mode
+    policy.{dtensor,automodel}_cfg.lora_cfg: dropout_position use_triton lora_dtype
+    policy.megatron_cfg.peft: dropout_position a2a_experimental lora_dtype
   its feature is switched off:
     "": on_policy_distillation.*
     async_rl.sampler: target warmup_lookahead_versions
@@ -636,10 +655,9 @@ ignored:
     policy: >
       draft.* router_replay.* reward_model_cfg.* disable_modelopt_layer_spec quant_calib_data
       quant_calib_size quant_batch_size quant_sequence_length quant_fold_frozen_weight_snap
-    policy.generation: lora_refit_mode real_quant_ignore nvfp4_pertoken_rollout.*
-    policy.{dtensor,automodel}_cfg: lora_cfg.*
+    policy.generation: real_quant_ignore nvfp4_pertoken_rollout.*
     policy.megatron_cfg: >
-      peft.* fp8_cfg.* fp4_cfg.* mtp_loss_scaling_factor mtp_use_repeated_layer mtp_detach_heads
+      fp8_cfg.* fp4_cfg.* mtp_loss_scaling_factor mtp_use_repeated_layer mtp_detach_heads
       first_last_layers_bf16 num_layers_at_start_in_bf16 num_layers_at_end_in_bf16
     policy.generation.vllm_cfg: pow2_weight_scaling_factors pow2_activation_scaling_factors
   a sampler that fails always ends the run, which can be resumed:

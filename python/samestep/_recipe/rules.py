@@ -30,6 +30,8 @@ def switch_off_unused(s: Settings, validates: bool) -> None:
         names = "overlong_buffer_length", "overlong_buffer_penalty", "max_response_length"
         overlong = (f"grpo.reward_shaping.{name}" for name in names)
         s.switch_off("stop_properly_penalty_coef is set, and wins", *overlong)
+    if not s["logger.wandb_enabled"]:
+        s.switch_off("logger.wandb_enabled is off", "logger.wandb")
     if not s["grpo.use_dynamic_sampling"]:
         dynamic = "grpo.batch_multiplier", "grpo.dynamic_sampling_max_gen_batches"
         s.switch_off("grpo.use_dynamic_sampling is off", *dynamic)

@@ -124,8 +124,18 @@ struct HeadKernels {
   void (*sample)(const Logits& logits, std::span<const Draw> draws, DrawnToken* out);
 };
 
-// One pass through a layer of experts. Its last four buffers have a row for each choice, in the
-// buckets' order. Forward fills them, and backward reads them.
+// A low-rank term of one of the experts' two products. An expert's gate and up share one `a`.
+struct PackedAdapter {
+  PackedMatrix a;  // The first of a stack, as is `b`.
+  PackedMatrix b;
+  float scale;
+  float* narrow;  // scale * x a^T, with a row for each choice. Null if there is no adapter.
+
+  bool exists() const { return narrow != nullptr; }
+};
+
+// One pass through a layer of experts. Its buffers, from `gates` on, have a row for each choice, in
+// the buckets' order. Forward fills them, and backward reads them.
 struct ExpertLayer {
   const ExpertBuckets& buckets;
   Activation activation;
@@ -137,6 +147,14 @@ struct ExpertLayer {
   float* ups;
   float* activations;
   float* outputs;
+  PackedAdapter up_adapter;
+  PackedAdapter down_adapter;
+};
+
+struct AdapterGradient {
+  float* a;       // Added to.
+  float* b;       // Likewise.
+  float* narrow;  // Workspace.
 };
 
 // The gradients of an ExpertLayer's parts.
@@ -149,6 +167,8 @@ struct ExpertGradient {
   float* gates;  // This and the rest are workspace.
   float* ups;
   float* rows;  // The size of `outputs`.
+  AdapterGradient up_adapter;
+  AdapterGradient down_adapter;
 };
 
 // Rows to be added up for each token, in the tree of their experts' ids.

@@ -13,6 +13,7 @@ ExpertMixer add_mixer(Architecture& model, const std::string& prefix, const HasT
   };
   ExpertMixer mixer =
       add_router(model, name("router.layer.weight", "router.weight"), model.experts.hidden);
+  mixer.module = prefix + "experts.";
   add_stacked_experts(model, name("input_linear.weight", "experts.gate_up_proj"),
                       name("output_linear.weight", "experts.down_proj"), mixer);
   return mixer;

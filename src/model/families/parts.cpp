@@ -120,6 +120,7 @@ void add_stacked_experts(Architecture& model, const std::string& up, const std::
 void add_experts(Architecture& model, const std::string& prefix, const HasTensor& has_tensor,
                  ExpertMixer& mixer) {
   const auto [experts, hidden, width, routing, activation] = model.experts;
+  mixer.module = prefix;
   const std::string stacked =
       prefix + (activation == Activation::kSwiGlu ? "gate_up_proj" : "up_proj");
   if (has_tensor(stacked)) return add_stacked_experts(model, stacked, prefix + "down_proj", mixer);

@@ -10,6 +10,16 @@
 namespace samestep::cpu {
 namespace {
 
+PackedAdapter view_of(const std::optional<ExpertAdapter>& adapter, const Tensor& narrow) {
+  if (!adapter) return {};
+  return {packed(adapter->a), packed(adapter->b), adapter->scale, data(narrow)};
+}
+
+AdapterGradient gradient_of(const std::optional<ExpertAdapter>& adapter, const Tensor& narrow) {
+  if (!adapter) return {};
+  return {data(adapter->a.gradient), data(adapter->b.gradient), data(narrow)};
+}
+
 // What a layer of experts keeps for its backward pass.
 struct ExpertPass {
   ExpertBuckets buckets;
@@ -20,15 +30,31 @@ struct ExpertPass {
   Tensor ups = buffer(weights.up);
   Tensor activations = buffer(weights.up);
   Tensor outputs = buffer(weights.down);
+  Tensor narrow_up = narrow_buffer(weights.up_adapter);
+  Tensor narrow_down = narrow_buffer(weights.down_adapter);
 
   Tensor buffer(const Weight& of) const { return recycled_tensor({buckets.rows(), of.shape[1]}); }
   Tensor gate_buffer() const {
     return weights.activation == Activation::kSwiGlu ? buffer(weights.up) : Tensor();
   }
 
+  Tensor narrow_buffer(const std::optional<ExpertAdapter>& adapter) const {
+    return adapter ? buffer(adapter->a) : Tensor();
+  }
+
   ExpertLayer view(const PackedMatrix& up, const PackedMatrix& down) const {
-    return {buckets, weights.activation, data(x),   data(shares),      up,
-            down,    data(gates),        data(ups), data(activations), data(outputs)};
+    return {buckets,
+            weights.activation,
+            data(x),
+            data(shares),
+            up,
+            down,
+            data(gates),
+            data(ups),
+            data(activations),
+            data(outputs),
+            view_of(weights.up_adapter, narrow_up),
+            view_of(weights.down_adapter, narrow_down)};
   }
 };
 
@@ -40,10 +66,14 @@ Gradients differentiate_experts(const Kernels& kernels, ExpertPass& pass, const 
   const Tensor d_gates = pass.gate_buffer();
   const Tensor d_ups = pass.buffer(up);
   const Tensor d_rows = pass.buffer(down);
+  const Tensor d_narrow_up = pass.narrow_buffer(pass.weights.up_adapter);
+  const Tensor d_narrow_down = pass.narrow_buffer(pass.weights.down_adapter);
   pass.buckets.cut_into_blocks(ExpertTiles().rows);  // Tiles are tuned for the forward products.
-  kernels.experts.backward(pass.view(trainable(up), trainable(down)),
-                           {data(dy), data(dx), data(d_shares), data(up.gradient),
-                            data(down.gradient), data(d_gates), data(d_ups), data(d_rows)});
+  kernels.experts.backward(
+      pass.view(trainable(up), trainable(down)),
+      {data(dy), data(dx), data(d_shares), data(up.gradient), data(down.gradient), data(d_gates),
+       data(d_ups), data(d_rows), gradient_of(pass.weights.up_adapter, d_narrow_up),
+       gradient_of(pass.weights.down_adapter, d_narrow_down)});
   return {dx, d_shares};
 }
 

@@ -55,7 +55,8 @@ Tensor Experts::fused(const Tensor& x, const Routes& routes, const ExpertWeights
                       const ExpertTiles& tiles, const Tensor& residual) const {
   const WeightFormat format = weights.up.format;
   const Path path = is_quantised(format) ? Path::kFusedEightBitExperts : Path::kFusedExperts;
-  if (!paths_.has(path) || format == WeightFormat::kFloat32 || weights.down.format != format) {
+  if (!paths_.has(path) || format == WeightFormat::kFloat32 || weights.down.format != format ||
+      weights.up_adapter || weights.down_adapter) {
     return {};
   }
   const auto matrices = [&](const Weight& weight) {

@@ -13,9 +13,15 @@ namespace samestep::cuda {
 
 bool GroupedExperts::takes(const Routes& routes, const ExpertWeights& weights) {
   const std::vector<int64_t>& down = weights.down.shape;
+  const auto takes_width = [&](int64_t width) {
+    return grouped_product_takes(down[0], routes.ids.numel() + down[0], width, down[1]);
+  };
+  const auto takes_rank = [&](const std::optional<ExpertAdapter>& adapter) {
+    return !adapter || takes_width(adapter->a.shape[1]);
+  };
   return weights.up.format != WeightFormat::kFloat32 &&
-         weights.down.format != WeightFormat::kFloat32 &&
-         grouped_product_takes(down[0], routes.ids.numel() + down[0], down[2], down[1]);
+         weights.down.format != WeightFormat::kFloat32 && takes_width(down[2]) &&
+         takes_rank(weights.up_adapter) && takes_rank(weights.down_adapter);
 }
 
 // Each expert also gets a row of zeros, since for an empty group sm_100 returns a stray weight
@@ -38,10 +44,13 @@ GroupedExperts::GroupedExperts(const Backend& ops, const Products& products, con
 
 Tensor GroupedExperts::forward(const Tensor& x) const {
   const Tensor up = by_expert(products_.as_bf16(weights_.up));
-  const Tensor sums = product(spread(products_.as_bf16(x, weights_.up.format)), up.transpose(1, 2));
-  const Tensor inner = ops_.activate(sums.to(at::kFloat), weights_.activation);
+  const Tensor sums =
+      product(spread(products_.as_bf16(x, weights_.up.format)), up.transpose(1, 2)).to(at::kFloat);
+  if (weights_.up_adapter) sums.add_(term_of(*weights_.up_adapter, spread(x.to(at::kBFloat16))));
+  const Tensor inner = ops_.activate(sums, weights_.activation);
   const Tensor rows = product(products_.as_bf16(inner, weights_.down.format),
                               products_.as_bf16(weights_.down).transpose(1, 2));
+  if (weights_.down_adapter) rows.add_(term_of(*weights_.down_adapter, inner.to(at::kBFloat16)));
   return (collect(rows) * routes_.weights.masked_fill(absent_, 0).unsqueeze(2)).sum(1);
 }
 
@@ -53,21 +62,41 @@ std::vector<Tensor> GroupedExperts::backward(const Tensor& x, const Tensor& dy) 
   const Tensor d_outputs = spread(dy.to(at::kBFloat16));
   const Tensor shares =
       at::constant_pad_nd(routes_.weights.flatten(), {0, 1}).index_select(0, choices_).unsqueeze(1);
-  const Tensor sums = product(inputs, up.transpose(1, 2)).to(at::kFloat).requires_grad_();
+  const Tensor sums = product(inputs, up.transpose(1, 2)).to(at::kFloat);
+  if (weights_.up_adapter) sums.add_(term_of(*weights_.up_adapter, inputs));
+  const Tensor inner = [&] {
+    const c10::AutoGradMode gradients(true);
+    return ops_.activate(sums.requires_grad_(), weights_.activation);
+  }();
+  const Tensor weighted = (inner.detach() * shares).to(at::kBFloat16);
   // Before its share, so that the share's own gradient needs no second forward product.
   const Tensor d_inner = product(d_outputs, weights_.down.values);
-  Tensor inner;
-  {
-    const c10::AutoGradMode gradients(true);
-    inner = ops_.activate(sums, weights_.activation);
-    backpropagate(inner, d_inner * shares);
-    inner = inner.detach();
-  }
+  if (weights_.down_adapter)
+    d_inner.add_(differentiate(*weights_.down_adapter, weighted, d_outputs));
+  backpropagate(inner, d_inner * shares);
   const Tensor d_sums = sums.grad().to(at::kBFloat16);
-  add_to_gradient(weights_.down, d_outputs, (inner * shares).to(at::kBFloat16));
+  add_to_gradient(weights_.down, d_outputs, weighted);
   add_to_gradient(weights_.up, d_sums, inputs);
-  return {collect(product(d_sums, up)).sum(1, /*keepdim=*/false, at::kFloat),
-          collect((inner * d_inner).sum(1, /*keepdim=*/true)).squeeze(2)};
+  const Tensor d_inputs = product(d_sums, up);
+  if (weights_.up_adapter) d_inputs.add_(differentiate(*weights_.up_adapter, inputs, d_sums));
+  return {collect(d_inputs).sum(1, /*keepdim=*/false, at::kFloat),
+          collect((inner.detach() * d_inner).sum(1, /*keepdim=*/true)).squeeze(2)};
+}
+
+Tensor GroupedExperts::narrowed(const ExpertAdapter& adapter, const Tensor& x) const {
+  return product(x, adapter.a.values.transpose(1, 2)).mul_(adapter.scale);
+}
+
+Tensor GroupedExperts::term_of(const ExpertAdapter& adapter, const Tensor& x) const {
+  return product(narrowed(adapter, x), by_expert(adapter.b.values).transpose(1, 2));
+}
+
+Tensor GroupedExperts::differentiate(const ExpertAdapter& adapter, const Tensor& x,
+                                     const Tensor& dy) const {
+  const Tensor d_narrow = product(dy, by_expert(adapter.b.values)).mul_(adapter.scale);
+  add_to_gradient(adapter.b, dy, narrowed(adapter, x));
+  add_to_gradient(adapter.a, d_narrow, x);
+  return product(d_narrow, adapter.a.values);
 }
 
 Tensor GroupedExperts::product(const Tensor& a, const Tensor& b) const {

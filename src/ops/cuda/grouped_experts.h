@@ -21,6 +21,10 @@ class GroupedExperts {
   std::vector<Tensor> backward(const Tensor& x, const Tensor& dy) const;
 
  private:
+  // These take grouped rows in BF16. The last adds to the adapter's gradients, and gives that of x.
+  Tensor narrowed(const ExpertAdapter& adapter, const Tensor& x) const;
+  Tensor term_of(const ExpertAdapter& adapter, const Tensor& x) const;
+  Tensor differentiate(const ExpertAdapter& adapter, const Tensor& x, const Tensor& dy) const;
   Tensor product(const Tensor& a, const Tensor& b) const;
   Tensor by_expert(const Tensor& stack) const;
   void add_to_gradient(const Weight& weight, const Tensor& d_outputs, const Tensor& inputs) const;

@@ -73,6 +73,35 @@ Tensor apply_filter(const Tensor& logits, const SamplingFilter& filter) {
   return scaled;
 }
 
+// One of the experts' two products, for one expert's rows at a time.
+class ExpertProduct {
+ public:
+  ExpertProduct(const Weight& weight, const std::optional<ExpertAdapter>& adapter, int64_t experts)
+      : format_(weight.format), adapter_(adapter), matrices_(by_expert(weight, experts)) {
+    if (!adapter) return;
+    a_ = by_expert(adapter->a, experts);
+    b_ = by_expert(adapter->b, experts);
+  }
+
+  Tensor operator()(const Tensor& x, int64_t expert) const {
+    Tensor y = round(x, format_).matmul(matrices_[expert].t());
+    if (!adapter_) return y;
+    const Tensor narrow = round(x, adapter_->a.format).matmul(a_[expert].t()) * adapter_->scale;
+    return y + round(narrow, adapter_->b.format).matmul(b_[expert].t());
+  }
+
+ private:
+  static std::vector<Tensor> by_expert(const Weight& stack, int64_t experts) {
+    return read(stack).view({experts, -1, stack.shape.back()}).unbind();
+  }
+
+  WeightFormat format_;
+  const std::optional<ExpertAdapter>& adapter_;
+  std::vector<Tensor> matrices_;
+  std::vector<Tensor> a_;
+  std::vector<Tensor> b_;
+};
+
 Tensor logprobs_of(const Tensor& logits, const Tensor& targets, const SamplingFilter& filter) {
   const Tensor index = targets.unsqueeze(1);
   const Tensor kept = apply_filter(logits, filter).log_softmax(1).gather(1, index);
@@ -161,18 +190,15 @@ Routes PortableBackend::route(const Tensor& logits, const Routing& routing,
 
 Tensor PortableBackend::experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
                                 const ExpertTiles& /*tiles*/, const Tensor& residual) const {
-  const auto& [activation, up, down, first_id, shares] = weights;
-  const std::vector<Tensor> first = read(up).view({down.shape[0], -1, x.size(1)}).unbind();
-  const std::vector<Tensor> second = read(down).unbind();
-  const Tensor inputs = round(x, up.format);
+  const auto [first, count] = weights.held();
+  const ExpertProduct up(weights.up, weights.up_adapter, count);
+  const ExpertProduct down(weights.down, weights.down_adapter, count);
   Tensor y = x.new_zeros(x.sizes());
-  for (int64_t expert = 0; expert < down.shape[0]; ++expert) {
-    const Tensor chosen = routes.ids == first_id + expert;
+  for (int64_t expert = 0; expert < count; ++expert) {
+    const Tensor chosen = routes.ids == first + expert;
     const Tensor tokens = chosen.nonzero().select(1, 0);
-    const Tensor inner =
-        activate(inputs.index_select(0, tokens).matmul(first[expert].t()), activation);
-    const Tensor rows = round(round(inner, down.format).matmul(second[expert].t()),
-                              format_of(precision_of(down.format)));
+    const Tensor inner = activate(up(x.index_select(0, tokens), expert), weights.activation);
+    const Tensor rows = round(down(inner, expert), format_of(precision_of(weights.down.format)));
     y = y.index_add(0, tokens, rows * routes.weights.masked_select(chosen).unsqueeze(1));
   }
   return residual.defined() ? y + residual : y;

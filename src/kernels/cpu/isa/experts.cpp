@@ -75,6 +75,29 @@ struct FirstProjections {
   }
 };
 
+// x w^T, where w is matrix `part` of each expert's `parts`.
+void multiply_grouped(const ExpertBuckets& buckets, const Rows& x, const PackedMatrix& stack,
+                      int64_t part, int64_t parts, const Result& result) {
+  with_panels(stack, [&]<class Stored>(const Panels<Stored>& panels) {
+    for_each_block(buckets, stack.outputs, {}, [&](int64_t expert, Range rows, Range columns) {
+      const Weight<Stored> weight{panels.matrix(parts * expert + part, stack)};
+      ProductTask(weight.left(x), weight, rows, columns, stack.inputs).run(result);
+    });
+  });
+}
+
+// Leaves the adapter's terms where the product's own will be stored.
+void apply_adapter(const ExpertBuckets& buckets, const PackedAdapter& adapter, const float* x,
+                   const int64_t* gather, std::span<float* const> terms) {
+  const auto& [a, b, scale, narrow] = adapter;
+  multiply_grouped(buckets, {x, a.inputs, a.format, gather}, a, 0, 1, {narrow, a.outputs});
+  scale_values(narrow, buckets.rows() * a.outputs, scale);
+  for (int64_t part = 0; part < std::ssize(terms); ++part) {
+    multiply_grouped(buckets, {narrow, b.inputs, b.format}, b, part, std::ssize(terms),
+                     {terms[part], b.outputs});
+  }
+}
+
 // The first product gathers its tokens as it packs them, and activates as it stores.
 template <class Right>
 void project_up(const ExpertLayer& layer, const ExpertTiles& tiles, const Right& stack) {
@@ -84,7 +107,10 @@ void project_up(const ExpertLayer& layer, const ExpertTiles& tiles, const Right&
   const int64_t gated = count - 1;
   const auto tokens =
       Right::left({layer.x, hidden, layer.up.format, layer.buckets.token_of_row.data()});
-  const auto activate = by_vector(width, [&layer, gated](int64_t at, int64_t n, Vec up) {
+  const bool adapted = layer.up_adapter.exists();
+  const Result gates{layer.gates, width, nullptr, adapted ? layer.gates : nullptr};
+  const auto activate = by_vector(width, [&layer, gated, adapted](int64_t at, int64_t n, Vec up) {
+    if (adapted) up = up + load(layer.ups + at, n);
     store(up, layer.ups + at, n);
     store(gated != 0 ? gated_silu(load(layer.gates + at, n), up) : relu_squared(up),
           layer.activations + at, n);
@@ -92,7 +118,7 @@ void project_up(const ExpertLayer& layer, const ExpertTiles& tiles, const Right&
   const auto output = [&](int64_t row, int64_t column, const PanelRow& sums) {
     const int64_t panel = column / kPanel;
     if ((panel & gated) == gated) return activate(row, (panel >> gated) * kPanel, sums);
-    Result{layer.gates, width}(row, (panel >> gated) * kPanel, sums);
+    gates(row, (panel >> gated) * kPanel, sums);
   };
   for_each_block(layer.buckets, width, tiles, [&](int64_t expert, Range rows, Range panels) {
     const FirstProjections<Right> weight{
@@ -109,7 +135,9 @@ void project_down(const ExpertLayer& layer, const ExpertTiles& tiles, const Righ
   const int64_t hidden = layer.down.outputs;
   const int64_t width = layer.down.inputs;
   const auto activations = Right::left({layer.activations, width, layer.down.format});
-  const auto round = by_vector(hidden, [&layer](int64_t at, int64_t n, Vec sums) {
+  const bool adapted = layer.down_adapter.exists();
+  const auto round = by_vector(hidden, [&layer, adapted](int64_t at, int64_t n, Vec sums) {
+    if (adapted) sums = sums + load(layer.outputs + at, n);
     store(round_to(precision_of(layer.down.format), sums), layer.outputs + at, n);
   });
   for_each_block(layer.buckets, hidden, tiles, [&](int64_t expert, Range rows, Range panels) {
@@ -120,9 +148,17 @@ void project_down(const ExpertLayer& layer, const ExpertTiles& tiles, const Righ
 }
 
 void forward(const ExpertLayer& layer, const ExpertTiles& tiles, const float* residual, float* y) {
-  with_weight(layer.up, [&](const auto& stack) { project_up(layer, tiles, stack); });
-  with_weight(layer.down, [&](const auto& stack) { project_down(layer, tiles, stack); });
   const ExpertBuckets& buckets = layer.buckets;
+  if (layer.up_adapter.exists()) {
+    const std::array firsts{layer.gates, layer.ups};
+    apply_adapter(buckets, layer.up_adapter, layer.x, buckets.token_of_row.data(),
+                  std::span(firsts).last(first_projections(layer.activation)));
+  }
+  with_weight(layer.up, [&](const auto& stack) { project_up(layer, tiles, stack); });
+  if (layer.down_adapter.exists()) {
+    apply_adapter(buckets, layer.down_adapter, layer.activations, nullptr, {&layer.outputs, 1});
+  }
+  with_weight(layer.down, [&](const auto& stack) { project_down(layer, tiles, stack); });
   sum_by_token(
       {layer.outputs, buckets.row_of_choice.data(), buckets.expert_of_choice.data(), layer.weights,
        buckets.tokens(), buckets.top_k, buckets.all_experts, layer.down.outputs},

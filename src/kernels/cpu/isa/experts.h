@@ -29,6 +29,12 @@ void for_each_block(const ExpertBuckets& buckets, int64_t columns, const ExpertT
   });
 }
 
+inline void scale_values(float* values, int64_t count, float scale) {
+  for_each_vector(count, [&](int64_t at, int64_t n) {
+    store(load(values + at, n) * Vec(scale), values + at, n);
+  });
+}
+
 // An output that hands each vector of sums to body(index, count, sums).
 template <class Body>
 auto by_vector(int64_t columns, Body body) {

@@ -32,8 +32,8 @@ void collect(const ExpertBuckets& buckets, const float* rows, int64_t width, flo
 }
 
 // For each expert, dw += dy^T x over its rows. `dw_stride` floats lie between experts.
-void add_weight_gradients(const ExpertBuckets& buckets, const TransposedRows& dy, const Columns& x,
-                          float* dw, int64_t dw_stride) {
+void add_outer_products(const ExpertBuckets& buckets, const TransposedRows& dy, const Columns& x,
+                        float* dw, int64_t dw_stride) {
   const int64_t panels = ceil_div(x.columns, kPanel);
   const int64_t row_parts = ceil_div(dy.stride, kTaskRows);
   const int64_t column_parts = ceil_div(panels, kTaskPanels);
@@ -50,12 +50,61 @@ void add_weight_gradients(const ExpertBuckets& buckets, const TransposedRows& dy
   });
 }
 
+// The gradients of an expert's outputs: those of the gates and the ups, or of one matrix.
+using Parts = std::span<const float* const>;
+
+// dx = dy w, summed over each expert's matrices, and added to dx if it `accumulates`.
+void input_gradient(const ExpertBuckets& buckets, Parts dy, const PackedMatrix& stack, float* dx,
+                    bool accumulates) {
+  with_panels(stack, [&]<class Stored>(const Panels<Stored>& panels) {
+    for (int64_t part = 0; part < std::ssize(dy); ++part) {
+      for_each_block(buckets, stack.inputs, {}, [&](int64_t expert, Range rows, Range columns) {
+        ProductTask(Rows{dy[part], stack.outputs},
+                    TransposedWeight<Stored>{panels.matrix(std::ssize(dy) * expert + part, stack)},
+                    rows, columns, stack.outputs)
+            .run(Result{dx, stack.inputs, nullptr, accumulates || part > 0 ? dx : nullptr});
+      });
+    }
+  });
+}
+
+// `dw` is null if the weight is frozen. `gather` is as in Rows.
+void add_weight_gradients(const ExpertBuckets& buckets, Parts dy, const float* x,
+                          const int64_t* gather, const PackedMatrix& stack, float* dw) {
+  if (dw == nullptr) return;
+  const int64_t size = stack.outputs * stack.inputs;
+  for (int64_t part = 0; part < std::ssize(dy); ++part) {
+    add_outer_products(buckets, {dy[part], stack.outputs},
+                       {x, stack.inputs, precision_of(stack.format), gather}, dw + part * size,
+                       std::ssize(dy) * size);
+  }
+}
+
+// Writes the adapter's term of dx.
+void differentiate_adapter(const ExpertBuckets& buckets, const PackedAdapter& adapter,
+                           const AdapterGradient& d, Parts dy, const float* x,
+                           const int64_t* gather, float* dx) {
+  add_weight_gradients(buckets, dy, adapter.narrow, nullptr, adapter.b, d.b);
+  input_gradient(buckets, dy, adapter.b, d.narrow, /*accumulates=*/false);
+  scale_values(d.narrow, buckets.rows() * adapter.a.outputs, adapter.scale);
+  add_weight_gradients(buckets, {&d.narrow, 1}, x, gather, adapter.a, d.a);
+  input_gradient(buckets, {&d.narrow, 1}, adapter.a, dx, /*accumulates=*/false);
+}
+
+// Through the activation too, as it stores.
 template <class Stored>
 void differentiate_down(const ExpertLayer& layer, const ExpertGradient& d,
                         const Panels<Stored>& down) {
   const int64_t hidden = layer.down.outputs;
   const int64_t width = layer.down.inputs;
+  const Parts dy{&d.rows, 1};
+  const bool adapted = layer.down_adapter.exists();
+  if (adapted) {
+    differentiate_adapter(layer.buckets, layer.down_adapter, d.down_adapter, dy, layer.activations,
+                          nullptr, d.ups);
+  }
   const auto split = by_vector(width, [&](int64_t at, int64_t n, Vec gradient) {
+    if (adapted) gradient = gradient + load(d.ups + at, n);
     const Vec up = load(layer.ups + at, n);
     if (layer.activation == Activation::kSquaredRelu) {
       return store(relu_squared_gradient(up, gradient), d.ups + at, n);
@@ -69,31 +118,20 @@ void differentiate_down(const ExpertLayer& layer, const ExpertGradient& d,
                 rows, panels, hidden)
         .run(split);
   });
-  if (d.down == nullptr) return;
-  add_weight_gradients(layer.buckets, {d.rows, hidden},
-                       {layer.activations, width, precision_of(layer.down.format)}, d.down,
-                       hidden * width);
+  add_weight_gradients(layer.buckets, dy, layer.activations, nullptr, layer.down, d.down);
 }
 
-template <class Stored>
-void differentiate_up(const ExpertLayer& layer, const ExpertGradient& d, const Panels<Stored>& up) {
-  const int64_t width = layer.up.outputs;
-  const int64_t hidden = layer.up.inputs;
-  const int64_t parts = first_projections(layer.activation);
-  const Columns tokens{layer.x, hidden, precision_of(layer.up.format),
-                       layer.buckets.token_of_row.data()};
-  for (int64_t part = 0; part < parts; ++part) {
-    const float* d_part = part + 1 < parts ? d.gates : d.ups;
-    for_each_block(layer.buckets, hidden, {}, [&](int64_t expert, Range rows, Range panels) {
-      ProductTask(Rows{d_part, width},
-                  TransposedWeight<Stored>{up.matrix(parts * expert + part, layer.up)}, rows,
-                  panels, width)
-          .run(Result{d.rows, hidden, nullptr, part == 0 ? nullptr : d.rows});
-    });
-    if (d.up == nullptr) continue;
-    add_weight_gradients(layer.buckets, {d_part, width}, tokens, d.up + part * width * hidden,
-                         parts * width * hidden);
+void differentiate_up(const ExpertLayer& layer, const ExpertGradient& d) {
+  const std::array<const float*, 2> both{d.gates, d.ups};
+  const Parts dy = std::span(both).last(first_projections(layer.activation));
+  const int64_t* tokens = layer.buckets.token_of_row.data();
+  const bool adapted = layer.up_adapter.exists();
+  if (adapted) {
+    differentiate_adapter(layer.buckets, layer.up_adapter, d.up_adapter, dy, layer.x, tokens,
+                          d.rows);
   }
+  input_gradient(layer.buckets, dy, layer.up, d.rows, /*accumulates=*/adapted);
+  add_weight_gradients(layer.buckets, dy, layer.x, tokens, layer.up, d.up);
 }
 
 }  // namespace
@@ -101,7 +139,7 @@ void differentiate_up(const ExpertLayer& layer, const ExpertGradient& d, const P
 void experts_backward(const ExpertLayer& layer, const ExpertGradient& d) {
   distribute(layer, d);
   with_panels(layer.down, [&](const auto& down) { differentiate_down(layer, d, down); });
-  with_panels(layer.up, [&](const auto& up) { differentiate_up(layer, d, up); });
+  differentiate_up(layer, d);
   collect(layer.buckets, d.rows, layer.down.outputs, d.x);
 }
 

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace samestep {
+
+// How an adapter's `a` begins. Its `b` begins at zero, so the policy begins as the base model.
+enum class LoraInit : uint8_t {
+  kXavier,   // Normal, with variance 2 / (inputs + rank).
+  kKaiming,  // Uniform within 1 / sqrt(inputs), as PEFT's default.
+  kNormal,   // With deviation 0.2, as Megatron's.
+};
+
+struct LoraConfig {
+  int64_t dim = 8;
+  double alpha = 32;
+  std::vector<std::string> target_modules;  // Empty: every one that PEFT can load.
+  std::vector<std::string> exclude_modules;
+  LoraInit init = LoraInit::kXavier;
+  int64_t seed = 0;
+  std::string base_model;  // What the exported adapter calls it.
+};
+
+}  // namespace samestep
