@@ -5,6 +5,7 @@
 
 #include "bindings.h"
 #include "rollout/service.h"
+#include "run/evaluate.h"
 #include "store.h"
 #include "task.h"
 
@@ -67,30 +68,53 @@ void follow_rank_0(const std::string& config, const py::object& ranks, const py:
   follow(parse_run_config(config), cluster, detokenizer_of(text));
 }
 
-class PythonRun {
+// Owns what an Edge points to.
+class PythonEdge {
  public:
-  PythonRun(const std::string& config, const py::object& train, const py::object& validation,
-            py::object reporter, py::object text, py::object ranks, py::object service,
-            py::object store)
+  PythonEdge(const py::object& train, const py::object& validation, py::object reporter,
+             py::object text, py::object ranks, py::object service, py::object store)
       : train_(train),
         observer_(std::move(reporter)),
         text_(std::move(text)),
         ranks_(std::move(ranks)),
         service_(std::move(service)),
         store_(std::move(store)) {
-    Edge edge;
-    edge.cluster = cluster_of(ranks_, store_);
-    edge.train = train_.task();
-    if (!validation.is_none()) edge.validation = validation_.emplace(validation).task();
-    edge.observer = &observer_;
-    edge.service = service_.cast<Service*>();
-    edge.data_fingerprint = train.attr("fingerprint").cast<std::string>();
-    edge.detokenize = detokenizer_of(text_);
-    edge.save_tokenizer = [this](const std::filesystem::path& folder) {
+    edge_.cluster = cluster_of(ranks_, store_);
+    edge_.train = train_.task();
+    if (!validation.is_none()) edge_.validation = validation_.emplace(validation).task();
+    edge_.observer = &observer_;
+    edge_.service = service_.cast<Service*>();
+    edge_.data_fingerprint = train.attr("fingerprint").cast<std::string>();
+    edge_.detokenize = detokenizer_of(text_);
+    edge_.save_tokenizer = [this](const std::filesystem::path& folder) {
       call(text_, "save", folder);
     };
+  }
+  PythonEdge(const PythonEdge&) = delete;
+  PythonEdge& operator=(const PythonEdge&) = delete;
+
+  const Edge& edge() const { return edge_; }
+
+ private:
+  PythonTask train_;
+  std::optional<PythonTask> validation_;
+  PythonObserver observer_;
+  py::object text_;
+  py::object ranks_;
+  py::object service_;
+  PythonStore store_;
+  Edge edge_;
+};
+
+class PythonRun {
+ public:
+  PythonRun(const std::string& config, const py::object& train, const py::object& validation,
+            py::object reporter, py::object text, py::object ranks, py::object service,
+            py::object store)
+      : edge_(train, validation, std::move(reporter), std::move(text), std::move(ranks),
+              std::move(service), std::move(store)) {
     const py::gil_scoped_release released;
-    run_ = std::make_unique<Run>(parse_run_config(config), std::move(edge));
+    run_ = std::make_unique<Run>(parse_run_config(config), edge_.edge());
   }
 
   Run& run() const {
@@ -101,15 +125,41 @@ class PythonRun {
   void close() { run_.reset(); }
 
  private:
-  PythonTask train_;
-  std::optional<PythonTask> validation_;
-  PythonObserver observer_;
-  py::object text_;
-  py::object ranks_;
-  py::object service_;
-  PythonStore store_;
+  PythonEdge edge_;
   std::unique_ptr<Run> run_;
 };
+
+void check_prompts(const std::string& config, const py::object& train, const py::object& validation,
+                   py::object text) {
+  const py::none none;
+  const PythonEdge edge(train, validation, none, std::move(text), none, none, none);
+  check_data(parse_run_config(config), edge.edge());
+}
+
+py::dict as_dict(const PromptMean& value) {
+  return py::dict("mean"_a = value.mean, "standard_error"_a = value.standard_error,
+                  "prompts"_a = value.prompts);
+}
+
+// The findings, and the signal that stopped it or 0.
+std::pair<py::dict, int> evaluate_policy(const std::string& config, const py::object& train,
+                                         const py::object& validation, py::object reporter,
+                                         py::object text, py::object ranks, py::object service) {
+  const PythonEdge edge(train, validation, std::move(reporter), std::move(text), std::move(ranks),
+                        std::move(service), py::none());
+  const auto [found, signal] = [&] {
+    const py::gil_scoped_release released;
+    return evaluate(parse_run_config(config), edge.edge());
+  }();
+  const py::dict pass_at_k;
+  for (const auto& [k, value] : found.pass_at_k) pass_at_k[py::int_(k)] = as_dict(value);
+  return {py::dict("prompts"_a = found.prompts, "samples"_a = found.samples,
+                   "unscored_samples"_a = found.unscored_samples, "pass_at_k"_a = pass_at_k,
+                   "score"_a = as_dict(found.score), "length"_a = as_dict(found.length),
+                   "truncation_rate"_a = as_dict(found.truncation_rate),
+                   "groups_with_gradient"_a = as_dict(found.groups_with_gradient)),
+          signal};
+}
 
 }  // namespace
 
@@ -123,9 +173,7 @@ void bind_run(py::module_& module) {
       .def_readonly("checkpoint", &Outcome::checkpoint);
   py::class_<PythonRun>(module, "Run")
       .def(py::init<const std::string&, const py::object&, const py::object&, py::object,
-                    py::object, py::object, py::object, py::object>(),
-           "config"_a, "train"_a, "validation"_a, "reporter"_a, "text"_a, "ranks"_a, "service"_a,
-           "store"_a = py::none())
+                    py::object, py::object, py::object, py::object>())
       .def_property_readonly("step", [](const PythonRun& self) { return self.run().step(); })
       .def_property_readonly("last_step",
                              [](const PythonRun& self) { return self.run().last_step(); })
@@ -138,7 +186,9 @@ void bind_run(py::module_& module) {
           },
           py::call_guard<py::gil_scoped_release>())
       .def("close", &PythonRun::close, py::call_guard<py::gil_scoped_release>());
-  module.def("follow", follow_rank_0, "config"_a, "ranks"_a, "text"_a, "store"_a = py::none());
+  module.def("follow", follow_rank_0);
+  module.def("check_prompts", check_prompts);
+  module.def("evaluate", evaluate_policy);
 }
 
 }  // namespace samestep

@@ -15,8 +15,6 @@ namespace {
 
 constexpr double kDeviationEpsilon = 1e-6;
 constexpr double kVarianceFloor = 1e-8;
-// Rewards this close, relatively, are one number reached by two sums, such as 0.1 + 0.2 and 0.3.
-constexpr double kRoundingNoise = 1e-14;
 // NeMo RL fixes these for the KL in the reward, whatever loss_fn's clamps are.
 constexpr double kRewardKlInputClamp = 20;
 constexpr double kRewardKlOutputClamp = 10;
@@ -52,7 +50,7 @@ Baseline baseline_of(std::span<Sample* const> group, const Sample* left_out) {
     if (sample != left_out) rewards.add(sample->reward);
   }
   const double mean = rewards.mean();
-  if (rewards.max() - rewards.min() <= kRoundingNoise * std::abs(mean)) return {mean, 0};
+  if (rewards.is_constant()) return {mean, 0};
 
   double squares = 0;
   for (const Sample* sample : group) {

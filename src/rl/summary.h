@@ -24,6 +24,8 @@ class Summary {
   double max() const { return count_ > 0 ? max_ : 0; }
   // Exact when all values are equal, which their rounded sum would not be.
   double mean() const { return min() == max() ? min() : sum_ / static_cast<double>(count_); }
+  // Values this close, relatively, are one number reached by two sums, such as 0.1 + 0.2 and 0.3.
+  bool is_constant() const { return max() - min() <= 1e-14 * std::abs(mean()); }
 
  private:
   void merge(int64_t count, double sum, double low, double high) {

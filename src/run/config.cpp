@@ -294,7 +294,9 @@ RunConfig parse_run_config(const std::string& json) {
   config.device = recipe.get_or("device", config.device);
   SAMESTEP_READ(policy, config, moe_router_enable_expert_bias);
   SAMESTEP_READ(grpo, config, seed);
-  if (policy.has("lora")) config.lora = read_lora(policy.section("lora"), config.seed);
+  config.samples_only = recipe.get_or("samples_only", false);
+  if (policy.has("lora") && !config.samples_only)
+    config.lora = read_lora(policy.section("lora"), config.seed);
   SAMESTEP_READ(grpo, config, max_num_steps);
   SAMESTEP_READ(recipe.section("logger"), config, rollout_groups_per_step);
   config.parallel = read_parallel(recipe.section("parallel"));

@@ -125,6 +125,7 @@ struct RunConfig {
   std::string device = "cpu";                         // This rank's, as torch names it.
   std::optional<bool> moe_router_enable_expert_bias;  // It must agree with the model.
   std::optional<LoraConfig> lora;
+  bool samples_only = false;  // For an evaluation: no rank holds a trainer, or adapters.
   int64_t seed = 42;
   int64_t max_num_steps = 1'000'000;
   std::optional<int64_t> rollout_groups_per_step = 8;  // To log. Unset: all.

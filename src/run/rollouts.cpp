@@ -1,6 +1,7 @@
 #include "run/rollouts.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "rollout/service.h"
 #include "run/rollout_metrics.h"
@@ -21,13 +22,6 @@ void check_prompts(const PromptSource& prompts, const std::string& name, const A
   for (int64_t row = 0; row < prompts.size(); ++row) {
     check_sequence(model, prompts.prompt(row), max_tokens - 1, concat(name, ": prompt ", row + 1));
   }
-}
-
-// As in NeMo RL, a limit above the batch size is rounded down to whole batches.
-int64_t validation_prompts(const ValidationConfig& config, int64_t rows) {
-  const int64_t limit = config.max_val_samples.value_or(rows);
-  const int64_t batch = config.max_val_samples ? config.val_batch_size.value_or(1) : 1;
-  return std::min(rows, limit < batch ? limit : limit / batch * batch);
 }
 
 // An agent's turns come without a version, and are no older than their group.
@@ -53,9 +47,7 @@ Rollouts::Rollouts(Sampling& sampler, const ModelFolder& folder, const RunConfig
     : config_(config),
       edge_(edge),
       stop_(stop_rule(folder, config.generation, edge)),
-      order_(edge.train.prompts->size(), config.rollout.prompts_per_batch(),
-             config.rollout.max_num_epochs, config.rollout.shuffle,
-             RandomKey(config.seed).child(kShuffling)),
+      order_(order_of(config, edge)),
       sampler_(sampler),
       vocab_(folder.architecture()->vocab),
       player_(sampler, edge.service, edge.train,
@@ -82,15 +74,16 @@ void Rollouts::check(const ModelFolder& folder, const RunConfig& config, const E
   }
   const Architecture& architecture = *folder.architecture();
   const int64_t max_tokens = config.generation.limits.max_sequence_tokens;
-  if (max_tokens > architecture.max_positions) {
-    throw InputError("policy.max_total_sequence_length is ", max_tokens, ", but the model's ",
-                     "max_position_embeddings is ", architecture.max_positions,
-                     ". Lower the first, or raise the second in policy.hf_config_overrides");
-  }
   check_prompts(*edge.train.prompts, "data.train", architecture, max_tokens);
   if (edge.validation) {
     check_prompts(*edge.validation->prompts, "data.validation", architecture, max_tokens);
   }
+}
+
+DataOrder Rollouts::order_of(const RunConfig& config, const Edge& edge) {
+  const RolloutConfig& rollout = config.rollout;
+  return {edge.train.prompts->size(), rollout.prompts_per_batch(), rollout.max_num_epochs,
+          rollout.shuffle, RandomKey(config.seed).child(kShuffling)};
 }
 
 int64_t Rollouts::steps_left(const Bookmark& bookmark) const {
@@ -161,14 +154,25 @@ void Rollouts::report_unscored(const Tally& tally) const {
   edge_.observer->on_notice(count + cause);
 }
 
-Metrics Rollouts::validate(const Task& task, int64_t step, const Heartbeat& heartbeat) {
-  const Stopwatch watch;
+// As in NeMo RL, a limit above the batch size is rounded down to whole batches.
+std::vector<int64_t> Rollouts::validation_rows(const Task& task) const {
+  const ValidationConfig& config = config_.validation;
+  const int64_t limit = config.max_val_samples.value_or(task.prompts->size());
+  const int64_t batch = config.max_val_samples ? config.val_batch_size.value_or(1) : 1;
+  std::vector<int64_t> rows(
+      std::min(task.prompts->size(), limit < batch ? limit : limit / batch * batch));
+  std::iota(rows.begin(), rows.end(), 0);
+  return rows;
+}
+
+std::vector<Play> Rollouts::try_out(const Task& task, std::span<const int64_t> rows, int64_t step,
+                                    const Heartbeat& heartbeat) {
   const ValidationConfig& validation = config_.validation;
   const RandomKey key = RandomKey(config_.seed).child(kValidation);
-  std::vector<Play> plays(validation_prompts(validation, task.prompts->size()));
-  for (int64_t row = 0; row < std::ssize(plays); ++row) {
+  std::vector<Play> plays;
+  for (const int64_t row : rows) {
     // The environment's key has no step, so that every validation poses the same problems.
-    plays[row] = play_of({row, row}, key.child(step).child(row), key.child(row));
+    plays.push_back(play_of({row, row}, key.child(step).child(row), key.child(row)));
   }
   plays = Player(sampler_, edge_.service, task,
                  settings_for(validation.val_num_generations_per_prompt, validation.filter))
@@ -176,7 +180,12 @@ Metrics Rollouts::validate(const Task& task, int64_t step, const Heartbeat& hear
   Tally tally;
   for (const Play& play : plays) tally.add(play);
   report_unscored(tally);
-  Metrics metrics = validation_metrics(plays);
+  return plays;
+}
+
+Metrics Rollouts::validate(const Task& task, int64_t step, const Heartbeat& heartbeat) {
+  const Stopwatch watch;
+  Metrics metrics = validation_metrics(try_out(task, validation_rows(task), step, heartbeat));
   metrics["timing/validation/total_validation_time"] = watch.seconds();
   return metrics;
 }

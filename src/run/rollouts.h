@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,8 @@ class Rollouts {
  public:
   // Throws an InputError unless the model can continue every prompt.
   static void check(const ModelFolder& folder, const RunConfig& config, const Edge& edge);
+  // Throws one if the prompts cannot fill a step.
+  static DataOrder order_of(const RunConfig& config, const Edge& edge);
 
   Rollouts(Sampling& sampler, const ModelFolder& folder, const RunConfig& config, const Edge& edge);
 
@@ -32,7 +35,11 @@ class Rollouts {
   bool is_idle() const { return player_.groups_in_play() == 0; }
   int64_t finished_samples() const { return player_.finished_samples(); }
 
-  // Needs is_idle().
+  std::vector<int64_t> validation_rows(const Task& task) const;
+  // Plays and scores groups that are not trained on, with validation's settings. Needs is_idle(),
+  // as does the next.
+  std::vector<Play> try_out(const Task& task, std::span<const int64_t> rows, int64_t step,
+                            const Heartbeat& heartbeat);
   Metrics validate(const Task& task, int64_t step, const Heartbeat& heartbeat);
 
  private:

@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "core/timer.h"
-#include "model/layout_rules.h"
+#include "rl/evaluation.h"
 #include "run/checkpoints.h"
-#include "run/router_settings.h"
+#include "run/fitting.h"
 #include "run/stop_signals.h"
 #include "run/throughput.h"
 #include "run/trajectory_store.h"
@@ -22,7 +22,8 @@ struct Stop : std::exception {
   Ending ending;
 };
 
-// Runs `second` even if `first` throws.
+// Runs `second` whatever `first` throws. then_in_any_case would pass over it for a Stop, or for an
+// error of the edge's, as it must for work that other ranks share.
 template <class First, class Second>
 void and_regardless(const First& first, const Second& second) {
   try {
@@ -34,32 +35,9 @@ void and_regardless(const First& first, const Second& second) {
   second();
 }
 
-void settle_streaming(RunConfig& config, const Notify& notify) {
-  std::optional<int64_t>& least = config.async_grpo.min_groups_for_streaming_train;
-  if (least >= config.rollout.num_prompts_per_step) least.reset();
-  if (!least || (!config.rollout.use_dynamic_sampling &&
-                 can_learn_in_parts(config.learner, config.rollout.samples_per_step()))) {
-    return;
-  }
-  least.reset();
-  notify(
-      "async_rl.min_groups_for_streaming_train has no effect: dynamic sampling, Reinforce++ and "
-      "a balance loss each need the whole step first");
-}
-
-RunConfig completed(RunConfig config, const ModelFolder& folder, const Notify& notify) {
-  config.learner.trainer.scoring.filter = config.generation.filter;
-  config = with_routers_of(*folder.architecture(), std::move(config), notify);
-  settle_streaming(config, notify);
-  return config;
-}
-
 RunConfig checked(RunConfig config, const ModelFolder& folder, const Edge& edge) {
-  const ParallelConfig& parallel = config.parallel;
-  const int64_t ranks = edge.cluster.ranks;
-  check_layout(*folder.architecture(), {parallel.trainer, parallel.trainers(ranks).size}, "policy");
-  check_layout(*folder.architecture(), {parallel.sampler, parallel.samplers(ranks).size},
-               "policy.generation");
+  config = fitted(std::move(config), folder, edge.cluster.ranks,
+                  [&](const std::string& text) { edge.observer->on_notice(text); });
   Rollouts::check(folder, config, edge);
   return config;
 }
@@ -70,8 +48,8 @@ class Run::Controller {
  public:
   Controller(RunConfig config, Edge edge)
       : edge_(std::move(edge)),
-        folder_(config.model_folder, config.hf_config_overrides),
-        config_(checked(completed(std::move(config), folder_, notifier()), folder_, edge_)),
+        folder_(config.model_folder, config.hf_config_overrides, config.lora),
+        config_(checked(std::move(config), folder_, edge_)),
         ranks_(config_, folder_, edge_),
         rollouts_(ranks_.sampling(), folder_, config_, edge_),
         store_(ranks_, rollouts_, config_) {
@@ -117,10 +95,6 @@ class Run::Controller {
   }
 
  private:
-  Notify notifier() const {
-    return [this](const std::string& text) { edge_.observer->on_notice(text); };
-  }
-
   void loop() {
     catch_up_on_validation();
     while (!finished()) {
@@ -163,9 +137,22 @@ class Run::Controller {
       edge_.observer->on_notice(
           concat("Step ", state_.step, " had no token to train on, and was skipped"));
     }
+    warn_of_equal_rewards(groups);
     if (!receipt.dropped.empty()) edge_.observer->on_dropped(state_.step, receipt.dropped);
     const int64_t logged = config_.rollout_groups_per_step.value_or(std::ssize(groups));
     edge_.observer->on_rollouts(state_.step, groups.first(std::min(logged, std::ssize(groups))));
+  }
+
+  // At the first such step, the 10th, the 100th and so on.
+  void warn_of_equal_rewards(std::span<const Group> groups) {
+    const AdvantageConfig& advantages = config_.learner.advantages;
+    if (advantages.estimator == Estimator::kReinforcePlusPlus && !advantages.minus_baseline) return;
+    const std::optional<std::string> advice = explain_equal_rewards(groups);
+    if (!advice || ++equal_steps_ < next_warning_) return;
+    next_warning_ *= 10;
+    const std::string count = equal_steps_ > 1 ? concat(" (", equal_steps_, " such steps)") : "";
+    edge_.observer->on_notice(concat("No group of step ", state_.step, " had differing rewards",
+                                     count, ", so they taught nothing. ", *advice));
   }
 
   bool validation_is_due() const {
@@ -288,6 +275,8 @@ class Run::Controller {
   int64_t updates_at_step_ = 0;
   int64_t attempted_save_ = 0;
   int64_t first_step_ = 0;
+  int64_t equal_steps_ = 0;  // In which no group's rewards differed.
+  int64_t next_warning_ = 1;
   double longest_step_ = 0;
   bool out_of_data_ = false;
 };
@@ -309,12 +298,17 @@ Outcome Run::train(const std::string& log_dir) {
   return controller_->train(log_dir);
 }
 
+void check_data(const RunConfig& config, const Edge& edge) {
+  Rollouts::check(ModelFolder(config.model_folder, config.hf_config_overrides), config, edge);
+  Rollouts::order_of(config, edge);
+}
+
 void follow(const RunConfig& config, const Cluster& cluster, Detokenizer detokenize) {
   const c10::InferenceMode off(false);
   const StopSignals signals;  // Rank 0 hears of them, and decides.
   const Notify silent = [](const std::string&) {};
-  const ModelFolder folder(config.model_folder, config.hf_config_overrides);
-  const RunConfig own = completed(config, folder, silent);
+  const ModelFolder folder(config.model_folder, config.hf_config_overrides, config.lora);
+  const RunConfig own = fitted(config, folder, cluster.ranks, silent);
   Worker worker(own, folder, cluster, std::move(detokenize), silent);
   Crew::follow(worker);
 }

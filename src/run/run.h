@@ -49,6 +49,9 @@ class Run {
   std::unique_ptr<Controller> controller_;
 };
 
+// Throws the InputError that a Run would throw for these prompts. It reads no weights.
+void check_data(const RunConfig& config, const Edge& edge);
+
 // What every other rank runs, from the same configuration. It returns when rank 0's run ends.
 void follow(const RunConfig& config, const Cluster& cluster, Detokenizer detokenize);
 

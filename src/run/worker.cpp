@@ -57,7 +57,9 @@ Worker::Worker(const RunConfig& config, const ModelFolder& folder, const Cluster
   const Interval samplers = config.parallel.samplers(cluster.ranks);
   trainers_ = meshes_.group_of([&](int64_t rank) { return trainers.contains(rank); });
   samplers_ = meshes_.group_of([&](int64_t rank) { return rank == 0 || samplers.contains(rank); });
-  if (std::optional<Model> policy = new_model(config.parallel.trainer, trainers)) {
+  std::optional<Model> policy =
+      config.samples_only ? std::nullopt : new_model(config.parallel.trainer, trainers);
+  if (policy) {
     training_ = std::make_unique<TrainerRank>(std::move(*policy), folder, config);
   }
   set_up_sampler(cluster.ranks_on_host);
@@ -74,14 +76,15 @@ std::optional<Model> Worker::new_model(const Layout& layout, Interval ranks) {
 void Worker::set_up_sampler(int64_t ranks_on_host) {
   const ParallelConfig& parallel = config_.parallel;
   const GenerationConfig& generation = config_.generation;
-  if (!parallel.is_colocated() || parallel.sampler != parallel.trainer ||
-      generation.quantisation.format) {
+  const int64_t all = everyone_.size();
+  const Interval samplers = parallel.samplers(all);
+  const bool needs_refit = !parallel.is_colocated() || parallel.sampler != parallel.trainer ||
+                           generation.quantisation.format;
+  if (needs_refit || config_.samples_only) own_model_ = new_model(parallel.sampler, samplers);
+  if (own_model_) own_model_->quantise(generation.quantisation);
+  if (needs_refit && !config_.samples_only) {
     const Architecture& architecture = *folder_.architecture();
-    const int64_t all = everyone_.size();
     const Interval trainers = parallel.trainers(all);
-    const Interval samplers = parallel.samplers(all);
-    own_model_ = new_model(parallel.sampler, samplers);
-    if (own_model_) own_model_->quantise(generation.quantisation);
     refit_.emplace(
         everyone_, architecture.table, config_.precision,
         among(all, trainers,
@@ -100,7 +103,7 @@ void Worker::set_up_sampler(int64_t ranks_on_host) {
 }
 
 Model* Worker::sampled_model() {
-  if (!refit_) return &training_->policy;
+  if (!refit_ && training_) return &training_->policy;
   return own_model_ ? &*own_model_ : nullptr;
 }
 
@@ -133,8 +136,8 @@ Nothing Worker::refit(int64_t step) {
     refit_->run(training_ ? training_->optimizer.states() : std::span<const AdamWState>(),
                 sampled_model());
   if (training_) training_->optimizer.refit();
-  // Only adapters travel. This comes after the exchange, so that a failure leaves no rank waiting.
-  if (config_.lora && own_model_ && own_model_->bytes_to_load() > 0) {
+  // Only adapters travel, or nothing. Loading after the exchange, a failure leaves no rank waiting.
+  if ((config_.lora || config_.samples_only) && own_model_ && own_model_->bytes_to_load() > 0) {
     own_model_->load(folder_.path(), EightBit::kWiden);
   }
   if (sampler_) sampler_->set_version(step);

@@ -57,7 +57,7 @@ class Worker {
   const RankGroup& trainers() const { return trainers_; }
   const RankGroup& samplers() const { return samplers_; }
   int64_t rank() const { return everyone_.rank(); }
-  bool trains() const { return training_ != nullptr; }
+  bool trains() const { return config_.parallel.trainers(everyone_.size()).contains(rank()); }
 
   const Backend& backend() const { return *backend_; }
   Sampler& sampler() { return *sampler_; }

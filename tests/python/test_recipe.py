@@ -104,6 +104,8 @@ def test_the_defaults_are_nemos(recipe):
         "gpus_per_node": 1,
         "num_nodes": 1,
         "timeout_s": 120,
+        "memory_per_rank_gib": None,
+        "check_memory": True,
     }
     assert loaded.notices == []
     assert loaded.logger == {

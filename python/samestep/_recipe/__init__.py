@@ -57,10 +57,17 @@ class Recipe:
         return find_path(path, (Path.cwd(), self.folder))
 
 
-def load(path: str | Path, overrides: Sequence[str] = (), *, reward_given: bool = False) -> Recipe:
+def load(
+    path: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    reward_given: bool = False,
+    evaluating: bool = False,
+) -> Recipe:
     """Reads and checks a recipe, or raises InputError. Opens no model, dataset or reward file.
 
     `reward_given` says that the caller has a reward function, which replaces the recipe's.
+    `evaluating` keeps validation's keys in effect even without validation data.
     """
     path = Path(path)
     written = document.read(path)
@@ -77,7 +84,7 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, reward_given: bool 
         datasets.use_python_rewards(s)
     train, validation, notices = datasets.read(s)
     env_names = {dataset["env_name"] for dataset in train + validation}
-    validates = rules.has_validation(train, validation)
+    validates = evaluating or rules.has_validation(train, validation)
     rules.switch_off_unused(s, validates)
     environments.select(s, env_names, reward_given)
     controller.link_timeouts(s, env_names)
@@ -112,9 +119,7 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, reward_given: bool 
         server=serving,
         logger=s.section("logger") | {"wandb": s.section("logger.wandb")},
         engine=engine.build(s, env_names, validates, sharing.config),
-        cluster={
-            x: s[f"cluster.{x}"] for x in ("device", "gpus_per_node", "num_nodes", "timeout_s")
-        },
+        cluster=s.section("cluster"),
         data_plane=data_plane.settings(s),
         gates=gates.read(s),
         notices=notices + environments.notices(s) + asynchrony.notices(s) + sharing.notices,

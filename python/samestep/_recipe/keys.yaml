@@ -386,6 +386,8 @@ honoured:
     gpus_per_node: [count, 1]
     num_nodes: [count, 1]
     timeout_s: [positive, 120.0]
+    memory_per_rank_gib: [positive]
+    check_memory: [flag, true]
   "":
     gates: [options, {}]  # Checked by gates.py.
 

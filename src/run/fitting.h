@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+
+#include "model/model_folder.h"
+#include "run/config.h"
+
+namespace samestep {
+
+// The configuration as it applies to this model on so many ranks. Keys that cannot apply are
+// reported. Throws an InputError if the layout or the length limit does not suit the model.
+RunConfig fitted(RunConfig config, const ModelFolder& folder, int64_t ranks, const Notify& notify);
+
+}  // namespace samestep
