@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +13,7 @@ import yaml
 from samestep._errors import InputError, RunError
 from samestep._logging import jsonl
 from samestep._logging.events import EventFile, cut_events
+from samestep._logging.wandb_run import WandbRun
 
 _METRICS, _ROLLOUTS, _EVENTS = "metrics.jsonl", "rollouts.jsonl", "tensorboard"
 _DROPPED, _OWNER = "dropped.jsonl", ".owner"
@@ -25,6 +26,7 @@ class RunFolder:
         self.path = path
         self._step = step  # The latest that was logged.
         self._events = events
+        self._wandb: WandbRun | None = None
 
     @classmethod
     def open(
@@ -62,10 +64,20 @@ class RunFolder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         if self._events is not None:
             with suppress(OSError):  # Only a write that was already reported can fail here.
                 self._events.close()
+        if self._wandb is not None:
+            self._wandb.close(failed=error_type is not None)
+
+    def send_to_wandb(
+        self, options: Mapping[str, Any], recipe: Mapping[str, Any], notice: Callable[[str], None]
+    ) -> None:
+        """Copies to W&B the steps that it lacks, and each one from now on."""
+        self._wandb = WandbRun(self.path, options, recipe, notice)
+        for row in self.read_metrics():
+            self._wandb.add(row.pop("step"), row)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """Adds a row, or adds to the latest step's. It is on disk when this returns."""
@@ -75,6 +87,8 @@ class RunFolder:
             else:
                 jsonl.append(path, step, [metrics])
         self._step = step
+        if self._wandb is not None:
+            self._wandb.add(step, metrics)
         if self._events is not None:
             with self._writing(_EVENTS):
                 self._events.add(step, metrics)
