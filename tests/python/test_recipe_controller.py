@@ -4,7 +4,7 @@ import pytest
 import test_recipe
 from test_recipe import CORRECTED, assert_loads_again
 from test_recipe_agents import GAME, GYM
-from test_recipe_deployments import ASYNC, split
+from test_recipe_deployments import ASYNC, WITHOUT_EFFECT, split
 from test_recipe_layouts import refused
 
 PLANE = "data_plane.enabled=true"
@@ -104,6 +104,7 @@ def test_the_controllers_deadlines_go_to_the_environments(recipe, tmp_path, base
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
+        *WITHOUT_EFFECT,
         (f"{S}.name=windowed", "needs data_plane.enabled"),
         (f"{ON} {S}.max_staleness_versions=2", "in_order sampler has no use"),
         (f"{ON} {S}.name=ready_first {S}.sample_freshest_first=true", "ready_first sampler has no"),

@@ -33,6 +33,20 @@ def split(trainers, samplers):
     return f"{cluster(1, trainers + samplers)} {APART} {RESOURCES}.gpus_per_node={samplers}"
 
 
+# Overrides whose last key has no effect, and why. The controller's tests run them with their own.
+WITHOUT_EFFECT = [
+    (f"{RESOURCES}.gpus_per_node=0", "sampling is colocated"),
+    (f"{A}.max_trajectory_age_steps=0", "is not enabled"),
+    (f"{ASYNC} {IN_FLIGHT}", "colocated"),
+    (f"{ASYNC} {split(1, 1)} {RECOMPUTE}", "never change in flight"),
+    (f"{ASYNC} {A}.max_generation_failures=3", "ends the run"),
+    (f"{split(1, 1)} policy.defer_grad_sync=true", "one rank trains"),
+    (f"{VLLM}.is_mx=true", "not quantised"),
+    (f"{VLLM}.pow2_weight_scaling_factors=true", "switched off"),
+    (f"{Q}.format=mxfp8 {VLLM}.precision=fp8", "format is set, and wins"),
+]
+
+
 @pytest.mark.parametrize(
     ("overrides", "sampler_ranks"),
     [
@@ -123,26 +137,6 @@ def test_quantisation_reaches_the_engine(recipe, tmp_path, overrides, expected):
     loaded = recipe(overrides)
     assert tuple(loaded.engine["policy"]["generation"]["quantisation"].values()) == expected
     assert_loads_again(loaded, tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("overrides", "reason"),
-    [
-        (f"{RESOURCES}.gpus_per_node=0", "sampling is colocated"),
-        (f"{A}.max_trajectory_age_steps=0", "is not enabled"),
-        (f"{ASYNC} {IN_FLIGHT}", "colocated"),
-        (f"{ASYNC} {split(1, 1)} {RECOMPUTE}", "never change in flight"),
-        (f"{ASYNC} {A}.max_generation_failures=3", "ends the run"),
-        (f"{split(1, 1)} policy.defer_grad_sync=true", "one rank trains"),
-        (f"{VLLM}.is_mx=true", "not quantised"),
-        (f"{VLLM}.pow2_weight_scaling_factors=true", "switched off"),
-        (f"{Q}.format=mxfp8 {VLLM}.precision=fp8", "format is set, and wins"),
-    ],
-)
-def test_a_key_without_effect_has_its_reason(recipe, overrides, reason):
-    key = overrides.split()[-1].partition("=")[0]
-    ignored = recipe(overrides).ignored
-    assert list(ignored) == [key] and reason in ignored[key]
 
 
 @pytest.mark.parametrize(
