@@ -1,10 +1,8 @@
 """Gates: NeMo RL's checks on a run's metrics, interpreted from their syntax trees."""
 
 import ast
-import json
 import math
 import operator
-import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from samestep._errors import InputError
+from samestep._series import Metrics, Series, from_rows, load_metrics
 
-Series = dict[str, float]  # Step, as a string -> value.
-Metrics = dict[str, Series]
+__all__ = ["Metrics", "Verdict", "check", "check_syntax", "judge", "judge_one", "load_metrics"]
 
 _MAX_CHARACTERS = 2000
 _MAX_DEPTH = 100
@@ -42,83 +40,12 @@ def check_syntax(expression: str) -> None:
 
 def judge(gates: Mapping[str, str], rows: Sequence[Mapping[str, Any]]) -> dict[str, Verdict]:
     """Judges named gates on the rows of a metrics.jsonl."""
-    metrics = _from_lines(Path("metrics.jsonl"), "\n".join(map(json.dumps, rows))) if gates else {}
+    metrics = from_rows(("metrics.jsonl", row) for row in rows) if gates else {}
     return {name: judge_one(gate, metrics) for name, gate in gates.items()}
 
 
 def judge_one(expression: str, metrics: Metrics) -> Verdict:
     return _judge(expression, _parse(expression), metrics)
-
-
-def load_metrics(path: str | Path) -> Metrics:
-    """Reads a run folder, a log folder's newest run, a metrics.jsonl or NeMo RL's metrics JSON."""
-    try:
-        path = _metrics_file(Path(path))
-        raw = path.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the metrics: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not Unicode text; metrics are JSON or JSON Lines") from None
-    if path.suffix == ".jsonl" or re.match(r'\s*\{[^{}]*"step"\s*:\s*\d', text):
-        return _from_lines(path, text)
-    return _from_json(path, text)
-
-
-def _metrics_file(path: Path) -> Path:
-    if not path.is_dir():
-        return path
-    runs = [run for run in path.iterdir() if re.fullmatch(r"exp_\d+", run.name) and run.is_dir()]
-    if runs and not (path / "metrics.jsonl").exists():
-        path = max(runs, key=lambda run: int(run.name.removeprefix("exp_")))
-    return path / "metrics.jsonl"
-
-
-def _from_lines(path: Path, text: str) -> Metrics:
-    metrics: Metrics = {}
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if line.strip():
-            row = _json_object(path, line, number)
-            step = _step(row.pop("step", None), f"{path}:{number}")
-            for name, value in row.items():
-                metrics.setdefault(name, {})[step] = _value(value, f"{path}:{number}: {name}")
-    return metrics
-
-
-def _from_json(path: Path, text: str) -> Metrics:
-    metrics: Metrics = {}
-    for name, series in _json_object(path, text, 1).items():
-        place = f"{path}: {name}"
-        if not isinstance(series, dict):
-            raise InputError(f'{place}: must map steps to values, as in {{"1": 0.5}}')
-        metrics[name] = {_step(step, place): _value(x, place) for step, x in series.items()}
-    return metrics
-
-
-def _json_object(path: Path, text: str, line: int) -> dict[str, Any]:
-    try:
-        value = json.loads(text, parse_int=float)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{line + error.lineno - 1}: not valid JSON: {error.msg}") from None
-    except RecursionError:
-        value = None
-    if not isinstance(value, dict):
-        raise InputError(f"{path}:{line}: must be a JSON object of metrics")
-    return value
-
-
-def _step(step: Any, place: str) -> str:
-    digits = re.fullmatch(r"(\d{1,15})(\.0)?", str(step))
-    if not digits:
-        raise InputError(f"{place}: the step must be a whole number, not {step!r}")
-    return str(int(digits[1]))
-
-
-def _value(value: Any, place: str) -> float:
-    try:
-        return math.nan if value is None else float(value)  # Strict JSON writes NaN as null.
-    except (TypeError, ValueError):
-        raise InputError(f"{place}: {value!r} is not a number") from None
 
 
 class _UnmeasurableError(Exception):

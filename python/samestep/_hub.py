@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from samestep._errors import InputError
+from samestep._errors import InputError, NotFound
 from samestep._paths import find_path
 
 _TOKENIZER_FILES = [
@@ -53,7 +53,7 @@ def fetch_tokenizer(name: str, locate: Callable[[str], Path | None]) -> Path:
 
 def _with_config(name: str, folder: Path) -> Path:
     if not (folder / "config.json").is_file():
-        raise InputError(f"{name} has no config.json. Name a model in Hugging Face's format.")
+        raise NotFound(f"{name} has no config.json. Name a model in Hugging Face's format.")
     return folder
 
 
@@ -64,7 +64,7 @@ def _fetch(name: str, locate: Callable[[str], Path | None], patterns: list[str])
     if path is not None:
         raise InputError(f"{path} is a file. Name the folder that holds the model.")
     if not is_hub_name(name):
-        raise InputError(f"There is no model folder {name}. Check the path.")
+        raise NotFound(f"There is no model folder {name}. Check the path.")
 
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -78,7 +78,7 @@ def _fetch(name: str, locate: Callable[[str], Path | None], patterns: list[str])
                 return Path(snapshot_download(name, **files, local_files_only=offline))
         except Exception as error:  # Its HTTP library's errors share no base with its own.
             failures.append(error)
-    raise InputError(_explain(name, failures[0])) from failures[0]
+    raise NotFound(_explain(name, failures[0])) from failures[0]
 
 
 def _worth_a_bar(name: str, patterns: list[str]) -> bool:

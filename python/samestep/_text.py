@@ -8,11 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from samestep._errors import InputError
+from samestep._errors import InputError, NotFound
+from samestep._files import read_text
+from samestep._paths import find_path
 
 Messages = list[dict[str, Any]]
 Prompt = str | Messages
 Options = dict[str, Any]
+
+MAX_TEMPLATE_CHARS = 1 << 24  # Of a chat template's file, or a prompt's.
 
 # Some templates (Llama 3.2, Granite) write today's date, which would change every prompt between a
 # run and its resumption. They get the date that Llama's falls back on.
@@ -53,7 +57,13 @@ class Text:
 
         if chat_template != "default":
             self._tokenizer.chat_template = chat_template and _read_template(chat_template)
-        source = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else ""
+        source = self._tokenizer.chat_template or ""
+        if isinstance(source, dict):  # Several, by name.
+            source = source.get("default")
+        if not isinstance(source, str):
+            raise InputError(
+                f"{folder} has no default template. Set policy.tokenizer.chat_template."
+            )
         self._template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), source)
         self._template_kwargs = chat_template_kwargs or {}
 
@@ -208,27 +218,46 @@ def has_tokenizer(folder: Path) -> bool:
 def _load_tokenizer(folder: Path) -> Any:
     # Given only a config.json, transformers makes up an empty vocabulary without complaint.
     if not has_tokenizer(folder):
-        raise InputError(f"{folder} has no tokenizer.json. Add it, or set policy.tokenizer.name.")
+        raise NotFound(f"{folder} has no tokenizer.json. Add it, or set policy.tokenizer.name.")
 
     from transformers import AutoTokenizer
 
     try:
+        _refuse_other_loaders(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"The tokenizer in {folder} cannot be loaded: {cause}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"The tokenizer in {folder} is not supported. Give it a tokenizer.json.")
+    tokenizer.init_kwargs.pop("auto_map", None)  # It names code files, which are not exported.
     return tokenizer
+
+
+def _refuse_other_loaders(folder: Path) -> None:
+    """transformers loads with whichever of its classes the folder names, and does not pass
+    trust_remote_code on. AutoConfig, for one, would then offer to run the folder's code."""
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+    from transformers.models.auto import tokenization_auto as auto
+
+    config, _ = PreTrainedConfig.get_config_dict(folder)
+    names = [each.get("tokenizer_class") for each in (config, auto.get_tokenizer_config(folder))]
+    names.append(auto.TOKENIZER_MAPPING_NAMES.get(config.get("model_type", "")))
+    for name in filter(None, names):
+        loader = auto.tokenizer_class_from_name(name)
+        if loader is None or getattr(loader, "is_dummy", False):  # Unknown, or not installed.
+            continue
+        if not (isinstance(loader, type) and issubclass(loader, PreTrainedTokenizerBase)):
+            raise InputError(f"{name} is not a tokenizer. Set tokenizer_class: TokenizersBackend.")
 
 
 def _read_template(template: str) -> str:
     if "{{" in template or "{%" in template:
         return template
-    try:
-        return Path(template).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
+    path = find_path(template)
+    if path is None:
         raise InputError(
             f"policy.tokenizer.chat_template: {template!r} is neither Jinja nor a readable file. "
             "Give default, null, a template, or the path of a .jinja file."
-        ) from error
+        )
+    return read_text(path, MAX_TEMPLATE_CHARS)

@@ -8,7 +8,7 @@ from typing import Any
 import math_verify
 from math_verify.errors import TimeoutException
 
-from samestep._scoring.answers import answer_text, completion_text
+from samestep._scoring.answers import answer_text, completion_text, plain_number
 
 __all__ = ["math"]
 
@@ -35,6 +35,8 @@ def _check(completion: str, reference: str) -> float:
     strictly = {"parsing_timeout": alarm_s, "raise_on_error": True}
     try:
         expected = math_verify.parse(f"\\boxed{{{reference}}}", [_LATEX], **strictly)
+        if number := plain_number(reference):
+            expected += math_verify.parse(f"\\boxed{{{number}}}", [_LATEX], **strictly)
         if not expected:
             raise ValueError(f"math-verify cannot read the reference answer {reference!r}")
         found = math_verify.parse(completion, [_PLAIN, _LATEX], **strictly)

@@ -105,6 +105,47 @@ def test_headers_match_in_any_case_and_cells_stay_strings(load, tmp_path):
     assert train.example(0) == Example("Bond?", "007", columns, "math")
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "1"}]},
+        {"Messages": [{"Role": "User", "Content": "a"}, {"ROLE": "assistant", "content": 1}]},
+        {"messages": [say("human", "a"), say("gpt", "1")]},
+    ],
+)
+def test_other_spellings_of_a_conversation_give_the_same_data(load, row):
+    clean = load([{"messages": [say("user", "a"), say("assistant", "1")]}]).train
+    assert load([row]).train.fingerprint == clean.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("cells", "doubt"),
+    [
+        ("Total;9", "row of totals"),
+        ("q;2,5", "decimal comma"),
+        ("q;0,125", "decimal comma"),
+        ("q;1.200,5", "decimal comma"),
+        ("q;1 200", "grouped thousands"),
+        ("q;(7)", "minus sign"),
+        ("q;7-", "minus sign"),
+        ("[{'role': 'user', 'content': 'q'}];1", "written out as text"),
+    ],
+)
+def test_a_doubtful_row_is_kept_as_it_is_and_named(load, tmp_path, cells, doubt):
+    plain = "Total of 1 and 2?;1,200\nq;(1,2)\nq;-2.5\n"
+    (tmp_path / "rows.csv").write_text(f"input;output\n{plain}{cells}\n{cells}\n")
+    train, _, (notice,) = load(data_path="rows.csv", split_validation_size=1, seed=1)
+    assert "rows.csv, line 5 and 1 more: " in notice
+    assert doubt in notice
+    assert cells.split(";")[1] in answers(train)
+
+
+def test_a_column_that_is_spelt_in_two_ways_is_named(load):
+    (notice,) = load([ROW | {"level": 1}, ROW | {"Level": 2}], env_name="python").notices
+    assert "line 2: rewards get 'Level' and 'level' as two columns" in notice
+    assert load([ROW | {"n": 1, "N": 2}], env_name="python").notices == []
+
+
 def test_rows_may_differ_in_columns_and_lack_answers_for_python_rewards(load):
     train = load([{"input": "a"}, {}, {"input": "b", "tests": [1, "x"]}], env_name="python").train
     assert train.example(0) == Example("a", None, {"input": "a", "tests": None}, "python")
@@ -121,6 +162,9 @@ def test_rows_may_differ_in_columns_and_lack_answers_for_python_rewards(load):
         ({"input": "a", "output": [1]}, "the answer in column 'output' holds a list"),
         ({"messages": ["a"]}, "write each message as"),
         ({"messages": [say("assistant", "1")]}, "the conversation has no question"),
+        ({"messages": [say("usr", "1")]}, r"the conversation .* its roles are \['usr'\]"),
+        ({"messages": [say("user", " ")]}, "the last user message has no content"),
+        ({"messages": json.dumps([say("user", "a")])}, "the messages are written out as text"),
         ({"messages": [say("user", [{"type": "image"}])]}, "a message's content is not text"),
         ({"input": "\ud83d", "output": "1"}, "the prompt holds half a surrogate pair"),
     ],
@@ -157,6 +201,15 @@ def test_fault_length_overlong_prompts_are_skipped_and_counted_at_load(load):
     assert "Skipped 2 of 4 prompts" in notice
     assert "The longest has 54" in notice
     assert notice.endswith("rows.jsonl, line 4.")
+
+
+def test_a_prompt_of_megabytes_is_skipped_without_being_encoded(load):
+    unencodable = "\ud83d" + "x" * 2**20
+    train, _, (notice,) = load([ROW, {"input": unencodable, "output": 1}])
+    assert train.fingerprint == load([ROW]).train.fingerprint
+    assert "The longest has over 1,048,576 characters" in notice
+    with pytest.raises(InputError, match="line 1: the prompt holds half a surrogate"):
+        load([{"input": unencodable, "output": 1}], limit=10_000)
 
 
 @pytest.mark.parametrize("size", [0.1, 7])

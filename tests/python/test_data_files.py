@@ -1,5 +1,6 @@
 import gzip
 import json
+import lzma
 
 import pyarrow
 import pyarrow.parquet
@@ -40,7 +41,7 @@ ENCODINGS = {
 
 
 def read(path):
-    return list(read_rows(path, ["q"])[1])
+    return list(read_rows(path, ["q"]).rows)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -77,12 +78,15 @@ REFUSED = {
     "quotes.json": (b"[\n{\n'q': 1}]", "line 3: not valid JSON"),
     "cut.json": (b'[{"q": 1},\n{"q": 2}', "line 2: the array never closes"),
     "strings.jsonl": (b'{"q": 1}\n"2+2"\n', "line 2: write each row as"),
-    "deep.jsonl": (b'{"q": ' + b"[" * 100_000, "line 1: a value is too deep"),
+    "deep.jsonl": (b'{"q": ' + b"[" * 100_000, "line 1: the row nests more than"),
     "latin.csv": ("q\na\nCafé\n".encode("cp1252"), "line 3: not UTF-8"),
     "comma.csv": (b"q,a,\n1,2\nwell, what?,3\n", "line 3: 3 cells under 2 headings"),
     "quote.csv": (b'q,a\n1,2\n"open,3\n4,5\n', "line 3: unexpected end of data"),
     "twice.csv": (b"q,a,a\n1,2,3\n", "line 1: two columns are called 'a'"),
     "headless.csv": (b"2+2,4\n", "no header names the column 'q'"),
+    "digits.jsonl": (b'{"q": ' + b"9" * 5000 + b"}", "line 1: a number is too long"),
+    "rows.jsonl.xz": (lzma.compress(JSONL.encode()), "not by gzip"),
+    "half.jsonl": (JSONL.encode("utf-16")[:-1] + b"\xdc", "cannot be read"),
     "book.xlsx": (b"PK\x03\x04rest", "Save it as CSV"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "cannot be read"),
     "text.parquet": (JSONL.encode(), "cannot be read as Parquet"),

@@ -1,6 +1,8 @@
+import gzip
 import json
 import math
 import re
+import subprocess
 
 import pytest
 
@@ -172,12 +174,21 @@ def test_every_gate_is_judged_in_order(tmp_path):
         ("nemo.json", json.dumps(METRICS, indent=2)),
         ("metrics.jsonl", as_lines(METRICS)),
         ("renamed.txt", as_lines(METRICS).replace("\n", "\r\r\n")),
+        ("joined.jsonl", as_lines(METRICS).replace("\n", "\n\ufeff")),
+        ("array.json", f"[{','.join(as_lines(METRICS).splitlines())}]"),
     ],
-    ids=["json", "lines", "renamed"],
+    ids=["json", "lines", "renamed", "joined", "array"],
 )
 def test_both_formats_give_the_same_series(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.encode(encoding))
     assert load_metrics(tmp_path / name) == METRICS
+
+
+def test_metrics_may_be_gzipped_or_piped(tmp_path):
+    (tmp_path / "metrics.jsonl.gz").write_bytes(gzip.compress(as_lines(METRICS).encode()))
+    assert load_metrics(tmp_path / "metrics.jsonl.gz") == METRICS
+    with subprocess.Popen(["echo", json.dumps(METRICS)], stdout=subprocess.PIPE) as echo:
+        assert load_metrics(f"/dev/fd/{echo.stdout.fileno()}") == METRICS
 
 
 def test_a_log_folder_stands_for_its_newest_run(tmp_path):
@@ -198,7 +209,7 @@ def test_a_log_folder_stands_for_its_newest_run(tmp_path):
         ("m.json", b'{"a": [1]}', "m.json: a: must map steps to values"),
         ("m.json", b'{"a": {"last": 1}}', "m.json: a: the step must be a whole number"),
         ("m.json", b"{\n\n,}", "m.json:3: not valid JSON"),
-        ("m.json", b"\x80\x81\x82\x83", "m.json: not Unicode text"),
+        ("m.json", b"\x80\x81\x82\x83", "m.json, line 1: not UTF-8"),
     ],
 )
 def test_a_bad_file_is_refused_at_its_place(tmp_path, name, content, message):
@@ -208,5 +219,5 @@ def test_a_bad_file_is_refused_at_its_place(tmp_path, name, content, message):
 
 
 def test_a_folder_without_metrics_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"metrics\.jsonl: cannot read the metrics"):
+    with pytest.raises(InputError, match=r"metrics\.jsonl cannot be read"):
         load_metrics(tmp_path)

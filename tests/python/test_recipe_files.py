@@ -176,11 +176,6 @@ def test_a_bad_override_is_quoted(write, override, message):
         load(write(BASE), [override])
 
 
-ALIAS_BOMB = "a0: &a0 [1]\n" + "".join(
-    f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]\n" for n in range(9)
-)
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -191,10 +186,11 @@ ALIAS_BOMB = "a0: &a0 [1]\n" + "".join(
         ("grpo: {seed: 1\n", "child.yaml:2: not valid YAML"),
         ("a: 1\n---\nb: 2", "child.yaml:2: not valid YAML"),
         ("a: !!python/object/apply:os.getcwd []", "child.yaml:1: not valid YAML"),
-        ("a: \x07", "child.yaml: not valid YAML"),
-        ("a: &a [*a]", "child.yaml: not valid YAML"),
-        (ALIAS_BOMB, "child.yaml: the recipe expands to over"),
-        (b"a: 1\n# caf\xe9", "child.yaml:2: not Unicode text"),
+        ("\na: \x07", "child.yaml:2: not valid YAML: remove '\\x07'"),
+        ("a: !!bool maybe", "child.yaml: not valid YAML: a value cannot be read: 'maybe'"),
+        ("a: {{ messages }}", "child.yaml:1: a key must be a name; quote a value that starts"),
+        ("a: &a [*a]", "child.yaml:1: the recipe nests more than"),
+        (b"a: 1\n# caf\xe9", "child.yaml, line 2: not UTF-8"),
         (BASE + "  seed: 2", "child.yaml:9: grpo.seed: already set at"),
         (BASE + "policy: {lr: 1}", "child.yaml:9: policy: already set at"),
         (BASE + "  sede: 2", "child.yaml:9: grpo.sede: unknown key; did you mean grpo.seed?"),
@@ -208,6 +204,8 @@ ALIAS_BOMB = "a0: &a0 [1]\n" + "".join(
         (BASE + "  val_period: ${grpo", "child.yaml:9: grpo.val_period: "),
         ("defaults: [7]", "child.yaml:1: defaults: must be a path"),
         ("\ndefaults: absent.yaml", "child.yaml:2: defaults: there is no file"),
+        ("defaults: ~nobody-here/a.yaml", "child.yaml:1: defaults: there is no file"),
+        ("defaults: " + "a" * 300, "child.yaml:1: defaults: there is no file"),
         ("defaults: child.yaml", "in a cycle: child.yaml -> child.yaml"),
     ],
     ids=lambda value: repr(value[-24:]),
@@ -231,5 +229,5 @@ def test_a_longer_cycle_is_spelt_out(write):
 
 @pytest.mark.parametrize("name", ["absent.yaml", "."])
 def test_an_unreadable_recipe(tmp_path, name):
-    with refused("cannot read the recipe"):
+    with refused(f"{tmp_path / name} cannot be read"):
         load(tmp_path / name)

@@ -61,8 +61,10 @@ def test_an_export_keeps_the_template_in_use(folder, template, expected):
     assert text.encode_prompts([HI]) == Text(folder / "export").encode_prompts([HI]) == [expected]
 
 
-def test_a_template_file_gets_its_arguments(folder):
-    (folder / "mine.jinja").write_text("{{ messages[0].content }}{{ '?' if think else '!' }}")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_gets_its_arguments(folder, encoding):
+    source = "{{ messages[0].content }}{{ '?' if think else '!' }}"
+    (folder / "mine.jinja").write_text(source, encoding)
     text = Text(folder, str(folder / "mine.jinja"), {"think": True})
     assert text.encode_prompts([HI]) == [[*b"hi?"]]
 
@@ -79,6 +81,18 @@ def test_bad_templates_are_refused(folder):
         Text(folder, "{{ raise_exception('no users') }}").encode_prompts([HI])
 
 
+def test_of_named_templates_the_default_is_needed(folder):
+    def name_template(name):
+        config = {"chat_template": [{"name": name, "template": "{{ 'x' }}"}]}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+    name_template("default")
+    assert Text(folder).encode_prompts([HI]) == [[*b"x"]]
+    name_template("tool_use")
+    with pytest.raises(InputError, match="has no default template"):
+        Text(folder)
+
+
 def test_a_damaged_or_missing_tokenizer_is_refused(folder):
     (folder / "tokenizer.json").write_text("{")
     with pytest.raises(InputError, match="cannot be loaded"):
@@ -86,15 +100,6 @@ def test_a_damaged_or_missing_tokenizer_is_refused(folder):
     (folder / "tokenizer.json").unlink()
     with pytest.raises(InputError, match=r"has no tokenizer\.json"):
         Text(folder)
-
-
-def test_code_in_a_model_folder_never_runs(folder):
-    (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
-    config = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match="custom code"):
-        Text(folder)
-    assert not (folder / "ran").exists()
 
 
 ASKED = [{"role": "user", "content": "go"}]

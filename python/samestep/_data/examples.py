@@ -6,9 +6,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep._data.files import Row, fold, read_lines
+from samestep._data.messages import is_written_out, read_messages
+from samestep._data.rows import Row, cell, fold, is_blank
 from samestep._errors import InputError
-from samestep._text import Prompt
+from samestep._files import read_text
+from samestep._text import MAX_TEMPLATE_CHARS, Prompt
 
 
 class Example(NamedTuple):
@@ -31,15 +33,20 @@ class Layout:
     system_prompt: str | None
     env_name: str
 
+    def question(self, row: Row) -> Any:
+        return _find(row, self.question_keys)
+
     def example(self, row: Row) -> Example:
-        question, answer = _find(row, self.question_keys), _find(row, self.answer_keys)
+        question, answer = self.question(row), _find(row, self.answer_keys)
         prompt: Prompt
         if isinstance(question, list):
-            messages = [_message(message) for message in question]
+            messages = read_messages(question)
             if messages and messages[-1]["role"] == "assistant":
                 reply = messages.pop().get("content")
                 answer = reply if answer is None else answer
             prompt = self._converse(messages)
+        elif self.env_name == "math" and answer is None and is_written_out(question):
+            raise InputError("the messages are written out as text. Save the rows as JSONL.")
         elif isinstance(question, str | int | float):
             prompt = self.prompt_format.format(question)
         else:
@@ -55,8 +62,14 @@ class Layout:
 
     def _converse(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         asked = [message for message in messages if message["role"] == "user"]
-        if not asked or is_blank(asked[-1].get("content")):
-            raise InputError("the conversation has no question. Add a message with the role user.")
+        if not asked:
+            roles = [*dict.fromkeys(message["role"] for message in messages)]
+            raise InputError(
+                f"the conversation has no question: its roles are {roles!s:.80}. "
+                "Add a message with the role user."
+            )
+        if is_blank(asked[-1].get("content")):
+            raise InputError("the last user message has no content. Write the question there.")
         asked[-1]["content"] = self.prompt_format.format(asked[-1]["content"])
         return self.conversation(messages)
 
@@ -76,7 +89,7 @@ class Layout:
 
 
 def read_prompt_format(path: Path) -> str:
-    text = "".join(read_lines(path))
+    text = read_text(path, MAX_TEMPLATE_CHARS)
     try:
         fields = {field[1:] for field in string.Formatter().parse(text) if field[1] is not None}
         if fields in ({("", "", None)}, {("0", "", None)}):
@@ -90,47 +103,17 @@ def read_prompt_format(path: Path) -> str:
     )
 
 
-def is_blank(value: Any) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
-
-
 def _find(row: Row, keys: tuple[str, ...]) -> Any:
     for key in keys:
-        value = _cell(row, key)
+        value = cell(row, key)
         if value is None and "." in key:
             outer, _, inner = key.partition(".")
             value = (
-                _find(nested, (inner,)) if isinstance(nested := _cell(row, outer), dict) else None
+                _find(nested, (inner,)) if isinstance(nested := cell(row, outer), dict) else None
             )
         if not is_blank(value):
             return value
     return None
-
-
-def _cell(row: Row, key: str) -> Any:
-    if row.get(key) is not None:
-        return row[key]
-    return next((v for name, v in row.items() if v is not None and fold(name) == fold(key)), None)
-
-
-def _message(given: Any) -> dict[str, Any]:
-    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        raise InputError('write each message as {"role": "user", "content": "..."}.')
-    # Parquet gives every message every field, and templates test for a field's presence.
-    message = {key: value for key, value in given.items() if value is not None}
-    message["role"] = message["role"].strip().lower()
-    content = message.get("content", "")
-    if isinstance(content, int | float):
-        message["content"] = str(content)
-    elif isinstance(content, list) and all(_is_text_part(part) for part in content):
-        message["content"] = "".join(part["text"] for part in content)
-    elif not isinstance(content, str):
-        raise InputError("a message's content is not text. Only text is supported.")
-    return message
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def _missing(what: str, setting: str, keys: tuple[str, ...], row: Row) -> str:
@@ -138,4 +121,5 @@ def _missing(what: str, setting: str, keys: tuple[str, ...], row: Row) -> str:
         if fold(name) in map(fold, keys):
             held = "is empty" if is_blank(value) else f"holds a {type(value).__name__}"
             return f"the {what} in column {name!r} {held}. Write it as text, or remove the row."
-    return f"there is no column {keys[0]!r} for the {what}. Set {setting} to one of {list(row)}."
+    sought = " or ".join(map(repr, keys))
+    return f"there is no column {sought} for the {what}. Set {setting} to one of {list(row)}."

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from samestep._data.examples import Example
-from samestep._data.files import Row
+from samestep._data.rows import Row
 from samestep._errors import InputError
 from samestep._text import Prompt
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from samestep._data.files import Rows
+from samestep._data.rows import Rows
 
 
 def puzzle_rows(count: int, seed: int, stream: int) -> Rows:

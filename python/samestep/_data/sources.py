@@ -6,12 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep._data.examples import Example, Layout, is_blank, read_prompt_format
-from samestep._data.files import SUFFIXES, Rows, read_lines, read_rows
+from samestep._data.doubts import Doubts
+from samestep._data.examples import Example, Layout, read_prompt_format
+from samestep._data.files import SUFFIXES, Opened, read_rows
 from samestep._data.gym import GymLayout
 from samestep._data.puzzles import puzzle_rows
-from samestep._errors import InputError
+from samestep._data.rows import MAX_COLUMNS, Row, Rows, is_blank, refuse_depth
+from samestep._errors import InputError, NotFound
+from samestep._files import MAX_ROW_SIZE, read_text
 from samestep._hub import is_hub_name
+from samestep._text import MAX_TEMPLATE_CHARS
 
 Locate = Callable[[str], Path | None]
 
@@ -29,7 +33,7 @@ _DAPO_COLUMNS = ("prompt",), ("reward_model.ground_truth",)
 _PUZZLES = _Named(None, ("input",), ())
 _NAMED = {
     "ResponseDataset": _Named(
-        None, ("input", "messages", "prompt", "question"), ("output", "answer")
+        None, ("input", "messages", "prompt", "question", "conversations"), ("output", "answer")
     ),
     "OpenMathInstruct-2": _Named(
         "nvidia/OpenMathInstruct-2", ("problem",), ("expected_answer",), split="train_1M"
@@ -55,18 +59,20 @@ class Source:
 
     def __init__(self, entry: dict[str, Any], locate: Locate, seed: int, stream: int) -> None:
         named = _look_up(entry.get("dataset_name") or "ResponseDataset")
-        self._is_gym = entry.get("env_name") == GymLayout.env_name
-        self.layout = GymLayout() if self._is_gym else _layout(entry, named, locate)
+        is_gym = entry.get("env_name") == GymLayout.env_name
+        self.layout = GymLayout() if is_gym else _layout(entry, named, locate)
         if named is _PUZZLES and not entry.get("data_path"):
-            self.name, self._unit = "sliding_puzzle", "row"
-            rows = puzzle_rows(entry["rows"], seed, stream)
+            self.name = "sliding_puzzle"
+            opened = Opened("row", puzzle_rows(entry["rows"], seed, stream))
         else:
-            self.name, self._unit, rows = _open(entry, named, self.layout.question_keys, locate)
+            self.name, opened = _open(entry, named, self.layout.question_keys, locate)
+        self._unit = opened.unit
+        self._doubts = Doubts(opened.is_table)
         self._blank_row: dict[str, None] = {}
         self._pickles = bytearray()
         self._offsets = array("q", [0])
         self._numbers = array("q")
-        self._read(rows, entry.get("output_key"))
+        self._read(opened.rows, entry.get("output_key"))
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -78,6 +84,9 @@ class Source:
     def place(self, index: int) -> str:
         return f"{self.name}, {self._unit} {self._numbers[index]}"
 
+    def notices(self) -> list[str]:
+        return self._doubts.notices(self.place)
+
     def _read(self, rows: Rows, output_key: str | None) -> None:
         answered = False
         for number, row in rows:
@@ -85,13 +94,9 @@ class Source:
                 continue
             self._numbers.append(number)
             try:
-                answered |= self.layout.example(row).answer is not None
-                self._pickles += pickle.dumps(row)
-            except (InputError, RecursionError) as error:
+                answered |= self._keep(row).answer is not None
+            except InputError as error:
                 raise InputError(f"{self.place(-1)}: {error}") from None
-            self._offsets.append(len(self._pickles))
-            if not self._is_gym:  # Gym tells a null from an absent field.
-                self._blank_row |= dict.fromkeys(row)
         if not self._numbers:
             raise InputError(f"{self.name} has no rows. Check data_path.")
         if output_key and not answered:
@@ -99,6 +104,23 @@ class Source:
                 f"{self.name}: no row has an answer in column {output_key!r}. "
                 f"Remove output_key, or set it to one of {list(self._blank_row)}."
             )
+
+    def _keep(self, row: Row) -> Example:
+        refuse_depth(row)
+        example, packed = self.layout.example(row), pickle.dumps(row)
+        if len(packed) > MAX_ROW_SIZE:
+            raise InputError(f"the row is larger than {MAX_ROW_SIZE:,} bytes. Remove it.")
+        self._pickles += packed
+        self._offsets.append(len(self._pickles))
+        if isinstance(self.layout, Layout):  # Gym tells a null from an absent field.
+            self._blank_row |= dict.fromkeys(row)
+            if len(self._blank_row) > MAX_COLUMNS:
+                raise InputError(
+                    f"the rows have more than {MAX_COLUMNS:,} columns between them. "
+                    "Put a row's own keys inside one column."
+                )
+            self._doubts.consider(len(self) - 1, self.layout.question(row), example)
+        return example
 
 
 def _look_up(dataset_name: str) -> _Named:
@@ -118,7 +140,7 @@ def _layout(entry: dict[str, Any], named: _Named, locate: Locate) -> Layout:
     def file(key: str) -> Path | None:
         path = locate(entry[key]) if entry.get(key) else None
         if entry.get(key) and path is None:
-            raise InputError(f"{key}: there is no file {entry[key]}. Check the path.")
+            raise NotFound(f"{key}: there is no file {entry[key]}. Check the path.")
         return path
 
     input_key, output_key = entry.get("input_key"), entry.get("output_key")
@@ -129,15 +151,15 @@ def _layout(entry: dict[str, Any], named: _Named, locate: Locate) -> Layout:
         answer_keys=answer_keys,
         answer_marker=named.answer_marker if answer_keys == named.answer_keys else None,
         prompt_format=read_prompt_format(prompt_file) if prompt_file else "{}",
-        system_prompt="".join(read_lines(system_file)) if system_file else None,
+        system_prompt=read_text(system_file, MAX_TEMPLATE_CHARS) if system_file else None,
         env_name=entry.get("env_name") or "math",
     )
 
 
 def _open(
     entry: dict[str, Any], named: _Named, question_keys: tuple[str, ...], locate: Locate
-) -> tuple[str, str, Rows]:
-    """The source's name for messages, what its rows' numbers count, and the rows."""
+) -> tuple[str, Opened]:
+    """The source's name for messages, and its rows."""
     name = entry.get("data_path") or named.path
     if not name:
         raise InputError("A dataset has neither data_path nor dataset_name. Set one of them.")
@@ -145,25 +167,25 @@ def _open(
     path = locate(name)
     if path is None:
         if not is_hub_name(name) or name.lower().endswith((*SUFFIXES, ".gz", ".txt", ".xlsx")):
-            raise InputError(f"data_path: there is no file {name}. Check the path.")
-        return name, "row", _dataset_rows(name, subset or named.subset, split)
+            raise NotFound(f"data_path: there is no file {name}. Check the path.")
+        return name, _dataset_rows(name, subset or named.subset, split)
     if path.is_dir():
         files = [path / f"{split}{suffix}{gz}" for suffix in SUFFIXES for gz in ("", ".gz")]
         file = None if subset else next(filter(Path.is_file, files), None)
         if file is None:
-            return str(path), "row", _dataset_rows(str(path), subset, split)
+            return str(path), _dataset_rows(str(path), subset, split)
         path = file
-    return str(path), *read_rows(path, question_keys)
+    return str(path), read_rows(path, question_keys)
 
 
-def _dataset_rows(name: str, subset: str | None, split: str) -> Rows:
+def _dataset_rows(name: str, subset: str | None, split: str) -> Opened:
     import datasets
 
     try:
         dataset = datasets.load_dataset(name, subset, split=split)
     except Exception as error:  # From the hub, the network, or any of its file readers.
-        raise InputError(
+        raise (InputError if Path(name).is_dir() else NotFound)(
             f"The dataset {name} (split {split}) cannot be loaded: {error.__cause__ or error}\n"
             "Check data_path, subset and split, or give a local file as data_path."
         ) from error
-    return enumerate(dataset, 1)
+    return Opened("row", enumerate(dataset, 1))

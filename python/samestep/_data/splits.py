@@ -17,6 +17,9 @@ from samestep._errors import InputError
 from samestep._text import Prompt, Text
 
 _BATCH_ROWS = 1024  # Enough for the tokenizer's threads; few enough that its lists stay small.
+# Encoding takes a hundred times a text's size in memory, so a hopeless prompt is spared it.
+_ALWAYS_ENCODED = 1 << 20
+_MAX_CHARS_A_TOKEN = 128
 
 
 class _Selection(NamedTuple):
@@ -66,9 +69,9 @@ class PromptSet:
         start, first_token = len(self), len(self._tokens)
         self._starts.append(start)
         overlong = []
-        for row, example, ids in _encode(source, rows, text):
-            if len(ids) > limit:
-                overlong.append((len(ids), row))
+        for row, example, ids in _encode(source, rows, text, limit):
+            if ids is None or len(ids) > limit:
+                overlong.append((math.inf if ids is None else len(ids), row))
                 continue
             self._rows.append(row)
             self._lengths.append(len(ids))
@@ -78,14 +81,14 @@ class PromptSet:
         if len(overlong) == len(rows):
             raise InputError(
                 f"{source.name}: every prompt is longer than {limit} tokens; the shortest has "
-                f"{min(overlong)[0]}. Raise policy.max_total_sequence_length and "
+                f"{_length(min(overlong)[0])}. Raise policy.max_total_sequence_length and "
                 "data.max_input_seq_length."
             )
         if overlong:
             length, row = max(overlong)
             self.notices.append(
                 f"Skipped {len(overlong):,} of {len(rows):,} prompts for being longer than "
-                f"{limit} tokens. The longest has {length:,}: {source.place(row)}."
+                f"{limit} tokens. The longest has {_length(length)}: {source.place(row)}."
             )
         if repeat > 1:
             self._rows += self._rows[start:] * (repeat - 1)
@@ -116,12 +119,18 @@ def load_splits(
         source = Source(entry, locate, _seed_of(entry, seed), stream=2 * index + 1)
         held_out.append(_Selection(source, np.arange(len(source)), entry.get("repeat") or 1))
 
+    sources = dict.fromkeys(selection.source for selection in train + held_out)
     prompts = PromptSet(train, text, max_prompt_tokens)
+    notices = [notice for source in sources for notice in source.notices()] + prompts.notices
     if not held_out:
-        return Splits(prompts, None, prompts.notices)
+        return Splits(prompts, None, notices)
     validation = PromptSet(held_out, text, max_prompt_tokens)
-    notices = prompts.notices + [f"Validation: {notice}" for notice in validation.notices]
+    notices += [f"Validation: {notice}" for notice in validation.notices]
     return Splits(prompts, validation, notices)
+
+
+def _length(tokens: float) -> str:
+    return f"{tokens:,}" if math.isfinite(tokens) else f"over {_ALWAYS_ENCODED:,} characters"
 
 
 def _seed_of(entry: dict[str, Any], run_seed: int) -> int:
@@ -154,19 +163,26 @@ def _divide(
 
 
 def _encode(
-    source: Source, rows: NDArray[np.int64], text: Text
-) -> Iterator[tuple[int, Example, list[int]]]:
-    """Each row's index, example and tokens."""
+    source: Source, rows: NDArray[np.int64], text: Text, limit: int
+) -> Iterator[tuple[int, Example, list[int] | None]]:
+    """Each row's index, example and tokens, or None if they would be far more than `limit`."""
+    most_chars = max(_ALWAYS_ENCODED, _MAX_CHARS_A_TOKEN * limit)
     for start in range(0, len(rows), _BATCH_ROWS):
-        batch = rows[start : start + _BATCH_ROWS].tolist()
-        examples = [source.example(row) for row in batch]
-        prompts = [source.layout.conversation(example.prompt) for example in examples]
+        examples = {row: source.example(row) for row in rows[start : start + _BATCH_ROWS].tolist()}
+        prompts = {row: source.layout.conversation(each.prompt) for row, each in examples.items()}
+        prompts = {row: each for row, each in prompts.items() if _chars(each) <= most_chars}
         try:
-            encoded = text.encode_prompts(prompts)
+            encoded = dict(zip(prompts, text.encode_prompts([*prompts.values()]), strict=True))
         except InputError:
-            encoded = [[]] * len(batch)  # The culprit is found below.
-        for row, example, prompt, ids in zip(batch, examples, prompts, encoded, strict=True):
-            yield row, example, ids or _encode_alone(prompt, text, source.place(row))
+            encoded = {}  # The culprit is found below.
+        for row, example in examples.items():
+            if row in prompts and not encoded.get(row):
+                encoded[row] = _encode_alone(prompts[row], text, source.place(row))
+            yield row, example, encoded.get(row)
+
+
+def _chars(messages: list[dict[str, Any]]) -> int:
+    return sum(len(message.get("content", "")) for message in messages)
 
 
 def _encode_alone(prompt: Prompt, text: Text, place: str) -> list[int]:

@@ -1,6 +1,6 @@
 """A recipe as the user wrote it: YAML files, their inheritance, and where each key came from."""
 
-import json
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from samestep._errors import InputError
+from samestep._files import read_text
+from samestep._paths import expand_home
+from samestep._recipe.budget import MAX_DEPTH, MAX_FILE_CHARS, MAX_REFERENCES_IN_A_VALUE, Budget
 from samestep._recipe.keys import join
 
 Tree = dict[str, Any]
-
-_MAX_NODES = 50_000  # A few lines of nested aliases can stand for billions.
 
 
 @dataclass
@@ -49,14 +50,16 @@ def inherit(parent: Any, child: Any) -> Any:
 
 def read(path: Path) -> Document:
     """Reads a recipe and, through `defaults`, its parents."""
-    document = _read_with_parents(path, ())
+    document = _read_with_parents(path, (), Budget())
     # A recipe with no parents still carries its markers.
     document.tree = _stack([document]).tree
     return document
 
 
-def _read_with_parents(path: Path, children: tuple[Path, ...]) -> Document:
-    document = _parse(path)
+def _read_with_parents(path: Path, children: tuple[Path, ...], budget: Budget) -> Document:
+    if excess := budget.overdrawn_by(files=1):
+        raise InputError(f"{children[0]}: defaults: {excess}; inherit from fewer")
+    document = _parse(path, budget)
     names = document.tree.pop("defaults", None)
     if names is None:
         return document
@@ -65,13 +68,13 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> Document:
     for name in names if isinstance(names, list) else [names]:
         if not isinstance(name, str):
             raise document.error("defaults", "must be a path or a list of paths")
-        parent = path.parent / Path(name).expanduser()
-        if not parent.is_file():
+        parent = path.parent / expand_home(name)
+        if not os.path.isfile(parent):  # noqa: PTH113 (Path's raises for a name that is too long)
             raise document.error("defaults", f"there is no file {parent}")
         if parent.resolve() in chain:
             cycle = " -> ".join(link.name for link in (*chain, parent))
             raise document.error("defaults", f"the recipes inherit in a cycle: {cycle}")
-        parents.append(_read_with_parents(parent, chain))
+        parents.append(_read_with_parents(parent, chain, budget))
     return _stack([*parents, document])
 
 
@@ -87,8 +90,8 @@ def _stack(documents: list[Document]) -> Document:
     return whole
 
 
-def _parse(path: Path) -> Document:
-    text = _read_text(path)
+def _parse(path: Path, budget: Budget) -> Document:
+    text = read_text(path, MAX_FILE_CHARS)
     document = Document(path, {}, {})
     try:
         root = yaml.compose(text, yaml.SafeLoader)
@@ -96,7 +99,7 @@ def _parse(path: Path) -> Document:
             return document
         if not isinstance(root, yaml.MappingNode):
             raise InputError(f"{path}: a recipe is a YAML map with sections such as `policy:`")
-        _note_places(document, root, "")
+        _note_places(document, root, "", 1, budget)
         # OmegaConf's dialect of YAML, in which 1e-8 is a number.
         tree: Any = OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
@@ -110,34 +113,46 @@ def _parse(path: Path) -> Document:
         raise document.blame(error) from None
     except InputError:
         raise
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError(f"{path}: the recipe nests more than {MAX_DEPTH} deep") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InputError(
+            f"{path}:{line}: not valid YAML: remove {text[error.position]!r}"
+        ) from None
+    except Exception as error:  # A tag's constructor fails in its own way, as in `!!bool maybe`.
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{path}: not valid YAML: a value cannot be read: {cause}") from None
     document.tree = tree
     return document
 
 
-def _read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-        return raw.decode(json.detect_encoding(raw))  # UTF-8, -16 or -32, with or without a BOM.
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the recipe: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}:{line}: not Unicode text; save the file as UTF-8") from None
-
-
-def _note_places(document: Document, node: yaml.Node, section: str) -> None:
-    if len(document.places) > _MAX_NODES:
-        raise InputError(f"{document.path}: the recipe expands to over {_MAX_NODES} values")
+def _note_places(
+    document: Document, node: yaml.Node, section: str, depth: int, budget: Budget
+) -> None:
+    """Visits an alias each time that it is used, so this also measures what OmegaConf will copy."""
     children = []
     if isinstance(node, yaml.MappingNode):
         children = [(name.value, name, child) for name, child in node.value]
     elif isinstance(node, yaml.SequenceNode):
         children = [(index, child, child) for index, child in enumerate(node.value)]
     for name, start, child in children:
-        key, place = join(section, name), f"{document.path}:{start.start_mark.line + 1}"
+        place = f"{document.path}:{start.start_mark.line + 1}"
+        if isinstance(name, list):
+            raise InputError(f"{place}: a key must be a name; quote a value that starts with {{{{")
+        key = join(section, name)
         if key in document.places and name != "<<":
             raise InputError(f"{place}: {key}: already set at {document.places[key]}; keep one")
+        if excess := _excess(key, child, depth, budget):
+            raise InputError(f"{place}: {excess}")
         document.places[key] = place
-        _note_places(document, child, key)
+        _note_places(document, child, key, depth + 1, budget)
+
+
+def _excess(key: str, node: yaml.Node, depth: int, budget: Budget) -> str | None:
+    text = node.value if isinstance(node, yaml.ScalarNode) else ""
+    if depth > MAX_DEPTH:
+        return f"the recipe nests more than {MAX_DEPTH} deep"
+    if text.count("${") > MAX_REFERENCES_IN_A_VALUE:
+        return f"{key}: has more than {MAX_REFERENCES_IN_A_VALUE} references"
+    return budget.overdrawn_by(values=1, characters=len(key) + len(text))

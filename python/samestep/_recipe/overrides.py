@@ -8,6 +8,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from samestep._errors import InputError
+from samestep._recipe.budget import MAX_DEPTH
 from samestep._recipe.document import Document, inherit
 from samestep._recipe.keys import HONOURED, join
 
@@ -33,7 +34,14 @@ def _parse(text: str) -> Override:
         raise ValueError(f"sweeps are not supported; write a list as [a,b], or {quoting}")
     if override.package is not None:
         raise ValueError("Hydra's @packages are not supported")
+    if override.key_or_group.count(".") + _depth(override.value()) > MAX_DEPTH:
+        raise ValueError(f"it nests more than {MAX_DEPTH} deep")
     return override
+
+
+def _depth(value: Any) -> int:
+    members = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(_depth, members), default=0) if isinstance(value, dict | list) else 1
 
 
 def _edit(tree: dict[str, Any], override: Override) -> None:

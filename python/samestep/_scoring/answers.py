@@ -28,6 +28,10 @@ _REWRITES = [
     (r"sqrt([^{])", r"sqrt{\1}"),
     (r"\$", ""),
 ]
+# A number as programs and word processors write it. In LaTeX 1e-07 is Euler's number less 7, so
+# only an exponent with a sign and two digits counts.
+_TYPESET = str.maketrans({"\u2013": "-", "\u2212": "-", "\xa0": None, "\u202f": None})
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]\d\d)?")
 _DAPO_WINDOW = 300  # Characters at the end of a completion in which the answer must stand.
 
 
@@ -42,6 +46,14 @@ def answer_text(answer: Any) -> str:
         return format(Decimal(str(answer)), "f").removesuffix(".0")  # LaTeX misreads 1e-07.
     # GSM8K's `answer` column, which reward functions get unchanged, is a whole worked solution.
     return str(answer).rpartition("####")[2].strip()
+
+
+def plain_number(text: str) -> str | None:
+    """The number in ASCII digits without an exponent, if the text is one and is not so written."""
+    number = _NUMBER.fullmatch(text.translate(_TYPESET))
+    if number is None or (text.isascii() and not number[2]):
+        return None
+    return format(Decimal(number[0]), "f")
 
 
 def dapo(completions: Sequence[Any], answer: Sequence[Any]) -> list[float]:

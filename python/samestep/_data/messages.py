@@ -1,0 +1,49 @@
+"""A row's chat messages, in the one form that templates expect."""
+
+import re
+from typing import Any
+
+from samestep._data.rows import fold
+from samestep._errors import InputError
+
+# ShareGPT's spellings, which many chat datasets have.
+_FIELDS = {"role": "role", "content": "content", "from": "role", "value": "content"}
+_ROLES = {"human": "user", "gpt": "assistant"}
+_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:""")
+
+
+def read_messages(given: list[Any]) -> list[dict[str, Any]]:
+    messages = [_message(message) for message in given]
+    # Beside a user, "human" is a role of its own, which a template may know.
+    if all(message["role"] != "user" for message in messages):
+        for message in messages:
+            message["role"] = _ROLES.get(message["role"], message["role"])
+    return messages
+
+
+def is_written_out(question: Any) -> bool:
+    """Whether this is text that spells a list of messages, as a CSV cell would."""
+    return isinstance(question, str) and _WRITTEN_OUT.match(question) is not None
+
+
+def _message(given: Any) -> dict[str, Any]:
+    # Parquet gives every message every field, and templates test for a field's presence.
+    fields = given.items() if isinstance(given, dict) else ()
+    message = {key: value for key, value in fields if value is not None}
+    if "role" not in message:
+        message = {_FIELDS.get(fold(key), key): value for key, value in message.items()}
+    if not isinstance(message.get("role"), str):
+        raise InputError('write each message as {"role": "user", "content": "..."}.')
+    message["role"] = message["role"].strip().lower()
+    content = message.get("content", "")
+    if isinstance(content, int | float):
+        message["content"] = str(content)
+    elif isinstance(content, list) and all(_is_text_part(part) for part in content):
+        message["content"] = "".join(part["text"] for part in content)
+    elif not isinstance(content, str):
+        raise InputError("a message's content is not text. Only text is supported.")
+    return message
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)

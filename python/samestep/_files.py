@@ -1,0 +1,94 @@
+"""Users' text files, in any Unicode encoding, with any line ends, and gzipped or not."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from samestep._errors import InputError
+
+MAX_ROW_SIZE = 1 << 28  # Rows that hold a program's test cases come to tens of megabytes.
+_ALWAYS_EXPANDED = 1 << 28  # Bytes. More than this must be explained by the file's own size.
+_MAX_COMPRESSION = 250  # Prose shrinks 4 times, and rows that share a long preamble 100.
+_PIECE_CHARS = 1 << 20
+_UNDECODED = re.compile("[\udc80-\udcff]")  # What surrogateescape makes of a stray byte.
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A whole file of at most `limit` characters."""
+    pieces, size = [], 0
+    for piece in read_pieces(path):
+        pieces.append(piece)
+        if (size := size + len(piece)) > limit:
+            raise InputError(f"{path} has more than {limit:,} characters. Is it the right file?")
+    return "".join(pieces)
+
+
+def read_pieces(path: Path) -> Iterator[str]:
+    """A file's lines, ending in \\n. A long one comes in parts, as it may be the whole file."""
+    number, starts_line = 1, True
+    with open_bytes(path) as file:
+        start = file.peek(4)[:4]
+        if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            raise InputError(f"{path} is a workbook or an archive. Save it as CSV or plain text.")
+        if start == b"\x28\xb5\x2f\xfd" or start.startswith((b"\xfd7z", b"BZh9")):
+            raise InputError(f"{path} is compressed, and not by gzip. Unpack it first.")
+        text = io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape")
+        while piece := text.readline(_PIECE_CHARS):
+            if not piece.isascii() and _UNDECODED.search(piece):
+                raise InputError(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.")
+            # Files joined end to end keep their marks.
+            yield piece.removeprefix("\ufeff") if starts_line else piece
+            starts_line = piece.endswith("\n")
+            number += starts_line
+
+
+def join_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
+    """Whole lines, of which none is larger than a row may be."""
+    parts, size, number = [], 0, 1
+    for piece in pieces:
+        parts.append(piece)
+        if (size := size + len(piece)) > MAX_ROW_SIZE:
+            raise InputError(
+                f"{path}, line {number}: longer than {MAX_ROW_SIZE:,} characters. "
+                "Write one row a line."
+            )
+        if piece.endswith("\n"):
+            yield "".join(parts)
+            parts, size, number = [], 0, number + 1
+    if parts:
+        yield "".join(parts)
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    """A failure to read, at any time while the file is open, is an InputError."""
+    try:
+        with path.open("rb") as file:
+            if file.peek(2)[:2] != b"\x1f\x8b":
+                yield file
+                return
+            with gzip.open(file) as unpacked:
+                # Seeking unpacks and keeps nothing, so that no row is parsed before a refusal.
+                refuse_expansion(path, unpacked.seek(_most_expanded(path) + 1))
+                unpacked.seek(0)
+                yield unpacked
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path} cannot be read: {cause}.") from error
+
+
+def refuse_expansion(path: Path, expanded_bytes: int) -> None:
+    if expanded_bytes > _most_expanded(path):
+        raise InputError(
+            f"{path} expands to more than {_MAX_COMPRESSION} times its size. "
+            "If that is right, save it without compression."
+        )
+
+
+def _most_expanded(path: Path) -> int:
+    return max(_ALWAYS_EXPANDED, _MAX_COMPRESSION * path.stat().st_size)
