@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/files.h"
+#include "core/types.h"
 #include "model/parameter_files.h"
 
 namespace samestep {
