@@ -73,4 +73,5 @@ PYBIND11_MODULE(_engine, module) {
   samestep::bind_inference(module);
   samestep::bind_run(module);
   samestep::bind_tune(module);
+  samestep::bind_plan(module);
 }

@@ -4,31 +4,29 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 
-from samestep import _tune
 from samestep._errors import InputError, RunError
-from samestep._gates import Verdict, check
-from samestep._server import command as _serve
 
-_FAILED, _BAD_INPUT, _RUN_AGAIN = 1, 2, 75
+_FAILED, _BAD_INPUT = 1, 2
+
+# Each module has add_flags(parser), and run(flags), which may give an exit status. Only the chosen
+# command's is imported.
+_COMMANDS = {
+    "train": ("_train", "train from a recipe, or resume"),
+    "plan": ("_planning.command", "check a recipe and predict its memory, without loading weights"),
+    "eval": ("_eval", "measure pass@k, and the share of groups that would give a gradient"),
+    "report": ("_report", "write an HTML page about runs"),
+    "check": ("_check", "judge gates on a run's metrics"),
+    "serve": ("_server.command", "answer OpenAI's API with a model"),
+    "tune": ("_tune", "tune the experts' kernel for this machine"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    arguments, rest = parser.parse_known_args(argv)
-    # argparse takes a command's positionals in one run, so those after --config come back here.
-    takes_more = arguments.command in ("train", "check")
-    if unknown := [word for word in rest if word.startswith("-") or not takes_more]:
-        parser.error(f"unrecognised arguments: {' '.join(unknown)}")
     try:
-        if arguments.command == "train":
-            return _train(arguments.config, arguments.words + rest)
-        if arguments.command == "serve":
-            _serve.serve(arguments)
-        if arguments.command == "tune":
-            return _tune_or_inspect(arguments)
-        return _check(arguments.metrics, arguments.gates + rest)
+        return _run(list(sys.argv[1:] if argv is None else argv))
     except (InputError, ImportError) as error:
         return _fail(error, _BAD_INPUT)
     except (RunError, OSError) as error:
@@ -43,59 +41,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
+def _run(words: list[str]) -> int:
+    name = _parser().parse_args(words[:1]).command
+    module, meaning = _COMMANDS[name]
+    command = import_module(f"samestep.{module}")
+    parser = argparse.ArgumentParser(prog=f"samestep {name}", description=meaning)
+    command.add_flags(parser)
+    # Flags may stand among the other words. Parsing them so would lose a "--".
+    parse = parser.parse_known_args if "--" in words else parser.parse_known_intermixed_args
+    flags, unknown = parse(words[1:])
+    if unknown:
+        parser.error(f"unrecognised arguments: {' '.join(unknown)}")
+    return command.run(flags) or 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="samestep", description="GRPO post-training.")
     parser.add_argument("--version", action="version", version=f"samestep {version('samestep')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    train = commands.add_parser(
-        "train",
-        help="train from a recipe, or resume",
-        usage="samestep train [--config] RECIPE [OVERRIDE ...]",
-    )
-    train.add_argument("--config", metavar="RECIPE", help="a YAML file; the flag is optional")
-    train.add_argument("words", nargs="*", metavar="OVERRIDE", help="such as grpo.seed=1")
-
-    check = commands.add_parser("check", help="judge gates on a run's metrics")
-    check.add_argument("metrics", metavar="METRICS", help="a run folder, or NeMo RL's metrics JSON")
-    check.add_argument(
-        "gates", nargs="+", metavar="EXPR", help="""such as 'max(data["train/reward"]) > 0'"""
-    )
-
-    _serve.add_flags(commands.add_parser("serve", help="answer OpenAI's API with a model"))
-    _tune.add_flags(commands.add_parser("tune", help="tune the experts' kernel for this machine"))
+    for name, (_, meaning) in _COMMANDS.items():
+        commands.add_parser(name, help=meaning)
     return parser
-
-
-def _train(config: str | None, words: list[str]) -> int:
-    if config is None and not words:
-        raise InputError("name a recipe: samestep train RECIPE [OVERRIDE ...]")
-    from samestep._train import train_in_process
-
-    recipe, *overrides = words if config is None else [config, *words]
-    run = train_in_process(recipe, overrides, None, owns_process=True)
-    if not run.finished:
-        return _RUN_AGAIN
-    return _report([(f"{name}: ", verdict) for name, verdict in run.gates.items()])
-
-
-def _check(metrics: str, gates: list[str]) -> int:
-    return _report([("", verdict) for verdict in check(metrics, gates)])
-
-
-def _report(verdicts: list[tuple[str, Verdict]]) -> int:
-    for label, verdict in verdicts:
-        word = "PASS" if verdict.passed else "FAIL"
-        print(f"{word}  {label}{verdict.expression}\n      {verdict.detail}", flush=True)
-    return 0 if all(verdict.passed for _, verdict in verdicts) else _FAILED
-
-
-def _tune_or_inspect(flags: argparse.Namespace) -> int:
-    if flags.inspect:
-        _tune.inspect(flags.inspect, flags.device)
-    else:
-        _tune.tune(flags)
-    return 0
 
 
 def _fail(error: object, status: int) -> int:

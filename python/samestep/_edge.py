@@ -1,5 +1,6 @@
 """What the engine calls while it trains: scoring, episodes and reporting."""
 
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 from samestep._data import PromptSet
@@ -81,7 +82,7 @@ class Reporter:
         prompts: PromptSet,
         text: Text,
         ranks: "Ranks | None",
-        store: "Store | None" = None,
+        store: "Store | None",
     ) -> None:
         self.folder: RunFolder  # Not made until every input has been accepted.
         self._progress = progress
@@ -121,9 +122,10 @@ class Reporter:
         }
 
     def _describe_sample(self, sample: "Sample") -> dict[str, Any]:
-        return {
-            "text": self._text.decode(sample.token_ids),
-            "token_ids": sample.token_ids,
+        ids = sample.token_ids
+        described: dict[str, Any] = {
+            "text": self._text.decode(ids),
+            "token_ids": ids,
             "turns": sample.turns,
             "weight_version": sample.weight_version,
             "finish_reason": sample.finish_reason,
@@ -131,3 +133,7 @@ class Reporter:
             "advantage": sum(sample.advantages) / max(len(sample.advantages), 1),
             "masked": sample.masked,
         }
+        if sample.turns not in ([], [(0, len(ids))]):
+            cuts = pairwise([0, *chain(*sample.turns), len(ids)])
+            described["parts"] = [self._text.decode(ids[a:b], keep_special=True) for a, b in cuts]
+        return described

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from samestep._edge import Reporter, Task
 from samestep._ranks.ranks import Ranks
@@ -111,13 +111,25 @@ class Run:
         text: Text,
         ranks: Ranks | None,
         service: Service | None,
-        store: _Store | None = None,
+        store: _Store | None,
         /,
     ) -> None: ...
     def train(self, log_dir: str, /) -> Outcome: ...
     def close(self) -> None: ...
 
-def follow(config: str, ranks: Ranks, text: _Decoder, store: _Store | None = None, /) -> None: ...
+def follow(config: str, ranks: Ranks, text: _Decoder, store: _Store | None, /) -> None: ...
+def evaluate(
+    config: str,
+    train: Task,
+    validation: Task | None,
+    reporter: Reporter,
+    text: Text,
+    ranks: Ranks | None,
+    service: Service | None,
+    /,
+) -> tuple[dict[str, Any], int]: ...
+def check_prompts(config: str, train: Task, validation: Task | None, text: Text, /) -> None: ...
+def plan(config: str, ranks: int, ranks_on_host: int, facts: str, /) -> str: ...
 
 class WeightFormat:
     __members__: dict[str, WeightFormat]

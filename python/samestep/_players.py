@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from samestep._data import Example
+from samestep._data import Example, Splits
 from samestep._errors import InputError
 from samestep._logging import Progress
 from samestep._recipe import Recipe
@@ -20,6 +20,14 @@ _DIALOGUES = {"agent", "sliding_puzzle_game"}
 _GYM = "nemo_gym"
 
 
+def _env_names(recipe: Recipe) -> set[str]:
+    return {dataset["env_name"] for dataset in recipe.data["train"] + recipe.data["validation"]}
+
+
+def plays_episodes(recipe: Recipe) -> bool:
+    return not _env_names(recipe).isdisjoint({*_DIALOGUES, _GYM})
+
+
 class Players:
     """What it opens lasts as long as `stack`. The slow parts open once the data is checked."""
 
@@ -28,15 +36,14 @@ class Players:
         self.gym: Gym | None = None
         self.service: Service | None = None
         self._stack, self._recipe, self._reward = stack, recipe, reward
-        datasets = recipe.data["train"] + recipe.data["validation"]
-        self._names = {dataset["env_name"] for dataset in datasets}
+        self._names = _env_names(recipe)
         scored = self._names - _DIALOGUES - {_GYM}
         own_reward = reward if "python" in scored or "agent" not in self._names else None
         self.scorer = stack.enter_context(
             Scorer(recipe.env, scored, locate=recipe.locate, reward=own_reward)
         )
 
-    def open(self, text: Text, progress: Progress) -> None:
+    def open_dialogues(self, text: Text) -> None:
         recipe, enter = self._recipe, self._stack.enter_context
         if names := self._names & _DIALOGUES:
             from samestep._agents import Dialogues
@@ -44,10 +51,14 @@ class Players:
             self.dialogues = enter(
                 Dialogues(recipe.env, names, text, locate=recipe.locate, reward=self._reward)
             )
+
+    def open_server(self, text: Text, progress: Progress) -> None:
+        """With Gym, which calls it."""
+        recipe, enter = self._recipe, self._stack.enter_context
         if not recipe.server["enabled"]:
             return
         api_key = _api_key(recipe.server["api_key_env"])
-        url = self._open_server(text, api_key)
+        url = self._serve(text, api_key)
         progress.say(f"Serving the policy at {url}/v1")
         if _GYM in self._names:
             from samestep._gym import Gym
@@ -63,10 +74,14 @@ class Players:
             return self.dialogues
         return self.gym if example.env_name == _GYM else None
 
-    def check(self, example: Example) -> None:
-        (self.counterpart(example) or self.scorer).check(example)
+    def check(self, splits: Splits) -> None:
+        """Refuses rows that their environment cannot take. Gym's can be told only once it runs."""
+        for prompts in filter(None, (splits.train, splits.validation)):
+            for example in prompts.representatives():
+                if self.gym or example.env_name != _GYM:
+                    (self.counterpart(example) or self.scorer).check(example)
 
-    def _open_server(self, text: Text, api_key: str | None) -> str:
+    def _serve(self, text: Text, api_key: str | None) -> str:
         from samestep._native import engine
         from samestep._server import Server, ServerSettings
 

@@ -1,33 +1,40 @@
-"""Turns a recipe into the engine's inputs, and starts it."""
+"""`samestep train` and `samestep.train`."""
 
-import json
+import argparse
 import os
-import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samestep import _recipe
-from samestep._data import Splits, load_splits
-from samestep._devices import choose_device
-from samestep._edge import Reporter, Task
+from samestep._check import print_verdicts
+from samestep._edge import Reporter
 from samestep._gates import Verdict, judge
-from samestep._hub import fetch_model, fetch_tokenizer
 from samestep._logging import Progress, RunFolder
 from samestep._plane import Store, open_store
-from samestep._players import Players
-from samestep._ranks.seat import Seat, describe_unused_launcher, find_seat
+from samestep._planning.prediction import check_memory
+from samestep._preparation import (
+    Preparation,
+    add_recipe_flags,
+    checkpoint_dir,
+    on_ranks,
+    raise_if_signalled,
+    recipe_and_overrides,
+)
+from samestep._ranks.seat import find_seat
 from samestep._recipe import Recipe
-from samestep._text import Text
 
 if TYPE_CHECKING:
     from samestep import _engine
     from samestep._ranks.ranks import Ranks
 
 Reward = Callable[..., Any] | Sequence[Callable[..., Any]]
+_Result = tuple[list[dict[str, Any]], str | None, str, bool]  # A Run, as ranks pass it on.
+_RUN_AGAIN = 75
 
 
 @dataclass(frozen=True)
@@ -48,157 +55,71 @@ def train(
     saves the last whole step, then raises KeyboardInterrupt or SystemExit. Under torchrun or srun
     every rank calls it, and gets the same answer.
     """
-    return train_in_process(recipe, overrides, reward, owns_process=False)
-
-
-def train_in_process(
-    recipe: str | os.PathLike[str],
-    overrides: Sequence[str],
-    reward: Reward | None,
-    *,
-    owns_process: bool,
-) -> Run:
-    started = time.monotonic()
     overrides = [overrides] if isinstance(overrides, str) else overrides
-    loaded = _recipe.load(Path(recipe), overrides, reward_given=reward is not None)
-    seat = find_seat(loaded.cluster["gpus_per_node"], loaded.cluster["num_nodes"])
-    run = _take_part(loaded, seat, reward, started, owns_process)
-    # If a follower's command failed a gate, its launcher would kill rank 0 before that said which.
-    if not run.finished or (owns_process and seat and seat.rank > 0):
-        return run
-    return replace(run, gates=judge(loaded.gates, run.metrics))
+    return _take_part(Path(recipe), overrides, reward, owns_process=False)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_recipe_flags(parser)
+
+
+def run(flags: argparse.Namespace) -> int:
+    result = _take_part(*recipe_and_overrides(flags), None, owns_process=True)
+    if not result.finished:
+        return _RUN_AGAIN
+    return print_verdicts([(f"{name}: ", verdict) for name, verdict in result.gates.items()])
 
 
 def _take_part(
-    loaded: Recipe, seat: Seat | None, reward: Reward | None, started: float, owns_process: bool
+    path: str | Path, overrides: Sequence[str], reward: Reward | None, *, owns_process: bool
 ) -> Run:
-    if seat is None:
-        return _lead(loaded, reward, started, None)
-
-    from samestep._ranks.follower import follow
-    from samestep._ranks.ranks import Ranks
-
-    with Ranks(seat, loaded.cluster["timeout_s"], owns_process=owns_process) as ranks:
-        if ranks.rank > 0:
-            metrics, checkpoint, log_dir, finished = follow(ranks)
-            return Run(metrics, checkpoint and Path(checkpoint), Path(log_dir), finished)
-        run = _lead(loaded, reward, started, ranks)
-        ranks.result = (
-            run.metrics,
-            run.checkpoint and str(run.checkpoint),
-            str(run.log_dir),
-            run.finished,
-        )
-        return run
+    started = time.monotonic()
+    recipe = _recipe.load(path, overrides, reward_given=reward is not None)
+    seat = find_seat(recipe.cluster["gpus_per_node"], recipe.cluster["num_nodes"])
+    lead = partial(_lead, recipe, reward, started)
+    metrics, checkpoint, log_dir, finished = on_ranks(recipe, seat, lead, owns_process)
+    # If a follower's command failed a gate, its launcher would kill rank 0 before that said which.
+    judges = finished and not (owns_process and seat and seat.rank > 0)
+    gates = judge(recipe.gates, metrics) if judges else {}
+    return Run(metrics, Path(checkpoint) if checkpoint else None, Path(log_dir), finished, gates)
 
 
-def _lead(loaded: Recipe, reward: Reward | None, started: float, ranks: "Ranks | None") -> Run:
-    if loaded.cluster["device"] == "cuda":
-        _choose_device(loaded, ranks)  # So that a refusal comes before any work.
+def _lead(recipe: Recipe, reward: Reward | None, started: float, ranks: "Ranks | None") -> _Result:
     with ExitStack() as stack:
-        players = Players(stack, loaded, reward)
-        progress = stack.enter_context(Progress())
-        alone = [] if ranks else describe_unused_launcher()
-        for notice in [*_describe_ignored(loaded.ignored), *loaded.notices, *alone]:
-            progress.notice(notice)
+        ready = Preparation(stack, recipe, ranks, reward)
+        check_memory(recipe, ready, ranks.on_host if ranks else 1)
         store = None
-        if loaded.data_plane:
-            timeout_s = loaded.cluster["timeout_s"]
-            store = stack.enter_context(open_store(loaded.data_plane, timeout_s, ranks))
-        text = _load_text(loaded)
-        splits = _load_data(loaded, text)
-        for notice in splits.notices:
-            progress.notice(notice)
-        players.open(text, progress)
-        for prompts in filter(None, (splits.train, splits.validation)):
-            for example in prompts.representatives():
-                players.check(example)
-        config = _engine_config(loaded, text, started, ranks)
+        if recipe.data_plane:
+            timeout_s = recipe.cluster["timeout_s"]
+            store = stack.enter_context(open_store(recipe.data_plane, timeout_s, ranks))
+        config = ready.fetch_weights()
 
-        from samestep._native import engine  # Last, so that a refusal need not wait for torch.
+        from samestep._native import engine
 
-        if ranks:
-            from samestep._ranks.follower import orders_for
-
-            names = loaded.model_name, _tokenizer_name(loaded)
-            ranks.orders = orders_for(config, *names, text, store)
-        task = Task(splits.train, players, text)
-        validation = Task(splits.validation, players, text) if splits.validation else None
-        reporter = Reporter(progress, splits.train, text, ranks, store)
-        run = engine.Run(config, task, validation, reporter, text, ranks, players.service, store)
-        stack.callback(run.close)
-        return _train_and_log(run, loaded, reporter, progress, store)
-
-
-def _describe_ignored(ignored: dict[str, str], shown: int = 6) -> list[str]:
-    names = ", ".join(list(ignored)[:shown]) + (", ..." if len(ignored) > shown else "")
-    line = f"Ignoring {len(ignored)} keys that have no effect here (see ignored_keys.json): {names}"
-    return [line] if ignored else []
-
-
-def _tokenizer_name(recipe: Recipe) -> str:
-    return str(recipe.tokenizer["name"] or recipe.model_name)
-
-
-def _load_text(recipe: Recipe) -> Text:
-    settings = recipe.tokenizer
-    template = settings["chat_template"]
-    if template and template.endswith(".jinja"):
-        template = str(recipe.locate(template) or template)
-    folder = fetch_tokenizer(_tokenizer_name(recipe), recipe.locate)
-    return Text(folder, template, settings["chat_template_kwargs"])
-
-
-def _load_data(recipe: Recipe, text: Text) -> Splits:
-    return load_splits(
-        recipe.data,
-        text,
-        max_prompt_tokens=recipe.data["max_input_seq_length"] - 1,
-        seed=recipe.engine["grpo"]["seed"],
-        locate=recipe.locate,
-    )
-
-
-def _choose_device(recipe: Recipe, ranks: "Ranks | None") -> str:
-    wanted, precision = recipe.cluster["device"], recipe.engine["policy"]["precision"]
-    device = choose_device(wanted, "cluster.device", precision, ranks.seat if ranks else None)
-    if ranks:
-        ranks.device = device
-    return device
-
-
-def _engine_config(recipe: Recipe, text: Text, started: float, ranks: "Ranks | None") -> str:
-    config = json.loads(json.dumps(recipe.engine))
-    config["policy"]["model_folder"] = str(fetch_model(recipe.model_name, recipe.locate))
-    config["device"] = _choose_device(recipe, ranks)
-    generation = config["policy"]["generation"]
-    generation["stop_token_ids"] = [*(generation["stop_token_ids"] or []), *text.eos_ids]
-    checkpointing = config["checkpointing"]
-    checkpointing["identity"] = recipe.identity
-    checkpointing["checkpoint_dir"] = str(_absolute(checkpointing["checkpoint_dir"]))
-    if checkpointing["must_save_by_seconds"] is not None:
-        checkpointing["must_save_by_seconds"] -= time.monotonic() - started
-    return json.dumps(config)
-
-
-def _absolute(path: str) -> Path:
-    return Path(path).expanduser().resolve()
+        if config["checkpointing"]["must_save_by_seconds"] is not None:
+            config["checkpointing"]["must_save_by_seconds"] -= time.monotonic() - started
+        inputs = ready.hand_over(config, store)
+        engine_run = engine.Run(*inputs, ready.text, ranks, ready.players.service, store)
+        stack.callback(engine_run.close)
+        return _train_and_log(engine_run, recipe, inputs[-1], ready.progress, store)
 
 
 def _train_and_log(
     run: "_engine.Run", recipe: Recipe, reporter: Reporter, progress: Progress, store: Store | None
-) -> Run:
-    log_dir = _absolute(recipe.logger["log_dir"])
+) -> _Result:
+    log_dir = Path(recipe.logger["log_dir"]).expanduser().resolve()
     earlier = Path(run.log_dir)
     with RunFolder.open(
         log_dir,
-        owner=str(_absolute(recipe.engine["checkpointing"]["checkpoint_dir"])),
+        owner=str(checkpoint_dir(recipe)),
         resume=earlier if earlier.parent == log_dir else None,
         step=run.step or None,
         recipe=recipe.resolved,
         tensorboard=recipe.logger["tensorboard_enabled"],
     ) as folder:
         reporter.folder = folder
+        if recipe.logger["wandb_enabled"]:
+            folder.send_to_wandb(recipe.logger["wandb"], recipe.resolved, progress.notice)
         if store:
             store.log_folder = folder.path
         folder.log_ignored_keys(recipe.ignored)
@@ -208,8 +129,6 @@ def _train_and_log(
         saved = f" Model: {outcome.checkpoint / 'model'}" if outcome.checkpoint else ""
         ending = "Stopped" if outcome.signal or outcome.out_of_time else "Finished"
         progress.say(f"{ending} after step {outcome.step}.{saved}")
-        if outcome.signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        if outcome.signal:
-            raise SystemExit(128 + outcome.signal)
-        return Run(folder.read_metrics(), outcome.checkpoint, folder.path, not outcome.out_of_time)
+        raise_if_signalled(outcome.signal)
+        checkpoint = str(outcome.checkpoint) if outcome.checkpoint else None
+        return folder.read_metrics(), checkpoint, str(folder.path), not outcome.out_of_time

@@ -59,7 +59,14 @@ def _whole_number(text: str) -> int:
     return int(text)
 
 
-def inspect(paths: list[Path], wanted_device: str) -> None:
+def run(flags: argparse.Namespace) -> None:
+    if flags.inspect:
+        _inspect(flags.inspect, flags.device)
+    else:
+        _tune(flags)
+
+
+def _inspect(paths: list[Path], wanted_device: str) -> None:
     """Describes every file that can be read, before it complains of the others."""
     from samestep._native import engine
 
@@ -74,7 +81,7 @@ def inspect(paths: list[Path], wanted_device: str) -> None:
         raise InputError("\n".join(faults))
 
 
-def tune(flags: argparse.Namespace) -> None:
+def _tune(flags: argparse.Namespace) -> None:
     folder = fetch_config(flags.model)
     device = choose_device(flags.device, "--device", flags.dtype)
 

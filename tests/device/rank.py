@@ -14,12 +14,14 @@ def main():
     import rank_pool
 
     import samestep
-    from samestep import _native, _train  # noqa: F401  The first loads torch.
+    from samestep import _native, _preparation  # noqa: F401  The first loads torch.
 
     device = ctypes.CDLL(str(LIBRARY))
     device.count_launches.restype = ctypes.c_int64
     device.seal_memory()
-    _train.choose_device = lambda *_: "privateuseone" if os.environ["ON_TEST_DEVICE"] else "cpu"
+    _preparation.choose_device = lambda *_: (
+        "privateuseone" if os.environ["ON_TEST_DEVICE"] else "cpu"
+    )
     train = samestep.train
 
     def train_and_count(*arguments):

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 import samestep
 from samestep._edge import Reporter
+from samestep._eval import evaluate
 from samestep._ranks.sockets import LOOPBACK
 
 SIZE = 4
@@ -93,7 +94,10 @@ def serve():
         ranks._launched_runs = runs.setdefault(variables["WORLD_SIZE"], iter(range(10**6)))
         with mock.patch.dict(os.environ, variables, MASTER_ADDR=LOOPBACK):
             try:
-                answer = samestep.train(recipe, overrides).metrics
+                if "EVALUATE" in variables:
+                    answer = evaluate(recipe, overrides)
+                else:
+                    answer = samestep.train(recipe, overrides).metrics
             except (samestep.InputError, samestep.RunError) as error:
                 answer = f"{type(error).__name__}: {error}"
         print(json.dumps(answer), flush=True)

@@ -37,11 +37,11 @@ class LazyText:
 
 
 def orders_for(
-    config: str, model_name: str, tokenizer_name: str, text: Text, store: Store | None
+    config: dict[str, Any], model_name: str, tokenizer_name: str, text: Text, store: Store | None
 ) -> dict[str, Any]:
     """Folders are given by name too, as other hosts may keep them elsewhere."""
     return {
-        "config": json.loads(config),
+        "config": config,
         "version": version("samestep"),
         "model": model_name,
         "tokenizer": [str(text.folder), tokenizer_name],

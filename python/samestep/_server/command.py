@@ -57,7 +57,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def serve(flags: argparse.Namespace) -> NoReturn:
+def run(flags: argparse.Namespace) -> NoReturn:
     """Ends only by a signal or a failure."""
     for number in _SIGNALS:
         signal.signal(number, _stop)

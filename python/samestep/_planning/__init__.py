@@ -1,0 +1,1 @@
+"""`samestep plan`, and the check of memory that training begins with."""

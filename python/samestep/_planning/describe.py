@@ -1,0 +1,96 @@
+"""A plan as text. The long parts come first, so that the verdict stays on the screen."""
+
+import shlex
+from collections.abc import Iterator
+from textwrap import indent
+from typing import Any
+
+import yaml
+
+Plan = dict[str, Any]
+
+
+def describe(plan: Plan) -> str:
+    sections = {
+        "Recipe": [yaml.safe_dump(plan["recipe"], sort_keys=False, allow_unicode=True).rstrip()],
+        "Ignored keys": [f"{key}: {why}" for key, why in plan["ignored_keys"].items()],
+        "Data": _data(plan["data"]) if plan["data"] else [],
+        "Layout": [_ranks(plan), *plan["notices"]],
+    }
+    if "fit" in plan:
+        for name, role in plan["roles"].items():
+            sections[f"Memory of a {name} rank"] = [*_memory(role["phases"])]
+        sections["Disk and network"] = [_disk(plan["checkpoint"]), _traffic(plan)]
+    sections["Could not look up"] = [f"The {x}: {why}" for x, why in plan["not_found"].items()]
+    sections["Will it fit?"] = [*_verdict(plan)]
+    return "\n\n".join(
+        f"{title}\n" + indent("\n".join(lines), "  ") for title, lines in sections.items() if lines
+    )
+
+
+def describe_fit(fit: dict[str, Any]) -> str:
+    lines = [fit["summary"], *["Each of these would fit:"] * bool(fit["remedies"])]
+    for remedy in fit["remedies"]:
+        lines.append(f"  {shlex.join(remedy['overrides'])}")
+        lines.append(f"    That needs {_size(remedy['needed_bytes'])}, and {remedy['note']}.")
+    return "\n".join(lines)
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def _data(data: dict[str, Any]) -> list[str]:
+    return [
+        f"{data['train_prompts']:,} training and {data['validation_prompts']:,} validation "
+        f"prompts. The first has {len(data['prompt_ids']):,} tokens:",
+        indent(data["prompt"], "| ", lambda _: True),
+    ]
+
+
+def _ranks(plan: Plan) -> str:
+    ranks = "One rank" if plan["ranks"] == 1 else f"{plan['ranks']:,} ranks"
+    guessed = plan["recipe"]["cluster"]["device"] == "auto"
+    hint = " To plan for another device, set cluster.device." if guessed else ""
+    return f"{ranks} on {plan['device']}.{hint}"
+
+
+def _memory(phases: dict[str, dict[str, int]]) -> Iterator[str]:
+    parts = dict.fromkeys(part for phase in phases.values() for part in phase)
+    rows = {
+        part.replace("_", " "): [_size(x[part]) if part in x else "-" for x in phases.values()]
+        for part in parts
+    }
+    totals = [_size(sum(phase.values())) for phase in phases.values()]
+    width = max(map(len, rows))
+    for name, cells in ({"": [*phases]} | rows | {"total": totals}).items():
+        yield name.ljust(width) + "".join(f" {cell:>11}" for cell in cells)
+
+
+def _disk(checkpoint: dict[str, Any] | None) -> str:
+    if not checkpoint:
+        return "No checkpoint is saved."
+    each = f"A checkpoint takes {_size(checkpoint['bytes'])}"
+    if checkpoint["disk_bytes"] is None:
+        return f"{each}, and all are kept."
+    most = f"{checkpoint['most_on_disk']} on disk at once: {_size(checkpoint['disk_bytes'])}"
+    return f"{each}, with at most {most}."
+
+
+def _traffic(plan: Plan) -> str:
+    kinds = plan["cross_domain_bytes_per_step"].items()
+    sizes = ", ".join(f"{kind} {_size(count)}" for kind, count in kinds if count)
+    return f"Across domains in a step: {sizes or 'nothing'}."
+
+
+def _verdict(plan: Plan) -> Iterator[str]:
+    if "fit" not in plan:
+        yield "That cannot be said without the model's config.json."
+        return
+    yield (
+        f"{plan['parameters']:,} parameters. A rank peaks at {_size(plan['peak_bytes_per_rank'])}, "
+        f"with sequences of {plan['lengths']['sequence_tokens']:,} tokens."
+    )
+    yield describe_fit(plan["fit"])
+    if not plan["recipe"]["cluster"]["memory_per_rank_gib"]:
+        yield "To plan for another machine, set cluster.memory_per_rank_gib."

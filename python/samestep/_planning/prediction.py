@@ -1,0 +1,87 @@
+"""Asks the engine whether a run will fit in memory."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samestep._data import Splits
+from samestep._errors import InputError
+from samestep._hub import fetch_config
+from samestep._planning.describe import describe_fit
+from samestep._players import plays_episodes
+from samestep._preparation import Preparation, checkpoint_dir, engine_config
+from samestep._recipe import Recipe
+
+_MARGIN = 1.15  # A prediction may be this much too high, so only one beyond it refuses a run.
+
+
+def fetch_shape(recipe: Recipe) -> Path:
+    """The folder with the model's config.json."""
+    return fetch_config(str(recipe.locate(recipe.model_name) or recipe.model_name))
+
+
+def predict(
+    recipe: Recipe, model: Path, device: str, on_host: int, splits: Splits | None
+) -> dict[str, Any]:
+    from samestep._native import engine
+
+    facts: dict[str, Any] = {
+        "episodes": plays_episodes(recipe),
+        "memory_bytes_per_rank": _memory_bytes(recipe, device),
+        **_keys_for_remedies(recipe),
+    }
+    if splits:
+        sets = filter(None, (splits.train, splits.validation))
+        lengths = np.concatenate([np.diff(prompts.offsets) for prompts in sets])
+        facts["shortest_prompt_tokens"] = int(lengths.min())
+        facts["longest_prompt_tokens"] = int(lengths.max())
+        facts["validation_prompts"] = len(splits.validation or ())
+    config = json.dumps(engine_config(recipe, model, device))
+    ranks = recipe.cluster["gpus_per_node"] * recipe.cluster["num_nodes"]
+    return dict(json.loads(engine.plan(config, ranks, on_host, json.dumps(facts))))
+
+
+def _memory_bytes(recipe: Recipe, device: str) -> int | None:
+    """Of one rank. The engine knows this host's."""
+    import torch
+
+    if named := recipe.cluster["memory_per_rank_gib"]:
+        return int(min(max(named * 2**30, 1), 2**50))
+    if device.startswith("cuda") and torch.cuda.is_available():
+        return int(torch.cuda.get_device_properties(torch.device(device).index or 0).total_memory)
+    return None
+
+
+def _keys_for_remedies(recipe: Recipe) -> dict[str, str]:
+    """Which keys take effect depends on what the recipe has enabled."""
+    policy = recipe.resolved["policy"]
+
+    def first_enabled(*sections: str) -> str | None:
+        return next((name for name in sections if (policy.get(name) or {}).get("enabled")), None)
+
+    batching = first_enabled("dynamic_batching", "sequence_packing")
+    micro_batch = f"{batching}.train_mb_tokens" if batching else "train_micro_batch_size"
+    trainer = first_enabled("megatron_cfg", "automodel_cfg") or "dtensor_cfg"
+    lora = "peft" if trainer == "megatron_cfg" else "lora_cfg"
+    return {"micro_batch_key": f"policy.{micro_batch}", "lora_section": f"policy.{trainer}.{lora}"}
+
+
+def check_memory(recipe: Recipe, ready: Preparation, on_host: int) -> None:
+    """Refuses a run that clearly will not fit, and warns of one that may not."""
+    fit = predict(recipe, fetch_shape(recipe), ready.device, on_host, ready.splits)["fit"]
+    if fit["verdict"] in ("fits", "unknown"):
+        return
+    # A run that has got as far as a checkpoint has shown that its samples can stay short.
+    resumes = recipe.engine["checkpointing"]["enabled"] and any(
+        checkpoint_dir(recipe).glob("step_*")
+    )
+    fails = fit["verdict"] == "no" or (fit["verdict"] == "not_at_longest" and not resumes)
+    is_clear = fit["needed_bytes"] > _MARGIN * fit["memory_bytes"]
+    if fails and is_clear and recipe.cluster["check_memory"]:
+        raise InputError(
+            f"{describe_fit(fit)}\n`samestep plan` shows the parts. "
+            "To train regardless, set cluster.check_memory=false."
+        )
+    ready.progress.notice(describe_fit(fit))
