@@ -110,6 +110,7 @@ def test_metrics_alone_are_enough(tmp_path, page):
         ("metrics.jsonl", '{"step": 1, "a": []}\n', "metrics.jsonl:1: a is not a number"),
         ("rollouts.jsonl", '\n{"step": 1, "samples": [1]}\n', "rollouts.jsonl:2: not a group"),
         ("rollouts.jsonl", '{"step": 1, oops\n', "rollouts.jsonl:1: not valid JSON"),
+        ("rollouts.jsonl", '{"step": 1}\r{"step": 2}', "rollouts.jsonl:1: not valid JSON"),
         ("recipe.yaml", "a: [", "recipe.yaml: not a recipe"),
         ("recipe.yaml", "gates: {a: open(1)}", "recipe.yaml: .* is malformed"),
     ],

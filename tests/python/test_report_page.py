@@ -152,12 +152,12 @@ def test_rollouts_are_browsed_by_step_group_and_text(show, tmp_path, monkeypatch
     expect(page.locator("#kept")).to_contain_text("3 of 4 logged groups")
     expect(page.locator(".prompt pre")).to_have_text("later")
     page.press("#scrubber", "ArrowLeft")
-    expect(page.locator("#group td").first).to_have_text("1 \N{MULTIPLICATION SIGN}2")
-    page.locator("#groups button").first.press("ArrowDown")
     expect(page.locator("#group td:nth-child(2)")).to_have_text(["+0.5", "-1"])
     expect(page.locator(".turn")).to_have_text(
         ["Policy, turn 1call", "Environmentresult", "Policy, turn 2done"]
     )
+    page.locator("#groups button").last.press("ArrowUp")
+    expect(page.locator("#group td").first).to_have_text("1 \N{MULTIPLICATION SIGN}2")
     page.check("#mixed")
     expect(page.locator(".snippet")).to_have_text(["unequal"])
     page.fill("#search", "RESU")

@@ -15,7 +15,7 @@ from samestep._logging import wandb_run
 wandb = pytest.importorskip("wandb")
 
 SCRIPT = """
-import sys
+import os, sys, time
 from pathlib import Path
 from samestep._logging import RunFolder
 
@@ -28,6 +28,10 @@ with RunFolder.open(
     for step in range(resumed + 1, last + 1):
         folder.log_metrics(step, {"train/loss": step / 2})
     folder.log_metrics(last, {"validation/accuracy": 0.75})
+    if sys.argv[4:]:
+        while not (folder.path / "wandb/sent.json").exists():
+            time.sleep(0.01)
+        os.kill(os.getpid(), 9)
 """
 
 
@@ -82,6 +86,14 @@ def test_a_resumed_run_continues_its_wandb_run_and_repeats_no_step(tmp_path, off
     config = {item.key: json.loads(item.value_json) for item in first.config.update}
     assert config["grpo"] == {"seed": 7}
     assert config["env"] == {"hf_token": "(hidden)", "url": "http://(hidden)@gym"}
+
+
+def test_the_steps_of_a_killed_offline_attempt_are_written_again(tmp_path, offline):
+    command = [sys.executable, "-c", SCRIPT, tmp_path]
+    assert subprocess.run([*command, "0", "4", "kill"], timeout=300).returncode == -9
+    subprocess.run([*command, "2", "5"], check=True)
+    (_,), rows = sent(tmp_path / "exp_001")
+    assert [row["_step"] for row in rows] == [1, 2, 3, 4, 5]
 
 
 def test_the_command_sends_what_metrics_jsonl_holds(work, offline):

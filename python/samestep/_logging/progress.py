@@ -59,7 +59,7 @@ class Progress:
 
     def begin(self, step: int, total_steps: int) -> None:
         self._total_steps = total_steps
-        self._bars.update(self._steps, completed=step, total=total_steps)
+        self._bars.update(self._steps, completed=step, total=total_steps, visible=total_steps > 0)
         if self._live:  # Not sooner: downloads draw bars of their own.
             self._bars.start()
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
@@ -45,13 +47,13 @@ class WandbRun:
     def _work(self, options: Mapping[str, Any], recipe: Mapping[str, Any]) -> None:
         try:
             mark = json.loads(self._mark.read_bytes()) if self._mark.exists() else {}
-            arguments = {"id": mark.get("id")} | _as_text(options)
-            if run := self._start(arguments, recipe):
-                # Online, the server knows which step comes next. Offline, only the mark does.
-                is_marked = run.offline and mark.get("id") == run.id
-                self._send(run, mark["next_step"] if is_marked else run.step)
+            if run := self._start({"id": mark.get("id")} | _as_text(options), recipe):
+                self._send(run, self._first_unsent(run, mark))
         except Exception as error:  # The client's own errors have no common base.
             self._give_up(str(error).partition("\n")[0].rstrip(".") or type(error).__name__)
+            if isinstance(error, ConnectionResetError):  # Its process died.
+                with suppress(Exception):  # This would fail at exit instead, with a traceback.
+                    sys.modules["wandb"].teardown()
 
     def _start(self, arguments: dict[str, Any], recipe: Mapping[str, Any]) -> Any:
         if arguments.get("mode", os.environ.get("WANDB_MODE")) == "disabled":
@@ -75,22 +77,31 @@ class WandbRun:
         self._notice(f"W&B: {run.url if online else f'offline, in {self._mark.parent}'}")
         return run
 
-    def _send(self, run: Any, next_step: int) -> None:
-        self._write_mark(run, next_step)
-        whole = next_step
+    def _first_unsent(self, run: Any, mark: Mapping[str, Any]) -> int:
+        """Online, the server knows. Offline, only the mark does."""
+        if not run.offline or mark.get("id") != run.id:
+            return int(run.step)
+        # A kill loses an unknown part of the client's file, so all its steps are written again.
+        if (name := mark["unfinished"]) and (killed := self._mark.with_name(name)).exists():
+            killed.rename(killed.with_name(f"superseded-{name}"))
+        return int(mark["next_step"])
+
+    def _send(self, run: Any, first: int) -> None:
+        self._write_mark(run, first, Path(run.dir).parent.name if run.offline else None)
+        next_step = first
         for step, metrics in iter(self._rows.get, None):
-            if step >= next_step:
+            if step >= first:
                 # The row stays open until the next step, as a last validation may add to it.
                 run.log(metrics, step=step)
-                self._write_mark(run, step)
-                whole = step + 1
+                next_step = step + 1
         run.finish(self._exit_code)
-        self._write_mark(run, whole)
+        self._write_mark(run, next_step, None)
 
-    def _write_mark(self, run: Any, next_step: int) -> None:
+    def _write_mark(self, run: Any, next_step: int, unfinished: str | None) -> None:
         self._mark.parent.mkdir(exist_ok=True)
         draft = self._mark.with_suffix(".tmp")
-        draft.write_text(json.dumps({"id": run.id, "next_step": next_step}))
+        mark = {"id": run.id, "next_step": next_step, "unfinished": unfinished}
+        draft.write_text(json.dumps(mark))
         draft.replace(self._mark)
 
     def _give_up(self, cause: str) -> None:

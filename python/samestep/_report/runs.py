@@ -49,7 +49,7 @@ def parse_row(line: str | bytes, place: str) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
-        if line[-1:] not in ("\n", b"\n"):
+        if line.splitlines() == [line]:  # No line break, at its end or within.
             return None
         raise InputError(f"{place}: not valid JSON. Mend or delete that line.") from None
     step = row.get("step") if isinstance(row, dict) else None
@@ -86,7 +86,7 @@ def _read_run(folder: Path) -> Run:
         run.notes.append("It has no recipe.yaml, so its settings and gates are unknown.")
         return run
     try:
-        recipe = yaml.safe_load(path.read_bytes())
+        recipe = yaml.safe_load(path.read_bytes()) or {}
         run.recipe = dict(_flatten(without_secrets(recipe)))
         gates = (recipe.get("gates") or {}).items()
         run.gates = {str(name): _judge(gate, run) for name, gate in gates if gate is not None}

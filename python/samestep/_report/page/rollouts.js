@@ -19,6 +19,7 @@ function groupsOf(run) {
   return run.groups;
 }
 
+const rewardsDiffer = (group) => new Set(group.rewards).size > 1;
 const parse = (text) => Number(text.replace("inf", "Infinity"));
 
 function highlighted(text, pattern) {
@@ -128,7 +129,7 @@ class RolloutBrowser {
     const mentions = ({ prompt, samples }) =>
       this.pattern.test(prompt) || samples.some(({ parts }) => parts.some((text) => this.pattern.test(text)));
     const groups = groupsOf(this.run).filter((group) =>
-      (!mixed || new Set(group.rewards).size > 1) && (!wanted || mentions(group)));
+      (!mixed || rewardsDiffer(group)) && (!wanted || mentions(group)));
     this.byStep = Map.groupBy(groups, (group) => group.step);
     this.steps = [...this.byStep.keys()];
     fill(byId("kept"), describeKept(this.run));
@@ -136,7 +137,7 @@ class RolloutBrowser {
     this.showStep(this.step);
   }
 
-  /** Or the nearest that has a group. */
+  /** Or the nearest that has a group. It opens on one that gives a gradient. */
   showStep(wanted) {
     const index = nearest(this.steps, wanted);
     const groups = this.byStep.get(this.steps[index]) ?? [];
@@ -150,7 +151,7 @@ class RolloutBrowser {
       if (!this.pattern) prompt.scrollTop = prompt.scrollHeight; // The question comes last.
     }));
     fill(byId("groups"), buttons);
-    if (buttons.length) buttons[0].click();
+    if (buttons.length) buttons[Math.max(groups.findIndex(rewardsDiffer), 0)].click();
     else fill(byId("group"), el("p.empty", "No group to show."));
   }
 }
