@@ -99,6 +99,17 @@ def test_a_torn_line_of_a_kept_step_does_not_spoil_the_next(tmp_path):
     assert [row["step"] for row in rows(run.path / "metrics.jsonl")] == [1, 3]
 
 
+def test_a_saved_step_that_the_log_lacks_comes_from_its_checkpoint(tmp_path):
+    saved = {"metrics": {"train/loss": 7, "train/grad_norm": None}}
+    (tmp_path / "training_info.json").write_text(json.dumps(saved))
+    with open_run(tmp_path) as first:
+        log_steps(first, [1])
+        first.restore_step(1, tmp_path)
+    with open_run(tmp_path, first.path, 2) as run:
+        run.restore_step(2, tmp_path)
+    assert run.read_metrics() == [{"step": 1, "train/loss": 1}, {"step": 2, "train/loss": 7}]
+
+
 def test_a_running_tensorboard_forgets_the_abandoned_steps(tmp_path):
     with open_run(tmp_path) as run:
         log_steps(run, range(1, 5))

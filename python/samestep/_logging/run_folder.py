@@ -93,6 +93,12 @@ class RunFolder:
             with self._writing(_EVENTS):
                 self._events.add(step, metrics)
 
+    def restore_step(self, step: int, checkpoint: Path) -> None:
+        """A full disk may have kept a saved step out of the log. Its checkpoint has its metrics."""
+        if all(row["step"] != step for row in self.read_metrics()):
+            saved = json.loads((checkpoint / "training_info.json").read_bytes())["metrics"]
+            self.log_metrics(step, {name: x for name, x in saved.items() if x is not None})
+
     def log_rollouts(self, step: int, groups: Iterable[Mapping[str, Any]]) -> None:
         with self._writing(_ROLLOUTS) as path:
             jsonl.append(path, step, groups)
