@@ -9,6 +9,20 @@
 #include <string>
 
 namespace samestep {
+namespace {
+
+// On Linux, getrusage would count the peak of the process that started this one.
+int64_t from_status(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(field)) return std::stoll(line.substr(field.size())) * 1024;
+  }
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss;  // The peak, in bytes on macOS.
+}
+
+}  // namespace
 
 int64_t usable_memory_bytes() {
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
@@ -27,15 +41,8 @@ int64_t usable_memory_bytes() {
   return bytes;
 }
 
-int64_t peak_resident_bytes() {
-  // On Linux, getrusage would count the peak of the process that started this one.
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("VmHWM:")) return std::stoll(line.substr(6)) * 1024;
-  }
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss;  // In bytes on macOS.
-}
+int64_t resident_bytes() { return from_status("VmRSS:"); }
+
+int64_t peak_resident_bytes() { return from_status("VmHWM:"); }
 
 }  // namespace samestep

@@ -7,7 +7,8 @@ namespace samestep {
 // The machine's memory, or less under a container's or a scheduler's limit.
 int64_t usable_memory_bytes();
 
-// The most that this process has had resident.
+// What this process has resident now, and the most that it has had.
+int64_t resident_bytes();
 int64_t peak_resident_bytes();
 
 }  // namespace samestep

@@ -141,6 +141,7 @@ class Arena final : public c10::Allocator {
 };
 
 at::Tensor tensor_from(c10::Allocator& allocator, at::IntArrayRef shape, at::ScalarType type) {
+  if (C10_ASAN_ENABLED) return at::zeros(shape, type);  // It guards only what malloc gives.
   return at::detail::empty_generic(shape, &allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
                                    type, std::nullopt);
 }

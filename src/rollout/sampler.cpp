@@ -5,41 +5,21 @@
 
 #include "core/error.h"
 #include "core/memory.h"
+#include "rollout/cache_limits.h"
 
 namespace samestep {
 namespace {
 
-// For keys and values. Recurrent states may take half as much again. The two get an eighth and a
-// fifth of a host's memory, and between them three quarters of what is left of a device's.
-int64_t cache_budget(const Model& model, const SamplerOptions& options) {
-  const std::optional<int64_t> free = model.backend().free_device_memory();
-  if (!free) return usable_memory_bytes() / 8 / options.ranks_on_host;
-  const int64_t room = std::max<int64_t>(*free - options.promised_bytes, 0) * 3 / 4;
-  return model.architecture().state_layers > 0 ? room * 2 / 5 : room;
-}
-
-SamplerLimits within_memory(SamplerLimits limits, const Model& model,
+SamplerLimits fitted_limits(const SamplerLimits& limits, const Model& model,
                             const SamplerOptions& options) {
-  const Architecture& architecture = model.architecture();
+  const CacheCosts costs(model.architecture(), model.shard(), model.backend().precision());
+  const std::optional<int64_t> free = model.backend().free_device_memory();
+  const int64_t budget = free ? device_cache_budget(*free - options.promised_bytes, costs)
+                              : host_cache_budget(usable_memory_bytes(), options.ranks_on_host);
   // How many fit, on whichever tensor rank has least room.
-  const auto room_for = [&](int64_t bytes_each) {
-    const int64_t budget = cache_budget(model, options);
-    return std::ranges::min(model.mesh().tensor.gather(budget / std::max<int64_t>(bytes_each, 1)));
-  };
-  if (architecture.state_layers > 0) {
-    const int64_t states = room_for(architecture.state_layers * model.shard().mamba.slot_values() *
-                                    bytes_per_value(Precision::kFloat32));
-    limits.max_batch_sequences =
-        std::clamp<int64_t>(states * 3 / 5, 1, limits.max_batch_sequences);  // Each has 2.5 slots.
-  }
-  if (limits.cache_tokens) return limits;
-  const int64_t tokens = room_for(2 * architecture.kv_layers * model.shard().attention.kv_width() *
-                                  bytes_per_value(model.backend().precision()));
-  const int64_t full_batch =
-      limits.max_batch_sequences *
-      (limits.max_sequence_tokens + 3 * round_up(limits.page_tokens, kTileSlots));
-  limits.cache_tokens = std::min(full_batch, tokens);
-  return limits;
+  return within_memory(limits, costs, [&](int64_t bytes_each) {
+    return std::ranges::min(model.mesh().tensor.gather(budget / bytes_each));
+  });
 }
 
 CacheExtras extras_of(const Architecture& architecture, const SamplerOptions& options) {
@@ -54,7 +34,7 @@ CacheExtras extras_of(const Architecture& architecture, const SamplerOptions& op
 Sampler::Sampler(const Model& model, const SamplerLimits& limits, const SamplerOptions& options)
     : model_(model),
       max_prompt_tokens_(limits.max_sequence_tokens - 1),
-      scheduler_(within_memory(limits, model, options), extras_of(model.architecture(), options)),
+      scheduler_(fitted_limits(limits, model, options), extras_of(model.architecture(), options)),
       cache_(new_cache()) {}
 
 Cache Sampler::new_cache() const {

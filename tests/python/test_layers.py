@@ -7,7 +7,19 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-BOTTOM_UP = ["core", "kernels", "ops", "parallel", "moe", "model", "rl", "rollout", "train", "run"]
+BOTTOM_UP = [
+    "core",
+    "kernels",
+    "ops",
+    "parallel",
+    "moe",
+    "model",
+    "rl",
+    "rollout",
+    "train",
+    "run",
+    "plan",
+]
 SOURCES = [path for path in (ROOT / "src").rglob("*") if path.suffix in (".h", ".cpp")]
 
 

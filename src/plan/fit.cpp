@@ -1,0 +1,75 @@
+#include "plan/fit.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <vector>
+
+#include "core/error.h"
+
+namespace samestep {
+namespace {
+
+int64_t sharers(const Job& job) { return job.on_cpu() ? job.ranks_on_host : 1; }
+
+// The most that the ranks which share one memory take together.
+template <class Bytes>
+int64_t fullest(const Job& job, const ClusterMemory& cluster, const Bytes& bytes_of) {
+  std::vector<int64_t> by_stage(cluster.stages.size());
+  std::ranges::transform(cluster.stages, by_stage.begin(), bytes_of);
+  const int64_t of_sampler = cluster.sampler ? bytes_of(*cluster.sampler) : 0;
+  const Place trainers = job.trainer();
+  std::vector<int64_t> sums(ceil_div(job.ranks, sharers(job)));
+  for (int64_t rank = 0; rank < job.ranks; ++rank) {
+    sums[rank / sharers(job)] +=
+        rank < trainers.ranks ? by_stage[trainers.of(rank).stage()] : of_sampler;
+  }
+  return std::ranges::max(sums);
+}
+
+std::string in_gib(int64_t bytes) {
+  return concat(std::fixed, std::setprecision(bytes < int64_t{10} << 30 ? 2 : 1),
+                static_cast<double>(bytes) / (1 << 30), " GiB");
+}
+
+}  // namespace
+
+Needs needs_of(const Job& job) {
+  const auto peak = [](const RankMemory& rank) { return rank.peak().total(); };
+  const ClusterMemory even = predict_memory(job, Spread::kEven);
+  const int64_t least = fullest(job, even, [](const RankMemory& rank) { return rank.least_bytes; });
+  const int64_t longest = fullest(job, even, peak);
+  const ParallelConfig& parallel = job.config.parallel;
+  const int64_t group = std::max(parallel.trainer.expert, parallel.sampler.expert);
+  if (group == 1) return {least, longest, longest};
+  const int64_t extra = fullest(job, predict_memory(job, Spread::kSkewed), peak) - longest;
+  return {least, longest, longest + extra * ceil_div(sharers(job), group) / sharers(job)};
+}
+
+int64_t available_bytes(const Job& job) { return *job.facts.memory_bytes_per_rank * sharers(job); }
+
+Verdict judge(const Job& job, const Needs& needs) {
+  if (!job.facts.memory_bytes_per_rank) return Verdict::kUnknown;
+  const int64_t available = available_bytes(job);
+  if (needs.least > available) return Verdict::kNo;
+  if (needs.longest > available) return Verdict::kNotAtLongest;
+  return needs.skewed > available ? Verdict::kNotIfSkewed : Verdict::kFits;
+}
+
+std::string describe(const Job& job, const Needs& needs) {
+  const std::string who = sharers(job) > 1 ? concat("a host's ", sharers(job), " ranks need ")
+                                           : std::string("a rank needs ");
+  const std::string skew =
+      needs.skewed > needs.longest
+          ? concat(", or ", in_gib(needs.skewed), " if routers send every token to one rank")
+          : "";
+  const std::string need = concat("at the longest lengths ", who, in_gib(needs.longest), skew);
+  const Verdict verdict = judge(job, needs);
+  if (verdict == Verdict::kUnknown) return concat("The memory is not known, but ", need, ".");
+  const std::string there = concat("in ", in_gib(available_bytes(job)), ": ");
+  if (verdict == Verdict::kFits) return concat("It fits ", there, need, ".");
+  if (verdict == Verdict::kNotIfSkewed) return concat("It may not stay ", there, need, ".");
+  return concat("It will not fit ", there, need, ". However short the samples, it takes ",
+                in_gib(needs.least), ".");
+}
+
+}  // namespace samestep

@@ -1,0 +1,43 @@
+// A rank's memory through the phases of a run.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/activations.h"
+#include "plan/cache.h"
+#include "plan/job.h"
+
+namespace samestep {
+
+using Parts = std::map<std::string, int64_t>;  // In bytes.
+
+struct PhaseMemory {
+  std::string name;
+  Parts parts;
+
+  int64_t total() const;
+};
+
+struct RankMemory {
+  std::vector<PhaseMemory> phases;
+  int64_t least_bytes = 0;  // However short the samples are.
+
+  const PhaseMemory& peak() const;
+};
+
+struct ClusterMemory {
+  std::vector<RankMemory> stages;     // The worst trainer rank of each. Colocated, it samples too.
+  std::optional<RankMemory> sampler;  // The worst of those that only sample.
+  CachePlan cache;
+
+  const RankMemory& worst_trainer() const;
+  const RankMemory& worst() const;
+};
+
+ClusterMemory predict_memory(const Job& job, Spread spread);
+
+}  // namespace samestep
