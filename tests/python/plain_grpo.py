@@ -100,9 +100,9 @@ def _policy_loss(model, rows, options):
     return (torch.cat(terms) if options.token_level else torch.stack(means)).mean()
 
 
-def train(folder, steps, options):
+def train(folder, steps, options, model=None):
     """Replays logged rollouts. Returns the model, its optimizer, and each step's metrics."""
-    model, reference = load_oracle(folder), load_oracle(folder)
+    model, reference = model or load_oracle(folder), load_oracle(folder)
     optimizer = torch.optim.AdamW(model.parameters(), **options.adamw)
     routers = Routers(model, options.routers)
     history = []

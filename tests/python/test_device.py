@@ -89,6 +89,11 @@ def test_rounded_rollouts_agree(compare, models, settings):
     compare(models("qwen3_moe"), 1, *settings)
 
 
+def test_adapters_agree(compare, models):
+    lora = "policy.dtensor_cfg.lora_cfg.enabled=true", "policy.lr=0.1", "policy.adam_eps=1.0"
+    compare(models("qwen3_moe"), 2, *lora, *apart(1), FP32, TWO_STEPS)
+
+
 LAYOUTS = {
     "alltoall": ("qwen3_moe", layout(expert=2)),
     "hybridep": ("qwen3_moe", (*layout(expert=2), *HYBRID)),
