@@ -34,7 +34,9 @@ struct Layer {
                              inner.data(),
                              inner.data() + inner.size() / 3,
                              inner.data() + inner.size() / 3 * 2,
-                             outputs.data()},
+                             outputs.data(),
+                             /*up_adapter=*/{},
+                             /*down_adapter=*/{}},
                             {}, nullptr, y.data());
   }
 
