@@ -2,13 +2,15 @@
 #
 # An expert group spans four nodes. A token crosses the network at most once to each of the other
 # three, although it chooses 22 experts.
+#
+# This is NeMo RL's layout. With samples of full length it is predicted not to fit 80 GB. It does
+# with policy.tensor_parallel_size=8 policy.defer_grad_sync=false.
 defaults: qwen3-30b-a3b-h100.yaml
 policy:
   model_name: nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16
   max_total_sequence_length: 8192
   logprob_batch_size: 1
   logprob_chunk_size: 2048
-  activation_checkpointing: true
   lr: 5.0e-6
   warmup_steps: 13
   moe_router_bias_update_rate: 1.0e-3

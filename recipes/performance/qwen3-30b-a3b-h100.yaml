@@ -8,6 +8,7 @@ policy:
   train_micro_batch_size: 1
   logprob_batch_size: 2
   logprob_chunk_size: 1024
+  activation_checkpointing: true
   lr: 3.0e-7
   lr_schedule: constant
   warmup_steps: 50

@@ -1,5 +1,7 @@
 #include "run/fitting.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "model/layout_rules.h"
 #include "run/router_settings.h"
@@ -21,6 +23,19 @@ void settle_streaming(RunConfig& config, const Notify& notify) {
       "a balance loss each need the whole step first");
 }
 
+void warn_of_slow_adapters(const Architecture& model, const RunConfig& config,
+                           const Notify& notify) {
+  if (!config.lora || config.lora->dim % 8 == 0 || !config.device.starts_with("cuda")) return;
+  const auto is_adapted = [&](const ExpertMixer* mixer) {
+    const std::vector<Parameter>& parameters = model.table.parameters;
+    return !parameters[mixer->up].adapters.empty() || !parameters[mixer->down].adapters.empty();
+  };
+  if (std::ranges::none_of(model.expert_mixers(), is_adapted)) return;
+  notify(
+      "On CUDA, experts whose LoRA dim is not a multiple of 8 run on the portable op, which is far "
+      "slower");
+}
+
 void check_length(const Architecture& model, int64_t max_tokens) {
   if (max_tokens <= model.max_positions) return;
   throw InputError("policy.max_total_sequence_length is ", max_tokens, ", but the model's ",
@@ -35,6 +50,7 @@ RunConfig fitted(RunConfig config, const ModelFolder& folder, int64_t ranks, con
   config.learner.trainer.scoring.filter = config.generation.filter;
   config = with_routers_of(model, std::move(config), notify);
   settle_streaming(config, notify);
+  warn_of_slow_adapters(model, config, notify);
   const ParallelConfig& parallel = config.parallel;
   check_layout(model, {parallel.trainer, parallel.trainers(ranks).size}, "policy");
   check_layout(model, {parallel.sampler, parallel.samplers(ranks).size}, "policy.generation");

@@ -6,6 +6,37 @@
 #include "core/error.h"
 
 namespace samestep {
+namespace {
+
+using SlotIterator = std::map<int64_t, GroupBuffer::Slot>::const_iterator;
+
+// From where on groups must wait for one that is still being sampled.
+SlotIterator first_held_up(SlotIterator begin, SlotIterator end, const RunConfig& config) {
+  const auto straggler = std::find_if(begin, end, [](const auto& entry) {
+    const GroupBuffer::State state = entry.second.state;
+    return state == GroupBuffer::State::kWaiting || state == GroupBuffer::State::kPlaying;
+  });
+  if (straggler == end) return end;
+  const AsyncConfig& async = config.async_grpo;
+  // Which groups are surplus is known only when the whole batch is in.
+  if (async.sampler == SamplerKind::kInOrder && config.rollout.use_dynamic_sampling) return begin;
+  if (async.is_repeatable()) return straggler;
+  if (async.sampler != SamplerKind::kWeightFifo) return end;
+  return std::find_if(straggler, end, [&](const auto& entry) {
+    return entry.second.version > straggler->second.version;
+  });
+}
+
+// An agent's turns come without a version, and are no older than their group.
+void fill_in_versions(Group& group, int64_t version) {
+  for (Sample& sample : group.samples) {
+    for (Turn& turn : sample.turns) {
+      if (turn.weight_version == kUnknownVersion) turn.weight_version = version;
+    }
+  }
+}
+
+}  // namespace
 
 GroupBuffer::GroupBuffer(const RunConfig& config, PromptLedger ledger, int64_t step)
     : config_(config),
@@ -123,6 +154,7 @@ void GroupBuffer::refuse_more_batches(int64_t batches, int64_t kept) const {
 
 void GroupBuffer::deliver(Play play) {
   Slot& slot = slots_.at(play.group.id);
+  fill_in_versions(play.group, slot.version);
   slot.play = std::move(play);
   const RolloutConfig& rollout = config_.rollout;
   if (rollout.use_dynamic_sampling && !has_signal(slot.play.group, rollout.reward_scaling)) {
@@ -136,18 +168,14 @@ void GroupBuffer::deliver(Play play) {
 
 // The ready groups that this step may have now, oldest first.
 std::vector<int64_t> GroupBuffer::eligible() const {
+  const auto is_for_a_later_step = [&](const auto& entry) {
+    return is_in_order() && entry.second.admission.rollout != step_;
+  };
+  const auto end_of_step = std::ranges::find_if(slots_, is_for_a_later_step);
+  const auto end = first_held_up(slots_.begin(), end_of_step, config_);
   std::vector<int64_t> ids;
-  std::optional<int64_t> oldest_in_play;
-  for (const auto& [id, slot] : slots_) {
-    if (is_in_order() && slot.admission.rollout != step_) break;
-    if (async_.sampler == SamplerKind::kWeightFifo &&
-        oldest_in_play.value_or(slot.version) < slot.version)
-      break;
-    if (slot.state == State::kReady) ids.push_back(id);
-    if (slot.state != State::kWaiting && slot.state != State::kPlaying) continue;
-    if (is_in_order() && config_.rollout.use_dynamic_sampling) return {};
-    if (async_.is_repeatable()) break;
-    oldest_in_play = oldest_in_play.value_or(slot.version);
+  for (auto it = slots_.begin(); it != end; ++it) {
+    if (it->second.state == State::kReady) ids.push_back(it->first);
   }
   return ids;
 }

@@ -24,15 +24,6 @@ void check_prompts(const PromptSource& prompts, const std::string& name, const A
   }
 }
 
-// An agent's turns come without a version, and are no older than their group.
-void fill_in_versions(Group& group, int64_t version) {
-  for (Sample& sample : group.samples) {
-    for (Turn& turn : sample.turns) {
-      if (turn.weight_version == kUnknownVersion) turn.weight_version = version;
-    }
-  }
-}
-
 Play play_of(Prompt prompt, RandomKey key, RandomKey environment_key) {
   Play play{{}, key, environment_key};
   play.group.id = prompt.id;
@@ -93,11 +84,10 @@ int64_t Rollouts::steps_left(const Bookmark& bookmark) const {
          (is_in_order ? order_.batch_size() : config_.rollout.num_prompts_per_step);
 }
 
-void Rollouts::begin(const Admission& admission, int64_t version) {
+void Rollouts::begin(const Admission& admission) {
   const auto& [prompt, rollout, attempt, index] = admission;
   const RandomKey key =
       RandomKey(config_.seed).child(kTraining).child(rollout).child(attempt).child(index);
-  versions_[prompt.id] = version;
   ++tallies_[prompt.id / order_.batch_size()].begun;
   player_.begin(play_of(prompt, key, key));
 }
@@ -113,7 +103,6 @@ std::vector<Play> Rollouts::advance() {
 // False once its batch has failed. The rest of that is awaited, for the count, but never trained.
 bool Rollouts::accept(Play& play) {
   const RolloutConfig& rollout = config_.rollout;
-  fill_in_versions(play.group, versions_.extract(play.group.id).mapped());
   assign_rewards(play.group, rollout.reward_scaling, rollout.reward_shaping);
   const int64_t batch = play.group.id / order_.batch_size();
   Tally& tally = tallies_.at(batch);
@@ -125,7 +114,6 @@ bool Rollouts::accept(Play& play) {
 }
 
 void Rollouts::abandon_all() {
-  versions_.clear();
   tallies_.clear();
   player_.abandon_all();
 }

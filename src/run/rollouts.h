@@ -26,8 +26,7 @@ class Rollouts {
   // An upper bound, as prompts may be dropped.
   int64_t steps_left(const Bookmark& bookmark) const;
 
-  // `version` is that of the samplers' weights.
-  void begin(const Admission& admission, int64_t version);
+  void begin(const Admission& admission);
   // Does a little work, and returns the groups that have their rewards. Throws a RunError if too
   // much of a batch goes unscored.
   std::vector<Play> advance();
@@ -66,8 +65,7 @@ class Rollouts {
   Sampling& sampler_;
   int64_t vocab_;
   Player player_;
-  std::map<int64_t, int64_t> versions_;  // By group in play.
-  std::map<int64_t, Tally> tallies_;     // By batch.
+  std::map<int64_t, Tally> tallies_;  // By batch.
 };
 
 }  // namespace samestep

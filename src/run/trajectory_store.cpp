@@ -42,8 +42,7 @@ bool TrajectoryStore::take_turn(bool winding_down) {
 
 void TrajectoryStore::begin_admitted(bool winding_down) {
   const auto admit = [&](GroupBuffer& buffer) { return buffer.admit(version_, !winding_down); };
-  while (const std::optional<Admission> admission = with_buffer(admit))
-    rollouts_.begin(*admission, version_);
+  while (const std::optional<Admission> admission = with_buffer(admit)) rollouts_.begin(*admission);
 }
 
 void TrajectoryStore::report_progress(const Heartbeat& heartbeat) {

@@ -155,6 +155,11 @@ def test_it_agrees_with_validation_before_and_after_training(
     assert work.checkpoint_bytes() == saved
 
 
+def test_a_lora_recipe_is_evaluated_as_its_base_model(work, evaluate):
+    few = "grpo.max_val_samples=4"
+    assert evaluate(work, few, "policy.dtensor_cfg.lora_cfg.enabled=true") == evaluate(work, few)
+
+
 def test_one_row_is_enough_and_has_no_error_bar(work, evaluate):
     (work.folder / "rows.jsonl").write_text('{"input": "a"}\n')
     score = evaluate(work)[0]["score"]

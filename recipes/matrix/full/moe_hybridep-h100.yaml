@@ -1,2 +1,3 @@
 # Not run.
 defaults: [../moe_hybridep.yaml, parents/base.yaml, parents/qwen3_moe.yaml, parents/h100.yaml]
+policy: {activation_checkpointing: true}  # Without it, AllToAll is predicted not to fit.

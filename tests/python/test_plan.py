@@ -1,0 +1,279 @@
+"""`samestep plan`, and the same check in training. test_memory_plan.py tests the arithmetic."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import transformers
+import yaml
+from safetensors.torch import load_file
+from test_commands import FAULTS
+from workspace import Workspace
+
+from samestep import _recipe
+from samestep._cli import main
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+GIB = 2**30
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(recipe, *overrides):
+        status = main(["plan", str(recipe), *overrides, "--json"])
+        out, err = capsys.readouterr()
+        assert status == 0, err
+        return json.loads(out)
+
+    return run
+
+
+@pytest.fixture
+def weightless(tmp_path, models):
+    no_weights = shutil.ignore_patterns("*.safetensors")
+    model = shutil.copytree(models("qwen3_moe"), tmp_path / "model", ignore=no_weights)
+    return Workspace(tmp_path, model)
+
+
+def test_a_plan_without_weights_tells_what_training_then_does(weightless, models, plan):
+    work, ignored = weightless, "policy.generation.vllm_cfg.gpu_memory_utilization"
+    overrides = f"{ignored}=0.5", "grpo.max_num_steps=1", "data.shuffle=false"
+    found = plan(work.recipe, *overrides)
+    assert {path.name for path in work.folder.iterdir()}.isdisjoint({"results", "logs"})
+
+    shutil.copy(models("qwen3_moe") / "model.safetensors", work.model)
+    run = work.train(*overrides)
+    assert found["recipe"] == yaml.safe_load((run.log_dir / "recipe.yaml").read_text())
+    assert [*found["ignored_keys"]] == [ignored] and found["not_found"] == {}
+    first = work.log("rollouts.jsonl")[0]
+    assert found["data"] == {"train_prompts": 64, "validation_prompts": 0} | {
+        key: first[key] for key in ("prompt", "prompt_ids")
+    }
+    tensors = load_file(work.model / "model.safetensors").values()
+    assert found["parameters"] == sum(tensor.numel() for tensor in tensors)
+    assert found["fit"]["verdict"] == "fits"
+
+
+def test_the_text_has_every_part_and_shows_a_prompt_as_it_is(weightless, capsys):
+    (weightless.folder / "rows.jsonl").write_text('{"input": "[red]a\\n\\n{b}"}\n' * 4)
+    overrides = (
+        "cluster.gpus_per_node=2",
+        "policy.expert_parallel_size=2",
+        "policy.refit_buffer_size_gb=1",
+    )
+    assert main(["plan", str(weightless.recipe), *overrides]) == 0
+    out = capsys.readouterr().out
+    titles = [line for line in out.splitlines() if line and line[0] != " "]
+    assert titles == [
+        *("Recipe", "Ignored keys", "Data", "Layout", "Memory of a trainer rank"),
+        *("Disk and network", "Will it fit?"),
+    ]
+    assert "  | <|bos|><|user|>[red]a\n  | \n  | {b}<|endoftext|><|assistant|>\n" in out
+    assert "2 ranks on cpu" in out and "It fits in" in out
+
+
+def test_it_says_what_it_could_not_look_up_and_goes_on(weightless, plan, capsys):
+    work = weightless
+    found = plan(work.recipe, "data.train.data_path=absent.jsonl")
+    assert "absent.jsonl" in found["not_found"].pop("dataset") and not found["not_found"]
+    assert found["data"] is None and found["peak_bytes_per_rank"] > 0
+
+    found = plan(work.recipe, "policy.model_name=./absent", f"policy.tokenizer.name={work.model}")
+    assert [*found["not_found"]] == ["model"] and found["data"]["train_prompts"] == 64
+    assert found["peak_bytes_per_rank"] is None
+
+    assert main(["plan", str(work.recipe), "policy.model_name=./absent"]) == 0
+    missing = capsys.readouterr().out.partition("Could not look up")[2]
+    assert "./absent" in missing and "rows.jsonl" in missing
+
+
+def test_of_a_hub_model_it_fetches_no_weights(weightless, plan, monkeypatch):
+    asked = []
+
+    def download(name, allow_patterns, **_):
+        asked.extend(allow_patterns)
+        return weightless.model
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert plan(weightless.recipe, "policy.model_name=some/model")["not_found"] == {}
+    too_small = "policy.model_name=some/model", "cluster.memory_per_rank_gib=0.01"
+    assert main(["train", str(weightless.recipe), *too_small]) == 2
+    assert "config.json" in asked and not [name for name in asked if "safetensors" in name]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "misspelt key",
+        "bad row",
+        "too few rows",
+        "broken reward",
+        "too long",
+        "architecture",
+        "small vocabulary",
+    ],
+)
+def test_it_refuses_what_training_would(fault, weightless, capsys):
+    spoil, parts = FAULTS[fault]
+    overrides = [spoil] if isinstance(spoil, str) else []
+    if callable(spoil):
+        spoil(weightless)
+    assert main(["plan", str(weightless.recipe), *overrides]) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and [part for part in parts if part not in err] == [], err
+
+
+def test_training_refuses_what_cannot_fit_unless_told_to_go_on(work, capsys):
+    command = ["train", str(work.recipe), "cluster.memory_per_rank_gib=0.01"]
+    assert main(command) == 2
+    assert "cluster.check_memory=false" in capsys.readouterr().err
+    assert not work.checkpoints.exists() and not (work.folder / "logs").exists()
+    assert main([*command, "cluster.check_memory=false"]) == 0
+    assert "will not fit" in capsys.readouterr().err and work.saved_steps() == [3]
+
+
+@pytest.fixture
+def roomy(new_workspace, models):
+    """Its samples end at once, though they could take far more memory than the process has."""
+    work = new_workspace(models("llama", max_position_embeddings=2**16))
+    recipe = yaml.safe_load(work.recipe.read_text())
+    recipe["policy"] |= {
+        "max_total_sequence_length": 2**16,
+        "train_micro_batch_size": 64,
+        "generation": {"stop_token_ids": [*range(128)]},
+    }
+    recipe["grpo"] |= {"num_generations_per_prompt": 16, "max_num_steps": 1}
+    work.recipe.write_text(yaml.safe_dump(recipe))
+    return work
+
+
+def test_training_refuses_by_the_longest_lengths_and_its_remedy_trains(roomy, plan, capsys):
+    fit = plan(roomy.recipe)["fit"]
+    assert fit["needed_bytes"] > 3 * fit["least_bytes"]
+    command = [
+        "train",
+        str(roomy.recipe),
+        f"cluster.memory_per_rank_gib={fit['needed_bytes'] / 2 / GIB}",
+    ]
+    assert main(command) == 2
+    remedy = capsys.readouterr().err.partition("would fit:\n")[2].partition("\n")[0]
+    assert main([*command, *shlex.split(remedy)]) == 0
+    # Now that it has trained, the prediction does not stand in the way of resuming it.
+    capsys.readouterr()
+    assert main([*command, "grpo.max_num_steps=2"]) == 0
+    assert "will not fit" in capsys.readouterr().err and roomy.saved_steps() == [1, 2]
+
+
+def test_a_prediction_within_its_error_of_fitting_only_warns(roomy, plan, capsys):
+    fixed = "policy.generation.cache_tokens=65536"  # Else it follows the memory.
+    needed = plan(roomy.recipe, fixed)["fit"]["needed_bytes"]
+    nearly = f"cluster.memory_per_rank_gib={needed / 1.08 / GIB}"
+    assert main(["train", str(roomy.recipe), fixed, nearly]) == 0
+    assert "will not fit" in capsys.readouterr().err
+
+
+def attention(layers, hidden, heads, kv_heads, head_dim, vocab):
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "vocab_size": vocab}
+    heads = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    return sizes | heads
+
+
+def nemotron(pattern, hidden, mamba_heads, experts, chosen, width, shared, **more):
+    return {
+        "model_type": "nemotron_h",
+        **attention(len(pattern), hidden, 32, 2, 128, 131072),
+        "hybrid_override_pattern": pattern,
+        "mamba_num_heads": mamba_heads,
+        "mamba_head_dim": 64,
+        "n_routed_experts": experts,
+        "num_experts_per_tok": chosen,
+        "moe_intermediate_size": width,
+        "moe_shared_expert_intermediate_size": shared,
+        **more,
+    }
+
+
+NANO = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+SUPER = "MEMEMEM*EMEMEMEM*EMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEM*EMEMEMEME"
+TIED = {"tie_word_embeddings": True}
+# By a part of the model's name: the billions of parameters in that name, and its shape.
+MODELS = {
+    "Llama-3.2-1B": (
+        1.2,
+        {
+            "model_type": "llama",
+            "intermediate_size": 8192,
+            **attention(16, 2048, 32, 8, 64, 128256),
+            **TIED,
+        },
+    ),
+    "Qwen2.5-Math-1.5B": (
+        1.5,
+        {
+            "model_type": "qwen2",
+            "intermediate_size": 8960,
+            **attention(28, 1536, 12, 2, 128, 151936),
+            **TIED,
+        },
+    ),
+    "Qwen3-30B-A3B": (
+        30,
+        {
+            "model_type": "qwen3_moe",
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+        }
+        | attention(48, 2048, 32, 4, 128, 151936),
+    ),
+    "Nano-30B": (30, nemotron(NANO, 2688, 64, 128, 6, 1856, 3712)),
+    "Super-120B": (120, nemotron(SUPER, 4096, 128, 512, 22, 2688, 5376, moe_latent_size=1024)),
+}
+CARD_GIB = {"h100": 79, "b200": 178, "gb200": 184}
+FULL_SIZE = sorted([*RECIPES.glob("matrix/full/*.yaml"), *RECIPES.glob("performance/*.yaml")])
+
+
+def stand_in_for(recipe, folder):
+    """Writes its model's config.json. Gives the billions, and the overrides to plan with it."""
+    name = _recipe.load(recipe).model_name
+    [(billions, shape)] = [model for part, model in MODELS.items() if part in name]
+    transformers.AutoConfig.for_model(**shape, max_position_embeddings=8192).save_pretrained(folder)
+    return billions, [f"policy.model_name={folder}", "cluster.device=cuda"]
+
+
+@pytest.mark.parametrize("recipe", FULL_SIZE, ids=lambda path: path.stem)
+def test_a_full_size_recipe_fits_its_cards(recipe, plan, tmp_path):
+    billions, overrides = stand_in_for(recipe, tmp_path)
+    card = CARD_GIB[recipe.stem.rpartition("-")[2]]
+    if recipe.stem == "nemotron-3-super-h100":  # As its comment advises.
+        overrides += "policy.tensor_parallel_size=8", "policy.defer_grad_sync=false"
+    found = plan(recipe, *overrides, f"cluster.memory_per_rank_gib={card}")
+    assert found["parameters"] == pytest.approx(billions * 1e9, rel=0.06)
+    # Masters, moments and gradients alone take 16 bytes a parameter, between the ranks.
+    assert 16 * found["parameters"] / found["ranks"] < found["peak_bytes_per_rank"] < card * GIB
+
+
+@pytest.mark.parametrize("card", [40, 16])
+def test_the_settings_that_it_names_do_fit(card, plan, tmp_path):
+    recipe = RECIPES / "performance/qwen3-30b-a3b-h100.yaml"
+    overrides = [*stand_in_for(recipe, tmp_path)[1], f"cluster.memory_per_rank_gib={card}"]
+    fit = plan(recipe, *overrides)["fit"]
+    assert fit["needed_bytes"] > card * GIB and fit["remedies"]
+    for remedy in fit["remedies"]:
+        needed = plan(recipe, *overrides, *remedy["overrides"])["fit"]["needed_bytes"]
+        assert remedy["needed_bytes"] == needed <= card * GIB, remedy
+
+
+def test_several_nodes_are_taken_to_have_gpus(plan, tmp_path):
+    recipe = RECIPES / "performance/qwen3-30b-a3b-h100.yaml"
+    found = plan(recipe, stand_in_for(recipe, tmp_path)[1][0])
+    assert (found["device"], found["ranks"], found["fit"]["verdict"]) == ("cuda", 32, "unknown")
+
+
+def test_it_passes_on_the_engines_notices(weightless, plan):
+    lora = "policy.dtensor_cfg.lora_cfg={enabled: true, dim: %d}"
+    slow, fast = (plan(weightless.recipe, "cluster.device=cuda", lora % dim) for dim in (4, 8))
+    assert "not a multiple of 8" in slow["notices"][0] and fast["notices"] == []
