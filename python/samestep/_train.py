@@ -117,6 +117,8 @@ def _train_and_log(
         recipe=recipe.resolved,
         tensorboard=recipe.logger["tensorboard_enabled"],
     ) as folder:
+        if folder.path == earlier:
+            folder.restore_step(run.step, checkpoint_dir(recipe) / f"step_{run.step}")
         reporter.folder = folder
         if recipe.logger["wandb_enabled"]:
             folder.send_to_wandb(recipe.logger["wandb"], recipe.resolved, progress.notice)
