@@ -10,6 +10,9 @@ from itertools import combinations
 from statistics import fmean, stdev
 
 import pytest
+from test_agents_training import GAMES
+from test_gym_training import row as gym_row
+from test_gym_training import use_gym
 from test_server import serving
 from test_server_scripted import until
 from tiny_tokenizer import BOS
@@ -153,6 +156,26 @@ def test_it_agrees_with_validation_before_and_after_training(
     assert re.search(rf"^score +{before:.3f} \+/- ", out, re.MULTILINE) and trained in err
     assert out.startswith("8 of 64 validation prompts, 32 samples, 0 unscored.")
     assert work.checkpoint_bytes() == saved
+
+
+def test_it_plays_an_agents_turns_as_validation_does(work, evaluate):
+    (work.folder / "games.py").write_text(GAMES)
+    settings = (
+        *("data.default.env_name=agent", "env.agent.environment=games.py:Echo", VALIDATION),
+        *("grpo.max_rollout_turns=3", "grpo.max_val_samples=4"),
+    )
+    at_start = "grpo={val_at_start: true, val_num_generations_per_prompt: 4, max_num_steps: 1}"
+    validated = work.train(*settings, at_start).metrics[0]
+    found = evaluate(work, *settings)[0]
+    assert found["score"]["mean"] == pytest.approx(validated["validation/accuracy"])
+    assert found["length"]["mean"] == validated["validation/avg_length"] > 8
+
+
+def test_gym_reaches_the_policy_through_its_server(work, evaluate):
+    use_gym(work, [gym_row("one"), gym_row("two")])
+    found = evaluate(work)[0]
+    assert (found["prompts"], found["samples"], found["unscored_samples"]) == (2, 8, 0)
+    assert found["length"]["mean"] > 8  # More than one turn.
 
 
 def test_a_lora_recipe_is_evaluated_as_its_base_model(work, evaluate):

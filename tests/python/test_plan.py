@@ -11,6 +11,8 @@ import transformers
 import yaml
 from safetensors.torch import load_file
 from test_commands import FAULTS
+from test_gym_training import row as gym_row
+from test_gym_training import use_gym
 from workspace import Workspace
 
 from samestep import _recipe
@@ -88,6 +90,12 @@ def test_it_says_what_it_could_not_look_up_and_goes_on(weightless, plan, capsys)
     assert main(["plan", str(work.recipe), "policy.model_name=./absent"]) == 0
     missing = capsys.readouterr().out.partition("Could not look up")[2]
     assert "./absent" in missing and "rows.jsonl" in missing
+
+
+def test_it_reads_gyms_rows_and_starts_no_gym(weightless, plan):
+    gym = use_gym(weightless, [gym_row("one"), gym_row("two")])
+    assert plan(weightless.recipe)["data"]["train_prompts"] == 2
+    assert not Path(gym["record"]).exists()
 
 
 def test_of_a_hub_model_it_fetches_no_weights(weightless, plan, monkeypatch):
