@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <span>
 #include <variant>
 
 namespace samestep {
@@ -44,34 +43,37 @@ class Blocks {
         input_(job.on_cpu() ? 1 : kHalf),
         spread_(spread) {}
 
-  std::span<const Block> all() const {
-    return std::span(model_.blocks).subspan(shard_.blocks.begin, shard_.blocks.size);
-  }
+  // They are numbered as in Shard::units.
+  size_t last() const { return shard_.blocks.size; }
 
   double residual() const { return rows_ * hidden_; }
 
   // The norm keeps the residual, and the first product the norm's output. A sum over tensor ranks
   // has copies to send and to receive.
-  Cost cost(const Block& block) const {
+  Cost cost(size_t unit) const {
     const double sum = layout_.tensor == 1 ? 0 : layout_.tensor == 2 ? 4 : 3;
-    const Cost mixer = std::visit([&](const auto& each) { return of(each); }, block.mixer);
+    const Cost mixer = std::visit([&](const auto& each) { return of(each); }, mixer_of(unit));
     return Cost{1 + input_, 1, 2}.times(residual()) +
-           mixer.then(Cost{0, sum, sum}.times(residual())) + adapters(block);
+           mixer.then(Cost{0, sum, sum}.times(residual())) + adapters(unit);
   }
 
   // A trace holds each router's logits and choices, and the balance loss their gradient.
-  double traced(const Block& block) const {
-    if (!std::holds_alternative<ExpertMixer>(block.mixer)) return 0;
+  double traced(size_t unit) const {
+    if (!std::holds_alternative<ExpertMixer>(mixer_of(unit))) return 0;
     const double logits = job_.trainer_config().balance.has_loss() ? 2 : 1;
     return rows_ * (logits * model_.experts.experts + kIndex * model_.experts.routing.top_k);
   }
 
  private:
+  const Mixer& mixer_of(size_t unit) const {
+    return model_.blocks[shard_.blocks.begin + unit - 1].mixer;
+  }
+
   // An adapter keeps its narrow values, and on CUDA its own rounding of the input. Its terms are
   // as wide as the product's output, and are joined.
-  Cost adapters(const Block& block) const {
+  Cost adapters(size_t unit) const {
     Cost cost;
-    for (const ParameterId id : shard_.units[&block - all().data() + 1]) {
+    for (const ParameterId id : shard_.units[unit]) {
       const Parameter& parameter = model_.table.parameters[id];
       const std::vector<int64_t>& shape = shard_.slices[id].shape;
       if (parameter.adapters.empty()) continue;
@@ -199,8 +201,8 @@ Working forward_pass(const Job& job, const Holdings& rank, const PassSize& size,
                      Spread spread) {
   const Blocks blocks(job, rank, size, spread);
   Working most;
-  for (const Block& block : blocks.all()) {
-    const Cost cost = blocks.cost(block);
+  for (size_t unit = 1; unit <= blocks.last(); ++unit) {
+    const Cost cost = blocks.cost(unit);
     keep_larger(most, {as_bytes(cost.kept + cost.forward)});
   }
   if (!rank.place.is_last_stage()) return most;
@@ -215,18 +217,18 @@ Working training_pass(const Job& job, const Holdings& rank, const PassSize& size
   const double gradient = blocks.residual();
   Working most{as_bytes(gradient), 0, hand_over_bytes(job, rank, 0)};
   double kept = 0;
-  size_t unit = 0;
-  for (const Block& block : blocks.all()) {
-    const Cost cost = blocks.cost(block);
+  for (size_t unit = 1; unit <= blocks.last(); ++unit) {
+    const Cost cost = blocks.cost(unit);
     keep_larger(most, {as_bytes(kept + cost.kept + std::max(cost.forward, cost.backward))});
-    keep_larger(most, {as_bytes(kept + gradient), 0, hand_over_bytes(job, rank, ++unit)});
-    kept += options.activation_checkpointing ? blocks.residual() + blocks.traced(block) : cost.kept;
+    keep_larger(most, {as_bytes(kept + gradient), 0, hand_over_bytes(job, rank, unit)});
+    kept += options.activation_checkpointing ? blocks.residual() + blocks.traced(unit) : cost.kept;
   }
   if (rank.place.is_last_stage()) {
     // The head's rows, their norm and its gradient.
     keep_larger(most, {as_bytes(kept + 3.0 * size.head_rows * job.model->hidden()),
                        logit_bytes(job, rank, std::min(options.chunk_size, size.head_rows), true)});
-    keep_larger(most, {as_bytes(kept + gradient), 0, hand_over_bytes(job, rank, ++unit)});
+    keep_larger(most,
+                {as_bytes(kept + gradient), 0, hand_over_bytes(job, rank, blocks.last() + 1)});
   }
   const int64_t later_stages = rank.place.layout.pipeline - 1 - rank.place.stage();
   most.activations += as_bytes(kept) * std::min(2 * later_stages, size.count - 1);

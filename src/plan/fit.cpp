@@ -12,16 +12,13 @@ namespace {
 int64_t sharers(const Job& job) { return job.on_cpu() ? job.ranks_on_host : 1; }
 
 // The most that the ranks which share one memory take together.
-template <class Bytes>
-int64_t fullest(const Job& job, const ClusterMemory& cluster, const Bytes& bytes_of) {
-  std::vector<int64_t> by_stage(cluster.stages.size());
-  std::ranges::transform(cluster.stages, by_stage.begin(), bytes_of);
-  const int64_t of_sampler = cluster.sampler ? bytes_of(*cluster.sampler) : 0;
+int64_t fullest(const Job& job, const ClusterMemory& cluster, int64_t RankMemory::* bytes) {
   const Place trainers = job.trainer();
   std::vector<int64_t> sums(ceil_div(job.ranks, sharers(job)));
   for (int64_t rank = 0; rank < job.ranks; ++rank) {
-    sums[rank / sharers(job)] +=
-        rank < trainers.ranks ? by_stage[trainers.of(rank).stage()] : of_sampler;
+    const RankMemory& own =
+        rank < trainers.ranks ? cluster.stages[trainers.of(rank).stage()] : *cluster.sampler;
+    sums[rank / sharers(job)] += own.*bytes;
   }
   return std::ranges::max(sums);
 }
@@ -33,15 +30,15 @@ std::string in_gib(int64_t bytes) {
 
 }  // namespace
 
-Needs needs_of(const Job& job) {
-  const auto peak = [](const RankMemory& rank) { return rank.peak().total(); };
-  const ClusterMemory even = predict_memory(job, Spread::kEven);
-  const int64_t least = fullest(job, even, [](const RankMemory& rank) { return rank.least_bytes; });
-  const int64_t longest = fullest(job, even, peak);
+Needs needs_of(const Job& job, const ClusterHoldings& holdings) {
+  const ClusterMemory even = predict_memory(job, holdings, Spread::kEven);
+  const int64_t least = fullest(job, even, &RankMemory::least_bytes);
+  const int64_t longest = fullest(job, even, &RankMemory::needed_bytes);
   const ParallelConfig& parallel = job.config.parallel;
   const int64_t group = std::max(parallel.trainer.expert, parallel.sampler.expert);
   if (group == 1) return {least, longest, longest};
-  const int64_t extra = fullest(job, predict_memory(job, Spread::kSkewed), peak) - longest;
+  const ClusterMemory skewed = predict_memory(job, holdings, Spread::kSkewed);
+  const int64_t extra = fullest(job, skewed, &RankMemory::needed_bytes) - longest;
   return {least, longest, longest + extra * ceil_div(sharers(job), group) / sharers(job)};
 }
 

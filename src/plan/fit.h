@@ -15,7 +15,7 @@ struct Needs {
   int64_t longest;  // At the longest lengths.
   int64_t skewed;   // And with one rank of each expert group overrun.
 };
-Needs needs_of(const Job& job);
+Needs needs_of(const Job& job, const ClusterHoldings& holdings);
 // The job's memory must be known.
 int64_t available_bytes(const Job& job);
 

@@ -39,6 +39,13 @@ bool spans_stages(const Architecture& model, const Place& place, ParameterId id)
   return place.layout.pipeline > 1 && id == model.embedding && id == model.head;
 }
 
+// By parameter, for the sampler.
+std::vector<std::optional<WeightFormat>> formats_of(const Job& job) {
+  const QuantisationConfig& config = job.config.generation.quantisation;
+  if (config.format) return quantised_formats(*job.model, config);
+  return std::vector<std::optional<WeightFormat>>(job.model->table.parameters.size());
+}
+
 int64_t weight_bytes(const Job& job, const Holdings& rank, ParameterId id) {
   const bool is_packed = parameter_of(job, id).is_product();
   return rank.parameters[id].held * (is_packed ? value_bytes(job, id) : kFloat);
@@ -89,8 +96,8 @@ int64_t delivery_bytes(const Job& job, const Holdings* source, const Holdings* t
 Holdings::Holdings(const Architecture& model, const Place& place)
     : place(place), shard(model, place), parameters(shard.slices.size()) {
   const Layout& layout = place.layout;
-  std::vector<Shard> before;  // Of its tensor group, nearest first.
-  for (int64_t i = 0; i < layout.tensor; ++i) before.emplace_back(model, place.of(place.rank - i));
+  std::vector<Shard> before;  // The rest of its tensor group, nearest first.
+  for (int64_t i = 1; i < layout.tensor; ++i) before.emplace_back(model, place.of(place.rank - i));
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     const Parameter& parameter = model.table.parameters[id];
     const Slice& slice = shard.slices[id];
@@ -103,7 +110,8 @@ Holdings::Holdings(const Architecture& model, const Place& place)
     for (size_t i = 0; i < slice.boxes.size(); ++i) {
       const Box& box = slice.boxes[i];
       const auto holds = [&](const Shard& other) { return other.slices[id].boxes[i] == box; };
-      const int64_t holders = repeats * std::count_if(before.begin(), before.begin() + near, holds);
+      const int64_t holders =
+          repeats * (1 + std::count_if(before.begin(), before.begin() + near - 1, holds));
       parameters[id].held += box.values();
       if (parameter.frozen) continue;
       parameters[id].owned += ceil_div(box.rows.size, holders) * box.columns.size;
@@ -112,12 +120,18 @@ Holdings::Holdings(const Architecture& model, const Place& place)
   }
 }
 
+ClusterHoldings::ClusterHoldings(const Job& job) : sampler(*job.model, job.sampler()) {
+  for (int64_t stage = 0; stage < job.config.parallel.trainer.pipeline; ++stage) {
+    stages.emplace_back(*job.model, job.trainer(stage));
+  }
+}
+
 int64_t training_weight_bytes(const Job& job, const Holdings& trainer) {
   return sum_over_parameters(job, [&](ParameterId id) { return weight_bytes(job, trainer, id); });
 }
 
 int64_t sampling_weight_bytes(const Job& job, const Holdings& sampler) {
-  const auto formats = quantised_formats(*job.model, job.config.generation.quantisation);
+  const auto formats = formats_of(job);
   return sum_over_parameters(job, [&](ParameterId id) {
     return formats[id] ? quantised_bytes(sampler.shard.slices[id], *formats[id])
                        : weight_bytes(job, sampler, id);
@@ -185,7 +199,7 @@ int64_t refit_buffer_bytes(const Job& job, const Holdings& trainer, const Holdin
   }
   if (!job.sampler_has_own_model()) return most;
   // Quantising takes a weight through BF16 and FP32 to its codes.
-  const auto formats = quantised_formats(*job.model, job.config.generation.quantisation);
+  const auto formats = formats_of(job);
   const int64_t quantising = most_of_any_parameter(job, [&](ParameterId id) {
     return samples && formats[id] ? (2 + kFloat) * sampler.parameters[id].held : 0;
   });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+
 #include <vector>
 
 #include "model/shard.h"
@@ -27,6 +27,14 @@ struct Holdings {
   Place place;
   Shard shard;
   std::vector<Holding> parameters;
+};
+
+// Of the worst rank of the sampler, and of each of the trainer's pipeline stages.
+struct ClusterHoldings {
+  explicit ClusterHoldings(const Job& job);
+
+  Holdings sampler;
+  std::vector<Holdings> stages;
 };
 
 // In bytes, as are all that follow. Sampling weights may be quantised.

@@ -59,6 +59,9 @@ class RankPlanner {
       }
       rank.phases.push_back({pass.name, std::move(parts)});
     }
+    for (const PhaseMemory& phase : rank.phases) {
+      rank.needed_bytes = std::max(rank.needed_bytes, needed(phase));
+    }
     return rank;
   }
 
@@ -90,6 +93,16 @@ class RankPlanner {
 
   Parts cached() const {
     return {{"kv_cache", cache_.kv_bytes}, {"recurrent_state", cache_.state_bytes}};
+  }
+
+  // An automatic cache on a device leaves a quarter of what is free, and a pass must fit in that.
+  int64_t needed(const PhaseMemory& phase) const {
+    if (job_.on_cpu() || phase.name != "sampling" || job_.config.generation.limits.cache_tokens) {
+      return phase.total();
+    }
+    const int64_t taken = sum_of(cached());
+    const int64_t pass = phase.total() - sum_of(lasting_) - taken;
+    return phase.total() - taken + std::max(cache_.least_bytes, std::min(taken, 3 * pass));
   }
 
   // What each phase takes from the allocator.
@@ -158,14 +171,13 @@ const RankMemory& ClusterMemory::worst() const {
   return sampler && peak_total(*sampler) > peak_total(worst_trainer()) ? *sampler : worst_trainer();
 }
 
-ClusterMemory predict_memory(const Job& job, Spread spread) {
-  const Holdings sampler(*job.model, job.sampler());
+ClusterMemory predict_memory(const Job& job, const ClusterHoldings& holdings, Spread spread) {
+  const Holdings& sampler = holdings.sampler;
   ClusterMemory cluster;
-  for (int64_t stage = 0; stage < job.config.parallel.trainer.pipeline; ++stage) {
-    const Holdings trainer(*job.model, job.trainer(stage));
+  for (const Holdings& trainer : holdings.stages) {
     const RankPlanner planner(job, trainer, sampler, /*trains=*/true, spread);
     cluster.stages.push_back(planner.run());
-    if (stage > 0) continue;
+    if (!trainer.place.is_first_stage()) continue;
     cluster.cache = planner.cache();
     if (job.config.parallel.is_colocated()) continue;
     const RankPlanner apart(job, trainer, sampler, /*trains=*/false, spread);

@@ -24,7 +24,8 @@ struct PhaseMemory {
 
 struct RankMemory {
   std::vector<PhaseMemory> phases;
-  int64_t least_bytes = 0;  // However short the samples are.
+  int64_t least_bytes = 0;   // However short the samples are.
+  int64_t needed_bytes = 0;  // The peak, less what a cache takes only because it is free.
 
   const PhaseMemory& peak() const;
 };
@@ -38,6 +39,6 @@ struct ClusterMemory {
   const RankMemory& worst() const;
 };
 
-ClusterMemory predict_memory(const Job& job, Spread spread);
+ClusterMemory predict_memory(const Job& job, const ClusterHoldings& holdings, Spread spread);
 
 }  // namespace samestep

@@ -63,9 +63,9 @@ Json describe_checkpoints(const Job& job) {
   return answer;
 }
 
-Json describe_fit(const Job& job) {
+Json describe_fit(const Job& job, const ClusterHoldings& holdings) {
   constexpr std::array kVerdicts{"unknown", "fits", "not_if_skewed", "not_at_longest", "no"};
-  const Needs needs = needs_of(job);
+  const Needs needs = needs_of(job, holdings);
   const Verdict verdict = judge(job, needs);
   Json fit{{"verdict", kVerdicts.at(static_cast<size_t>(verdict))},
            {"memory_bytes", nullptr},
@@ -86,7 +86,8 @@ Json describe_fit(const Job& job) {
 }
 
 Json describe_job(const Job& job) {
-  const ClusterMemory memory = predict_memory(job, Spread::kEven);
+  const ClusterHoldings holdings(job);
+  const ClusterMemory memory = predict_memory(job, holdings, Spread::kEven);
   Json roles{{"trainer", describe_rank(memory.worst_trainer())}};
   if (memory.sampler) roles["sampler"] = describe_rank(*memory.sampler);
   int64_t parameters = 0;
@@ -94,7 +95,7 @@ Json describe_job(const Job& job) {
     if (each.role != Role::kAdapter) parameters += each.box().values();
   }
   const CachePlan& cache = memory.cache;
-  const int64_t skewed = predict_memory(job, Spread::kSkewed).worst().peak().total();
+  const int64_t skewed = predict_memory(job, holdings, Spread::kSkewed).worst().peak().total();
   return {{"parameters", parameters},
           {"peak_bytes_per_rank", memory.worst().peak().total()},
           {"skewed_peak_bytes_per_rank", skewed},
@@ -108,8 +109,8 @@ Json describe_job(const Job& job) {
             {"bytes", cache.kv_bytes + cache.state_bytes},
             {"least_bytes", cache.least_bytes}}},
           {"checkpoint", describe_checkpoints(job)},
-          {"cross_domain_bytes_per_step", cross_domain_bytes(job)},
-          {"fit", describe_fit(job)}};
+          {"cross_domain_bytes_per_step", cross_domain_bytes(job, holdings)},
+          {"fit", describe_fit(job, holdings)}};
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ namespace {
 // A job, and the overrides that made it.
 struct Trial {
   Job job;
+  int64_t automatic_cache_tokens;  // Before any of them.
   std::map<std::string, std::string> overrides = {};
 
   template <class Value>
@@ -81,8 +82,7 @@ bool halve_running_samples(Trial& trial) {
 
 bool halve_cache(Trial& trial) {
   SamplerLimits& limits = trial.job.config.generation.limits;
-  int64_t tokens = limits.cache_tokens ? *limits.cache_tokens
-                                       : predict_memory(trial.job, Spread::kEven).cache.tokens;
+  int64_t tokens = limits.cache_tokens.value_or(trial.automatic_cache_tokens);
   if (!halve(trial, "policy.generation.cache_tokens", tokens, limits.max_sequence_tokens)) {
     return false;
   }
@@ -133,6 +133,8 @@ bool split_layers(Trial& trial) { return widen(trial, "tensor_parallel_size", &L
 bool add_stages(Trial& trial) {
   int64_t& stages = trial.job.config.parallel.trainer.pipeline;
   trial.set("policy.pipeline_parallel_size", stages, 2 * stages);
+  bool& prepad = trial.job.config.learner.trainer.prepad;
+  if (prepad) trial.set("policy.hybridep.prepad", prepad, false);  // It needs one stage.
   return suits(trial.job, trial.job.trainer());
 }
 
@@ -186,7 +188,8 @@ using Steps = std::vector<const Change*>;
 
 class Search {
  public:
-  Search(const Job& job, int64_t Needs::* goal) : job_(job), goal_(goal) {}
+  Search(const Trial& start, int64_t Needs::* goal)
+      : start_(start), available_(available_bytes(start.job)), goal_(goal) {}
 
   std::vector<Remedy> run() {
     for (const Change& saving : kSavings | std::views::reverse) {
@@ -209,14 +212,23 @@ class Search {
   }
 
   std::optional<Trial> after(const Steps& steps) const {
-    Trial trial{job_};
+    Trial trial = start_;
     const bool possible =
         std::ranges::all_of(steps, [&](const Change* change) { return change->step(trial); });
     return possible ? std::optional(std::move(trial)) : std::nullopt;
   }
 
-  int64_t need(const Steps& steps) const { return needs_of(after(steps)->job).*goal_; }
-  bool fits(const Steps& steps) const { return need(steps) <= available_bytes(job_); }
+  // Holdings take most of the time, and few steps change them.
+  Needs predict(const Job& job) const {
+    const auto shape = [](const Job& of) {
+      return std::tie(of.model, of.ranks, of.config.parallel.trainer, of.config.parallel.sampler);
+    };
+    if (!latest_ || shape(latest_->first) != shape(job)) latest_.emplace(job, ClusterHoldings(job));
+    return needs_of(job, latest_->second);
+  }
+
+  int64_t need(const Steps& steps) const { return predict(after(steps)->job).*goal_; }
+  bool fits(const Steps& steps) const { return need(steps) <= available_; }
   bool fits_with_savings(const Steps& steps) const { return fits(with_all_savings(steps)); }
 
   Steps with_all_savings(Steps steps) const {
@@ -258,7 +270,7 @@ class Search {
     for (Steps steps; true;) {
       const Change* best = &kLayouts.back();
       int64_t least = need(with_all_savings(steps));
-      if (least <= available_bytes(job_)) return offer(with_fewest_savings(steps));
+      if (least <= available_) return offer(with_fewest_savings(steps));
       for (const Change& layout : std::span(kLayouts).first(kLayouts.size() - 1)) {
         steps.push_back(&layout);
         const int64_t bytes = after(steps) ? need(with_all_savings(steps)) : least;
@@ -272,27 +284,32 @@ class Search {
 
   void offer(const Steps& steps) {
     const Trial trial = *after(steps);
-    Remedy& remedy = found_.emplace_back(Remedy{{}, "", needs_of(trial.job)});
+    Remedy& remedy = found_.emplace_back(Remedy{{}, "", predict(trial.job)});
     for (const auto& [key, value] : trial.overrides)
       remedy.overrides.push_back(concat(key, "=", value));
     for (auto step = steps.begin(); step != steps.end(); ++step) {
       if (std::find(steps.begin(), step, *step) != step) continue;
-      remedy.note += concat(remedy.note.empty() ? "" : ", ", (*step)->cost);
+      remedy.note += concat(remedy.note.empty() ? "It " : ", ", (*step)->cost);
     }
+    remedy.note += ".";
   }
 
-  const Job& job_;
+  const Trial& start_;
+  int64_t available_;
   int64_t Needs::* goal_;
   std::vector<Remedy> found_;
+  mutable std::optional<std::pair<Job, ClusterHoldings>> latest_;
 };
 
 }  // namespace
 
 std::vector<Remedy> find_remedies(const Job& job) {
-  const Needs needs = needs_of(job);
+  const ClusterHoldings holdings(job);
+  const Needs needs = needs_of(job, holdings);
+  const Trial start{job, predict_memory(job, holdings, Spread::kEven).cache.tokens};
   for (const auto goal : {&Needs::skewed, &Needs::longest}) {
     if (needs.*goal <= available_bytes(job)) break;
-    if (std::vector<Remedy> found = Search(job, goal).run(); !found.empty()) return found;
+    if (std::vector<Remedy> found = Search(start, goal).run(); !found.empty()) return found;
   }
   return {};
 }

@@ -10,8 +10,9 @@ constexpr double kFloat = sizeof(float);
 
 class Crossings {
  public:
-  explicit Crossings(const Job& job)
+  Crossings(const Job& job, const ClusterHoldings& holdings)
       : job_(job),
+        holdings_(holdings),
         model_(*job.model),
         parallel_(job.config.parallel),
         domain_(std::max(job.ranks_on_host,
@@ -31,7 +32,7 @@ class Crossings {
 
   double pipeline() const {
     const Place place = job_.trainer();
-    int64_t crossings = 0;  // By the ranks of one replica, on average, times the replicas.
+    int64_t crossings = 0;  // Pairs of neighbours in a pipeline that lie in two domains.
     for (int64_t rank = place.stage_ranks(); rank < place.ranks; ++rank) {
       if (rank / domain_ != (rank - place.stage_ranks()) / domain_) ++crossings;
     }
@@ -50,7 +51,7 @@ class Crossings {
     const double own =
         over_trainers([&](const Holdings&, ParameterId) { return value_ * updates(); });
     if (!job_.sampler_has_own_model()) return own;
-    const Holdings sampler(model_, job_.sampler());
+    const Holdings& sampler = holdings_.sampler;
     double values = 0;
     for (ParameterId id = 0; id < sampler.parameters.size(); ++id) {
       if (!model_.table.parameters[id].frozen) values += sampler.parameters[id].held;
@@ -90,8 +91,7 @@ class Crossings {
   template <class BytesEach>
   double over_trainers(const BytesEach& bytes_each) const {
     double bytes = 0;
-    for (int64_t stage = 0; stage < parallel_.trainer.pipeline; ++stage) {
-      const Holdings rank(model_, job_.trainer(stage));
+    for (const Holdings& rank : holdings_.stages) {
       const int64_t ranks = rank.place.stage_ranks();
       for (ParameterId id = 0; id < rank.parameters.size(); ++id) {
         const Holding& holding = rank.parameters[id];
@@ -103,6 +103,7 @@ class Crossings {
   }
 
   const Job& job_;
+  const ClusterHoldings& holdings_;
   const Architecture& model_;
   const ParallelConfig& parallel_;
   int64_t domain_;  // In ranks.
@@ -112,8 +113,8 @@ class Crossings {
 
 }  // namespace
 
-Parts cross_domain_bytes(const Job& job) {
-  const Crossings traffic(job);
+Parts cross_domain_bytes(const Job& job, const ClusterHoldings& holdings) {
+  const Crossings traffic(job, holdings);
   return {{"experts", std::llround(traffic.experts())},
           {"gradients", std::llround(traffic.gradients())},
           {"refit", std::llround(traffic.refit())},
