@@ -5,15 +5,14 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cerrno>
-#include <cstring>
 #include <nlohmann/json.hpp>
 #include <system_error>
 #include <vector>
 
 #include "core/error.h"
+#include "core/xxh64.h"
 
 namespace samestep {
 namespace {
@@ -26,6 +25,8 @@ static_assert(std::endian::native == std::endian::little, "our file formats are 
 constexpr size_t kMaxTransfer = size_t{1} << 30;
 // Copying or printing JSON recurses, so deep nesting would overflow the stack.
 constexpr int kMaxJsonDepth = 128;
+// Of a file that is read whole, such as config.json or an index of shards.
+constexpr int64_t kMaxTextBytes = 100'000'000;
 
 // Takes errno first, since building the message may change it.
 [[noreturn]] void fail_to_read(const fs::path& path) {
@@ -36,6 +37,13 @@ constexpr int kMaxJsonDepth = 128;
 [[noreturn]] void fail_to_write(const fs::path& path) {
   const std::string reason = last_system_error();
   throw RunError("cannot write ", path.string(), ": ", reason);
+}
+
+// By UTF-16's byte-order marks or zero bytes, or by gzip's signature.
+bool is_another_encoding(std::string_view text) {
+  const std::string_view start = text.substr(0, 2);
+  return start == "\xff\xfe" || start == "\xfe\xff" || start == "\x1f\x8b" ||
+         start.find('\0') != std::string_view::npos;
 }
 
 // nlohmann's parser callback could count too, but takes quadratic time over a large header.
@@ -56,61 +64,6 @@ bool nests_too_deeply(std::string_view json) {
   }
   return depth > kMaxJsonDepth;
 }
-
-// XXH64 with seed 0, from its specification.
-class Xxh64 {
- public:
-  static constexpr size_t kStripe = 32;
-
-  // Takes the whole stripes of `bytes`, and returns the rest.
-  std::span<const std::byte> absorb(std::span<const std::byte> bytes) {
-    while (bytes.size() >= kStripe) {
-      for (uint64_t& lane : lanes_) lane = round(lane, take<uint64_t>(bytes));
-      absorbed_ += kStripe;
-    }
-    return bytes;
-  }
-
-  uint64_t finish(std::span<const std::byte> rest) const {
-    uint64_t hash = (absorbed_ > 0 ? merged_lanes() : kP5) + absorbed_ + rest.size();
-    while (rest.size() >= 8)
-      hash = std::rotl(hash ^ round(0, take<uint64_t>(rest)), 27) * kP1 + kP4;
-    if (rest.size() >= 4) hash = std::rotl(hash ^ (take<uint32_t>(rest) * kP1), 23) * kP2 + kP3;
-    while (!rest.empty()) hash = std::rotl(hash ^ (take<uint8_t>(rest) * kP5), 11) * kP1;
-    hash = (hash ^ (hash >> 33)) * kP2;
-    hash = (hash ^ (hash >> 29)) * kP3;
-    return hash ^ (hash >> 32);
-  }
-
- private:
-  static constexpr uint64_t kP1 = 0x9E3779B185EBCA87;
-  static constexpr uint64_t kP2 = 0xC2B2AE3D27D4EB4F;
-  static constexpr uint64_t kP3 = 0x165667B19E3779F9;
-  static constexpr uint64_t kP4 = 0x85EBCA77C2B2AE63;
-  static constexpr uint64_t kP5 = 0x27D4EB2F165667C5;
-
-  template <class Word>
-  static uint64_t take(std::span<const std::byte>& bytes) {
-    Word word = 0;
-    std::memcpy(&word, bytes.data(), sizeof word);
-    bytes = bytes.subspan(sizeof word);
-    return word;
-  }
-
-  static uint64_t round(uint64_t lane, uint64_t word) {
-    return std::rotl(lane + word * kP2, 31) * kP1;
-  }
-
-  uint64_t merged_lanes() const {
-    uint64_t hash = std::rotl(lanes_[0], 1) + std::rotl(lanes_[1], 7) + std::rotl(lanes_[2], 12) +
-                    std::rotl(lanes_[3], 18);
-    for (const uint64_t lane : lanes_) hash = (hash ^ round(0, lane)) * kP1 + kP4;
-    return hash;
-  }
-
-  std::array<uint64_t, 4> lanes_{kP1 + kP2, kP2, 0, 0 - kP1};
-  uint64_t absorbed_ = 0;
-};
 
 }  // namespace
 
@@ -168,6 +121,10 @@ void FileWriter::close() {
 
 std::string read_file(const fs::path& path) {
   const FileReader file(path);
+  if (file.size() > kMaxTextBytes) {
+    throw InputError(path.string(), " has ", file.size(), " bytes, and the limit is ",
+                     kMaxTextBytes, ". Is it the right file?");
+  }
   return file.read_text(0, file.size());
 }
 
@@ -178,6 +135,10 @@ void write_file(const fs::path& path, std::string_view text) {
 }
 
 nlohmann::json parse_json(std::string_view text, const std::string& source) {
+  if (is_another_encoding(text)) {
+    throw InputError(
+        source, " is not valid JSON: it is UTF-16, compressed or damaged. Save it as plain UTF-8");
+  }
   if (nests_too_deeply(text)) {
     throw InputError(source, " nests more than ", kMaxJsonDepth, " levels deep");
   }

@@ -72,6 +72,7 @@ Checkpoints::Checkpoints(const std::filesystem::path& directory, const RunConfig
       config_(config),
       edge_(edge),
       model_(model),
+      fingerprint_(model.path()),
       crew_(crew) {
   if (crew.ranks() > 1) check_that_ranks_share_folder();
 }
@@ -114,6 +115,7 @@ std::optional<RunState> Checkpoints::resume() {
 void Checkpoints::refuse_changes(const Checkpoint& saved, RunState& state) const {
   const JsonFields info = fields_of(saved);
   std::string changes = describe_changes(info, config_.checkpointing.identity);
+  changes += fingerprint_.describe_changes(saved.info);
   if (info.get<std::string>("data_fingerprint") != edge_.data_fingerprint) {
     changes += "\n  data.train: its prompts or answers differ, so the epoch would start afresh";
     state.data.position.offset = 0;
@@ -139,6 +141,7 @@ void Checkpoints::write(const RunState& state, int64_t updates) {
   nlohmann::json info = state_to_json(state);
   info["recipe"] = config_.checkpointing.identity;
   info["data_fingerprint"] = edge_.data_fingerprint;
+  fingerprint_.record_in(info);
   info["has_optimizer_state"] = with_moments;
   info["optimizer_updates"] = updates;
   try {

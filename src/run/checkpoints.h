@@ -9,6 +9,7 @@
 #include "run/checkpoint_folder.h"
 #include "run/config.h"
 #include "run/edge.h"
+#include "run/model_fingerprint.h"
 #include "run/prompt_ledger.h"
 
 namespace samestep {
@@ -52,6 +53,7 @@ class Checkpoints {
   const RunConfig& config_;
   const Edge& edge_;
   const ModelFolder& model_;
+  const ModelFingerprint fingerprint_;
   Crew& crew_;
   int64_t latest_step_ = 0;
   std::optional<std::filesystem::path> latest_path_;
