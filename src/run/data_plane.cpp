@@ -74,8 +74,13 @@ void DataPlane::send(const Parcel& parcel) {
   if (!parcel.keys.empty()) store_.put(parcel.keys, parcel.values);
 }
 
+bool DataPlane::holds(int64_t group) {
+  const std::scoped_lock lock(mutex_);
+  return digests_.contains(group);
+}
+
 void DataPlane::deposit(Group& group) {
-  forget({&group.id, 1});  // Its prompt may have been sampled before.
+  if (holds(group.id)) forget({&group.id, 1});  // It grew too old, and was sampled again.
   for (int64_t index = 0; Sample& sample : group.samples) sample.index = index++;
   Parcel parcel;
   for_each_column(group, [&](int64_t id, std::string key, const auto& values) {

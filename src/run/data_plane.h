@@ -37,6 +37,7 @@ class DataPlane {
   template <class Values>
   uint64_t digest_for(int64_t group, std::string key, const Values& values, Parcel& parcel);
   void send(const Parcel& parcel);
+  bool holds(int64_t group);
 
   BlobStore& store_;
   std::mutex mutex_;

@@ -10,6 +10,11 @@ namespace {
 
 using SlotIterator = std::map<int64_t, GroupBuffer::Slot>::const_iterator;
 
+bool is_too_old(int64_t version, int64_t step, const AsyncConfig& async) {
+  return async.sampler == SamplerKind::kWindowed &&
+         step - 1 - version > async.max_trajectory_age_steps;
+}
+
 // From where on groups must wait for one that is still being sampled.
 SlotIterator first_held_up(SlotIterator begin, SlotIterator end, const RunConfig& config) {
   const auto straggler = std::find_if(begin, end, [](const auto& entry) {
@@ -58,8 +63,7 @@ void GroupBuffer::drop(Slot& slot, DropReason reason) {
 }
 
 void GroupBuffer::drop_if_too_old(Slot& slot) {
-  if (async_.sampler == SamplerKind::kWindowed && slot.state == State::kReady &&
-      step_ - 1 - slot.version > async_.max_trajectory_age_steps) {
+  if (slot.state == State::kReady && is_too_old(slot.version, step_, async_)) {
     drop(slot, DropReason::kTooOld);
   }
 }
@@ -75,6 +79,8 @@ void GroupBuffer::open_step() {
 }
 
 std::optional<Admission> GroupBuffer::admit(int64_t version, bool may_begin_rollout) {
+  // Between a step and its refit. What began now could only be dropped, and recalled again.
+  if (is_too_old(version, step_, async_)) return std::nullopt;
   if (waiting_.empty() && !(is_in_order() ? draw_in_order(may_begin_rollout) : draw_for_pool())) {
     return std::nullopt;
   }

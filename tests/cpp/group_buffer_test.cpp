@@ -162,6 +162,17 @@ TEST(GroupBuffer, AWindowSamplesAgainWhatTheLastStepWouldLack) {
   EXPECT_EQ(bench.buffer.bookmark().backlog, Rows{});
 }
 
+TEST(GroupBuffer, AWindowBeginsNothingOnWeightsThatAreAlreadyTooOld) {
+  const RunConfig config = config_for(SamplerKind::kWindowed, 0, 2);
+  Bench bench(config, {{0, kRows - 6}});
+  bench.finish(bench.admit());
+  bench.take();
+  bench.buffer.close_step();
+  EXPECT_EQ(bench.admit(), Rows{});
+  ++bench.version;
+  EXPECT_EQ(bench.admit(), (Rows{56, 57}));
+}
+
 TEST(GroupBuffer, DynamicSamplingGivesUpAfterItsBatches) {
   for (const SamplerKind sampler : {SamplerKind::kInOrder, SamplerKind::kReadyFirst}) {
     RunConfig config = config_for(sampler, 0, 2);
