@@ -11,6 +11,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 # Only the kernels are hot, and they set their own level. The rest compiles faster at -O1.
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+# For `make sanitize`. The vptr check would need type information that torch does not export.
+set(CMAKE_CXX_FLAGS_SANITIZE "-O0 -g1 -DNDEBUG -D_GLIBCXX_ASSERTIONS \
+  -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr -fno-sanitize-recover=all")
 
 find_program(COMPILER_CACHE NAMES ccache sccache)
 if(COMPILER_CACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
@@ -56,5 +59,6 @@ pybind11_add_module(_bench EXCLUDE_FROM_ALL NO_EXTRAS bench/native/module.cpp be
 target_link_libraries(_bench PRIVATE samestep)
 set_source_files_properties(bench/native/roofline.cpp PROPERTIES COMPILE_OPTIONS -O3)
 include(cmake/Tests.cmake)
+include(cmake/ThreadTests.cmake)
 include(cmake/CudaTests.cmake)
 include(cmake/GpuCheck.cmake)

@@ -7,8 +7,11 @@ export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find src bindings cmake -type f -not -name '*.pyc') CMakeLists.txt
 CXX_FILES := $(shell find src bindings tests/cpp tests/cuda tests/device examples bench tools \
   -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+# Where Linux randomises addresses widely, it can load a program onto a sanitizer's own memory.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 .PHONY: setup demo test lint format bench example gym gates cuda-compile gpu-check always
+.PHONY: sanitize sanitize-memory sanitize-threads fuzz
 
 setup: build/.installed
 
@@ -23,6 +26,24 @@ test: example .venv/.dev
 	build/cuda_tests --gtest_brief=1
 	build/device_tests --gtest_brief=1
 	$(BIN)/pytest -q
+
+sanitize: sanitize-threads sanitize-memory
+
+# AddressSanitizer and UndefinedBehaviorSanitizer need all of the engine compiled again.
+sanitize-memory: .venv/.tools
+	SAMESTEP_CUDA=0 cmake -S . -B build/asan -G Ninja -DCMAKE_BUILD_TYPE=Sanitize \
+	  -DPython_EXECUTABLE=$(BIN)/python
+	cmake --build build/asan --target engine_tests
+	$(FIXED_ADDRESSES) build/asan/engine_tests --gtest_brief=1
+
+# ThreadSanitizer cannot see how OpenMP's threads wait for each other, so kernels get one.
+sanitize-threads: setup
+	cmake --build build --target thread_tests
+	OMP_NUM_THREADS=1 TSAN_OPTIONS=halt_on_error=1 $(FIXED_ADDRESSES) build/thread_tests --gtest_brief=1
+
+fuzz: setup
+	$(PIP) install -q --group fuzz
+	PYTHONPATH=tools $(BIN)/python -m fuzz $(ARGS)
 
 # Needs no GPU. Compiles and links all CUDA code for sm_90, and checks what the compiler made of it.
 cuda-compile: setup

@@ -8,7 +8,8 @@ function(add_kernels isa capability)
   target_link_libraries(kernels_${isa} PRIVATE samestep_options libtorch)
   target_compile_definitions(kernels_${isa} PRIVATE
     SAMESTEP_ISA=${isa} CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
-  target_compile_options(kernels_${isa} PRIVATE -O3 -fno-math-errno ${ARGN})
+  target_compile_options(kernels_${isa} PRIVATE
+    $<IF:$<CONFIG:Sanitize>,-O1,-O3> -fno-math-errno ${ARGN})
   target_precompile_headers(kernels_${isa} PRIVATE <ATen/cpu/vec/vec.h>)
   set(KERNEL_OBJECTS ${KERNEL_OBJECTS} $<TARGET_OBJECTS:kernels_${isa}> PARENT_SCOPE)
 endfunction()

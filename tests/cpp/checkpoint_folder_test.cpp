@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <csignal>
@@ -13,6 +15,19 @@
 #include "core/error.h"
 #include "temp_folder.h"
 #include "throws_saying.h"
+
+#ifdef __linux__
+namespace {
+std::function<void(const std::filesystem::path&)> on_sync;
+}
+
+// Takes the place of the C library's, for the engine too.
+extern "C" int fsync(int descriptor) {
+  if (on_sync)
+    on_sync(std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(descriptor)));
+  return static_cast<int>(::syscall(SYS_fsync, descriptor));
+}
+#endif
 
 namespace samestep {
 namespace {
@@ -118,6 +133,27 @@ TEST_F(Checkpoints, AnUnwritableFolderIsRefused) {
   EXPECT_TRUE(throws_saying<InputError>({"file/run", "checkpointing.checkpoint_dir"},
                                         [&] { const CheckpointFolder other(temp / "file/run"); }));
 }
+
+#ifdef __linux__
+TEST_F(Checkpoints, FaultCheckpointAllIsSyncedBeforeTheRenameAndThatBeforePruning) {
+  save(1);
+  std::map<Names, Names> synced_by_listing;
+  on_sync = [&](const fs::path& path) {
+    synced_by_listing[listing()].insert(path.lexically_relative(fs::canonical(root)));
+  };
+  save(2);
+  folder.prune({std::nullopt, true, 1});
+  on_sync = nullptr;
+  const std::map<Names, Names> expected{
+      {{"step_1", "tmp_step_2"},
+       {"tmp_step_2", "tmp_step_2/state", "tmp_step_2/state/weights",
+        "tmp_step_2/training_info.json"}},
+      {{"step_1", "step_2"}, {"."}},
+      {{"tmp_step_1", "step_2"}, {"."}}};
+  EXPECT_EQ(synced_by_listing, expected);
+  EXPECT_EQ(listing(), Names{"step_2"});
+}
+#endif
 
 TEST_F(Checkpoints, AFullDiskLeavesTheOldCheckpointAlone) {
   save(1);

@@ -5,27 +5,11 @@
 #include "core/error.h"
 #include "core/wire.h"
 #include "dice.h"
+#include "map_store.h"
 #include "throws_saying.h"
 
 namespace samestep {
 namespace {
-
-struct MapStore final : BlobStore {
-  void put(const Keys& keys, const std::vector<std::string>& values) override {
-    for (size_t i = 0; i < keys.size(); ++i) EXPECT_TRUE(blobs.emplace(keys[i], values[i]).second);
-  }
-  std::vector<std::optional<std::string>> get(const Keys& keys) override {
-    std::vector<std::optional<std::string>> found;
-    for (const std::string& key : keys)
-      found.push_back(blobs.contains(key) ? std::optional(blobs[key]) : std::nullopt);
-    return found;
-  }
-  void remove(const Keys& keys) override {
-    for (const std::string& key : keys) EXPECT_EQ(blobs.erase(key), 1);
-  }
-
-  std::map<std::string, std::string> blobs;
-};
 
 Group long_group() {
   Dice dice(1);

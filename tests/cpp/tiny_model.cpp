@@ -15,11 +15,9 @@
 
 namespace samestep {
 
-TinyModel::TinyModel(const std::string& family, const std::string& backend, Precision precision,
-                     const OptimizerConfig& config) {
-  const TempFolder folder;
+void write_tiny_model(const std::filesystem::path& folder, const std::string& family) {
   const nlohmann::json settings{{"model_type", family},
-                                {"vocab_size", kVocab},
+                                {"vocab_size", kTinyVocab},
                                 {"hidden_size", 54},
                                 {"intermediate_size", 139},
                                 {"num_hidden_layers", 2},
@@ -41,9 +39,9 @@ TinyModel::TinyModel(const std::string& family, const std::string& backend, Prec
                                 {"moe_latent_size", 35},
                                 {"moe_shared_expert_intermediate_size", 23},
                                 {"routed_scaling_factor", 2.5}};
-  write_file(folder.path() / "config.json", settings.dump());
-  write_tensor_files(folder.path(), kModelStem, {}, nullptr);  // Families may look for a layout.
-  const auto architecture = ModelFolder(folder.path()).architecture();
+  write_file(folder / "config.json", settings.dump());
+  write_tensor_files(folder, kModelStem, {}, nullptr);  // Families may look for a layout.
+  const auto architecture = ModelFolder(folder).architecture();
   Dice dice(0);
   std::vector<Tensor> weights;
   for (const Parameter& parameter : architecture->table.parameters) {
@@ -54,8 +52,14 @@ TinyModel::TinyModel(const std::string& family, const std::string& backend, Prec
     }
   }
   ParameterWriter(architecture->table, {}, placements_of(*architecture, {}, 1))
-      .write(folder.path(), kModelStem, Precision::kFloat32,
-             [&](ParameterId id) { return weights[id]; });
+      .write(folder, kModelStem, Precision::kFloat32, [&](ParameterId id) { return weights[id]; });
+}
+
+TinyModel::TinyModel(const std::string& family, const std::string& backend, Precision precision,
+                     const OptimizerConfig& config) {
+  const TempFolder folder;
+  write_tiny_model(folder.path(), family);
+  const auto architecture = ModelFolder(folder.path()).architecture();
   model = std::make_unique<Model>(architecture, named_backend(backend, precision));
   optimizer = std::make_unique<Optimizer>(*model, config);
   optimizer->load_pretrained(folder.path());

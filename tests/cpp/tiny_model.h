@@ -7,15 +7,16 @@
 
 #include "rl/sample.h"
 #include "rollout/request.h"
+#include "tiny_folder.h"
 #include "train/optimizer.h"
 #include "train/passes.h"
 #include "train/trainer.h"
 
 namespace samestep {
 
-// A trainable model with random weights, whose sizes are no multiple of any tile.
+// A trainable model from write_tiny_model.
 struct TinyModel {
-  static constexpr int64_t kVocab = 603;
+  static constexpr int64_t kVocab = kTinyVocab;
   static constexpr std::array kFamilies{"llama",     "qwen2",      "qwen3",
                                         "qwen3_moe", "granitemoe", "nemotron_h"};
 
