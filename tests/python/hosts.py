@@ -39,8 +39,8 @@ class Host:
 def lone_host():
     """It has only loopback. Raises OSError where it cannot be made."""
     with ExitStack() as stack:
-        with _needing_root():
-            host = Host(_hold_namespace(stack), "127.0.0.1")
+        with needing_root():
+            host = Host(hold_namespace(stack), "127.0.0.1")
             host.run("ip", "link", "set", "lo", "up")
         yield host
 
@@ -49,8 +49,8 @@ def lone_host():
 def two_hosts():
     """Each has the interface `link0`. Raises OSError where they cannot be made."""
     with ExitStack() as stack:
-        with _needing_root():
-            hosts = [Host(_hold_namespace(stack), f"10.77.0.{number}") for number in (1, 2)]
+        with needing_root():
+            hosts = [Host(hold_namespace(stack), f"10.77.0.{number}") for number in (1, 2)]
             peer = "peer", "name", "link0", "netns", hosts[1].pid
             hosts[0].run("ip", "link", "add", "name", "link0", "type", "veth", *peer)
         for host in hosts:
@@ -66,15 +66,15 @@ def _enter(namespace):
 
 
 @contextmanager
-def _needing_root():
+def needing_root():
     try:
         yield
     except (OSError, subprocess.CalledProcessError) as error:
         raise OSError(f"namespaces need root, util-linux and iproute2: {error}") from error
 
 
-def _hold_namespace(stack):
-    command = ["unshare", "--net", "sh", "-c", "echo made; exec cat"]
+def hold_namespace(stack, kind="--net"):
+    command = ["unshare", kind, "sh", "-c", "echo made; exec cat"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     holder = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
     if not holder.stdout.readline():

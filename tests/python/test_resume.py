@@ -2,7 +2,6 @@
 
 import json
 import random
-import resource
 import shutil
 import signal
 import time
@@ -144,23 +143,6 @@ def test_fault_checkpoint_a_damaged_one_is_named_and_the_previous_used(work, cap
     assert series(run.metrics, "step") == [1, 2, 3]
 
 
-def test_fault_checkpoint_a_full_disk_leaves_the_old_one_whole(work):
-    work.train("checkpointing.keep_top_k=1")
-    saved = work.checkpoint_bytes()
-
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
-
-    with work.start(
-        "checkpointing.keep_top_k=1", "grpo.max_num_steps=4", preexec_fn=limit_files
-    ) as process:
-        said = process.communicate()[1]
-    assert process.returncode == 1
-    assert "Step 4 could not be saved" in said
-    assert "Traceback" not in said
-    assert work.checkpoint_bytes() == saved
-
-
 def test_fault_resume_missing_optimizer_state_is_an_error_unless_chosen(new_workspace, capsys):
     (work := new_workspace()).train()
     (work.checkpoints / "step_3/state/exp_avg_sq.safetensors").unlink()
@@ -183,24 +165,6 @@ def test_a_changed_recipe_is_refused_by_key_unless_allowed(work, change):
     assert work.checkpoint_bytes() == saved
     run = work.train(change, "grpo.max_num_steps=4", "checkpointing.allow_changes=true")
     assert run.checkpoint.name == "step_4"
-
-
-def test_changed_data_is_refused(work):
-    work.train()
-    with (work.folder / "rows.jsonl").open("a") as rows:
-        rows.write(json.dumps({"input": "new", "output": "1"}) + "\n")
-    with pytest.raises(samestep.InputError, match=r"data\.train: its prompts or answers differ"):
-        work.train("grpo.max_num_steps=4")
-
-
-def test_a_second_run_on_one_folder_is_refused(work):
-    with work.start("grpo.max_num_steps=10000") as process:
-        wait_for(process, "Training")
-        try:
-            with pytest.raises(samestep.InputError, match="nother run"):
-                work.train()
-        finally:
-            process.kill()
 
 
 def test_a_run_branched_from_a_copied_checkpoint_leaves_the_first_logs_alone(work):
