@@ -23,6 +23,8 @@ using nlohmann::json;
 
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr size_t kMaxNameBytes = 512;
+constexpr size_t kMaxDimensions = 32;
 constexpr const char* kMetadataKey = "__metadata__";
 constexpr const char* kFetchAgain = " Download or copy it again.";
 
@@ -48,10 +50,27 @@ bool is_listed(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
+// As JSON in ASCII, so that cutting it cannot split a character.
+std::string excerpt(const json& value) {
+  return value.dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 80);
+}
+
+// Messages repeat names, and so does every look-up.
+bool is_name(const std::string& text) {
+  const auto is_control = [](unsigned char letter) { return letter < ' '; };
+  return text.size() <= kMaxNameBytes && std::ranges::none_of(text, is_control);
+}
+
+void check_name(const std::string& name, const std::string& place) {
+  if (is_name(name)) return;
+  throw InputError(place, excerpt(name), " is not a name: it has a control character or more than ",
+                   kMaxNameBytes, " bytes");
+}
+
 // Judged by name alone: the hub cache's files are links that do lead elsewhere.
 bool stays_in_folder(const std::string& name) {
   const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
+  return !name.empty() && is_name(name) && path.is_relative() &&
          std::find(path.begin(), path.end(), "..") == path.end();
 }
 
@@ -68,7 +87,7 @@ std::string read_header(const FileReader& file) {
   file.read(0, std::as_writable_bytes(std::span(&length, 1)));
   if (length > kMaxHeaderBytes) {
     throw InputError(path, " is not a safetensors file: its header would be ", length,
-                     " bytes long");
+                     " bytes long, and the limit is ", kMaxHeaderBytes);
   }
   if (std::cmp_greater(length, file.size() - kLengthBytes)) {
     throw InputError(path, " is truncated: it ends inside its header.", kFetchAgain);
@@ -85,6 +104,9 @@ std::vector<int64_t> sizes_in(const json& description, const char* key, const st
       !std::all_of(list->begin(), list->end(), is_size)) {
     throw InputError("tensor ", name, " needs a list of non-negative integers as its ", key);
   }
+  if (list->size() > kMaxDimensions) {
+    throw InputError("tensor ", name, " has more than ", kMaxDimensions, " numbers in its ", key);
+  }
   return list->get<std::vector<int64_t>>();
 }
 
@@ -96,16 +118,18 @@ struct Extent {
 };
 
 Extent parse_extent(const std::string& name, const json& description) {
+  check_name(name, "tensor ");
   const auto dtype = description.find("dtype");
   if (dtype == description.end() || !dtype->is_string()) {
     throw InputError("tensor ", name, " has no dtype");
   }
+  check_name(dtype->get<std::string>(), "the dtype ");
   TensorInfo info{name, dtype->get<std::string>(), sizes_in(description, "shape", name)};
   const std::vector<int64_t> offsets = sizes_in(description, "data_offsets", name);
   const int64_t bytes = info.byte_size();
   if (offsets.size() != 2 || offsets[1] - offsets[0] != bytes) {
     throw InputError("tensor ", name, " needs ", bytes, " bytes, but its data_offsets are ",
-                     json(offsets));
+                     excerpt(offsets));
   }
   return {std::move(info), offsets[0], offsets[1]};
 }
@@ -156,8 +180,9 @@ std::map<std::string, std::string> read_weight_map(const fs::path& path) {
   }
   std::map<std::string, std::string> shard_of;
   for (const auto& [name, shard] : weight_map->items()) {
+    check_name(name, path.string() + ": tensor ");
     if (!shard.is_string() || !stays_in_folder(shard.get<std::string>())) {
-      throw InputError(path.string(), " puts tensor ", name, " in ", shard,
+      throw InputError(path.string(), " puts tensor ", name, " in ", excerpt(shard),
                        ", which is not a file name inside its folder");
     }
     shard_of[name] = shard.get<std::string>();
@@ -240,7 +265,7 @@ int64_t TensorInfo::byte_size() const {
   if (bytes == 0) throw InputError("tensor ", name, " has the unsupported dtype ", dtype);
   for (const int64_t size : shape) {
     if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
-      throw InputError("tensor ", name, " has the impossible shape ", json(shape));
+      throw InputError("tensor ", name, " has the impossible shape ", excerpt(shape));
     }
   }
   return bytes;
@@ -329,6 +354,10 @@ void TensorFiles::read(const std::string& name, std::span<std::byte> into) const
 void TensorFiles::read(const std::string& name, int64_t first_byte,
                        std::span<std::byte> into) const {
   const auto& [info, file, offset] = entry(name);
+  if (!into.empty() && (first_byte < 0 || first_byte > info.byte_size() - std::ssize(into))) {
+    throw InputError(files_[file].path().string(), ": tensor ", name, " has ", info.byte_size(),
+                     " bytes, too few for ", into.size(), " from byte ", first_byte);
+  }
   files_[file].read(offset + first_byte, into);
 }
 

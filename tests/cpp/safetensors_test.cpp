@@ -7,8 +7,10 @@
 #include <vector>
 
 #include "core/error.h"
+#include "dice.h"
 #include "temp_folder.h"
 #include "throws_saying.h"
+#include "typo.h"
 
 namespace samestep {
 namespace {
@@ -180,6 +182,72 @@ TEST_F(Safetensors, RefusesImpossibleTensors) {
   EXPECT_TRUE(refuses_tensors(tensor("x", "F32", "[1]", "[4,8]"), "x follows a gap"));
   EXPECT_TRUE(refuses_tensors(
       tensor("x", "F32", "[2]", "[0,8]") + "," + tensor("y", "F32", "[1]", "[4,8]"), "y overlaps"));
+}
+
+TEST_F(Safetensors, NamesAndShapesHaveLimits) {
+  std::string ones = "[8";
+  for (int i = 1; i < 32; ++i) ones += ",1";
+  const std::string longest(512, 'n');
+  write_file(single, file_with("{" + tensor(longest, "U8", ones + "]", "[0,8]") + "}", "12345678"));
+  EXPECT_EQ(bytes_in(open(), longest), "12345678");
+  EXPECT_TRUE(refuses_tensors(tensor("x", "U8", ones + ",1]", "[0,8]"), "more than 32 numbers"));
+  EXPECT_TRUE(refuses_tensors(tensor(longest + "n", "U8", "[8]", "[0,8]"), "more than 512 bytes"));
+  EXPECT_TRUE(refuses_tensors(tensor("x", longest + "n", "[8]", "[0,8]"), "more than 512 bytes"));
+  EXPECT_TRUE(refuses_tensors(tensor("a\\u001b", "U8", "[8]", "[0,8]"), R"("a\u001b" is not a)"));
+}
+
+// The files are sparse, and are refused by their sizes.
+TEST_F(Safetensors, AHeaderOrAnIndexPastTheLimitIsNotRead) {
+  constexpr uint64_t kOver = 100'000'001;
+  write_file(index, "{");
+  fs::resize_file(index, kOver);
+  EXPECT_TRUE(refuses(index.string(), "the limit is 100000000"));
+  FileWriter(single).write(std::as_bytes(std::span(&kOver, 1)));
+  fs::resize_file(single, 8 + kOver);
+  EXPECT_TRUE(refuses(single.string(), "the limit is 100000000"));
+}
+
+TEST_F(Safetensors, APartOfATensorStaysInsideIt) {
+  write(kMaxShardBytes);
+  std::string part(4, ' ');
+  const auto read_from = [&](int64_t first) {
+    open().read("bias", first, std::as_writable_bytes(std::span(part)));
+  };
+  read_from(2);
+  EXPECT_EQ(part, "bbbb");
+  EXPECT_THROW(read_from(3), InputError);
+  EXPECT_THROW(read_from(-1), InputError);
+}
+
+TEST_F(Safetensors, AChangedHeaderIsRefusedOrStillAccountsForEveryByte) {
+  write(kMaxShardBytes);
+  const std::string whole = read_file(single);
+  Dice dice(0);
+  int64_t accepted = 0;
+  for (int trial = 0; trial < 1000; ++trial) {
+    const std::string bytes = with_typo(whole, std::ssize(whole) - 62, dice);
+    write_file(single, bytes);
+    try {
+      const TensorFiles files = open();
+      size_t total = 0;
+      for (const std::string& name : files.names()) total += bytes_in(files, name).size();
+      EXPECT_EQ(total, 62) << bytes;
+      ++accepted;
+    } catch (const InputError& error) {
+      EXPECT_TRUE(std::string_view(error.what()).find(single.string()) != std::string::npos);
+    }
+  }
+  EXPECT_GT(accepted, 0);
+}
+
+TEST_F(Safetensors, AShardThatExistsOutsideTheFolderIsNotOpened) {
+  const TempFolder outside;
+  write_file(outside / "a", one_byte_file("x", "1"));
+  for (const fs::path& shard : {outside / "a", fs::relative(outside / "a", folder.path())}) {
+    ASSERT_TRUE(fs::exists(folder.path() / shard));
+    write_file(index, concat(R"({"weight_map":{"x":)", shard, "}}"));
+    EXPECT_TRUE(refuses(index.string(), "inside its folder")) << shard;
+  }
 }
 
 TEST_F(Safetensors, RefusesABadIndex) {

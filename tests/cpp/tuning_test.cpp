@@ -10,7 +10,9 @@
 #include "ops/cpu/backend.h"
 #include "ops/tuning/look_up.h"
 #include "temp_folder.h"
+#include "throws_saying.h"
 #include "tiny_model.h"
+#include "typo.h"
 
 namespace samestep {
 namespace {
@@ -47,6 +49,51 @@ TEST(TileTable, TheNearestBatchWinsAndATieGoesToTheEarlierInTheFile) {
   const auto rows = [&](int64_t tokens) { return tiles_for(table, kShape, tokens).rows; };
   EXPECT_EQ((std::vector{rows(0), rows(11), rows(12), rows(58), rows(59), rows(9999)}),
             (std::vector<int64_t>{8, 8, 16, 16, 100, 100}));
+}
+
+testing::AssertionResult refuses(const std::string& text, std::string_view reason) {
+  return throws_saying<InputError>({"file", reason}, [&] { parse_config_entries(text, "file"); });
+}
+
+// An object with the keys "0", "1" and so on.
+std::string numbered(int64_t count, const std::string& value) {
+  std::string text;
+  for (int64_t i = 0; i < count; ++i) text += concat(i == 0 ? "{" : ",", '"', i, "\":", value);
+  return text + "}";
+}
+
+TEST(TileTable, KeysAndFieldsHaveLimits) {
+  EXPECT_EQ(parse_config_entries(numbered(2, numbered(64, "1")), "file")[1].fields.size(), 64);
+  EXPECT_TRUE(refuses(numbered(2, numbered(65, "1")), "more than 64 different fields"));
+  EXPECT_TRUE(refuses(numbered(32769, "{}"), "more than 32768 keys"));
+  EXPECT_TRUE(refuses(concat(R"({"1":{")", std::string(65, 'f'), R"(":1}})"), "than 64 bytes"));
+  EXPECT_TRUE(refuses(R"({"1":{"a\u001b":1}})", "has a control character"));
+  EXPECT_TRUE(refuses(R"({"1":{"a":18446744073709551615}})", "must be below 2^63"));
+  EXPECT_TRUE(refuses(R"({"é":{}})", R"("\u00e9" is not a number of tokens)"));
+}
+
+TEST(TileTable, AFileSavedOnWindowsIsReadOrToldHowToSave) {
+  const std::string saved = "\xef\xbb\xbf{\r\n\"7\": {}\r\n}\r\n";
+  EXPECT_EQ(parse_config_entries(saved, "file").front().tokens, 7);
+  EXPECT_TRUE(refuses({'\xff', '\xfe', '{', '\0', '}', '\0'}, "UTF-8"));
+}
+
+TEST(TileTable, AChangedFileIsRefusedOrGivesTilesThatCanRun) {
+  const std::string whole = to_json(table_of({1, 64}));
+  Dice dice(0);
+  int64_t accepted = 0;
+  for (int trial = 0; trial < 1000; ++trial) {
+    const std::string text = with_typo(whole, std::ssize(whole), dice);
+    try {
+      for (const auto& [tokens, t] : to_tile_table(parse_config_entries(text, "file"), "file")) {
+        EXPECT_GT(std::min({t.rows, t.columns, t.depth, t.group, t.stages}), 0) << text;
+      }
+      ++accepted;
+    } catch (const InputError& error) {
+      EXPECT_TRUE(std::string_view(error.what()).starts_with("file")) << error.what();
+    }
+  }
+  EXPECT_GT(accepted, 0);
 }
 
 TEST(LookUp, TheFirstUsableFileWinsWholeAndADamagedOneIsNamed) {

@@ -128,6 +128,7 @@ def test_other_spellings_of_a_conversation_give_the_same_data(load, row):
         ("q;1 200", "grouped thousands"),
         ("q;(7)", "minus sign"),
         ("q;7-", "minus sign"),
+        ("q;#DIV/0!", "a cell's error"),
         ("[{'role': 'user', 'content': 'q'}];1", "written out as text"),
     ],
 )

@@ -14,6 +14,7 @@ _FORMATS = {
     re.compile(r"(?!-?[1-9]\d{0,2},\d{3}$)-?\d+([.\s]\d{3})*,\d+"): "a decimal comma",
     re.compile(r"-?\d{1,3}( \d{3})+(\.\d+)?|-?\d{1,3}(\.\d{3}){2,}"): "grouped thousands",
     re.compile(r"\(\d+(\.\d+)?\)|\d[\d,.]*-"): "an accountant's minus sign",
+    re.compile(r"#[A-Z0/]+[!?]?|[Nn]/[Aa]"): "a cell's error in place of a value",
 }
 
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/error.h"
 #include "core/files.h"
@@ -14,6 +15,11 @@ namespace samestep {
 namespace {
 
 constexpr int64_t kMaxFileBytes = 1 << 20;
+// Keeping keys in order takes quadratic time. Every batch size up to 4096 needs 28,672.
+constexpr int64_t kMaxKeys = 32768;
+// Inspecting prints a column for each field, as wide as its name.
+constexpr size_t kMaxFields = 64;
+constexpr size_t kMaxKeyBytes = 64;
 
 struct Field {
   const char* name;
@@ -28,24 +34,47 @@ constexpr std::array kFields{Field{"BLOCK_SIZE_M", &ExpertTiles::rows, 1024, tru
                              Field{"GROUP_SIZE_M", &ExpertTiles::group, 16384, true},
                              Field{"num_stages", &ExpertTiles::stages, 16, false}};
 
-std::string quoted(const std::string& key) { return nlohmann::json(key).dump().substr(0, 60); }
+// In ASCII, so that cutting it cannot split a character.
+std::string quoted(const std::string& key) {
+  return nlohmann::json(key).dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 60);
+}
+
+bool is_name(const std::string& key) {
+  const auto is_control = [](unsigned char letter) { return letter < ' '; };
+  return key.size() <= kMaxKeyBytes && std::ranges::none_of(key, is_control);
+}
 
 ConfigEntry parse_entry(const std::string& key, const nlohmann::ordered_json& fields,
                         const std::string& source) {
   ConfigEntry entry;
   const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), entry.tokens);
-  if (error != std::errc() || end != key.data() + key.size() || entry.tokens < 0) {
+  if (error != std::errc() || end != key.data() + key.size() || entry.tokens < 0 || !is_name(key)) {
     throw InputError(source, ": the key ", quoted(key), " is not a number of tokens");
   }
   if (!fields.is_object()) throw InputError(source, ": batch size ", key, " must hold an object");
   for (const auto& [name, value] : fields.items()) {
+    if (!is_name(name)) {
+      throw InputError(source, ": the field ", quoted(name),
+                       " has a control character or more than ", kMaxKeyBytes, " bytes");
+    }
     if (!value.is_number_integer()) {
       throw InputError(source, ": ", quoted(name), " of batch size ", key,
                        " is not a whole number");
     }
+    if (value.is_number_unsigned() && !std::in_range<int64_t>(value.get<uint64_t>())) {
+      throw InputError(source, ": ", name, " of batch size ", key, " must be below 2^63");
+    }
     entry.fields.emplace_back(name, value.get<int64_t>());
   }
   return entry;
+}
+
+size_t count_fields(const std::vector<ConfigEntry>& entries) {
+  std::set<std::string_view> names;
+  for (const ConfigEntry& entry : entries) {
+    for (const auto& field : entry.fields) names.insert(field.first);
+  }
+  return names.size();
 }
 
 ExpertTiles to_tiles(const ConfigEntry& entry, const std::string& source) {
@@ -72,12 +101,18 @@ std::vector<ConfigEntry> parse_config_entries(std::string_view text, const std::
   if (!parse_json(text, source).is_object()) {
     throw InputError(source, " must hold an object whose keys are batch sizes");
   }
+  if (std::ranges::count(text, ':') > kMaxKeys) {
+    throw InputError(source, " has more than ", kMaxKeys, " keys");
+  }
   const auto in_order = nlohmann::ordered_json::parse(text);  // The order breaks ties.
   std::vector<ConfigEntry> entries;
   for (const auto& [key, fields] : in_order.items()) {
     if (key != "triton_version") entries.push_back(parse_entry(key, fields, source));
   }
   if (entries.empty()) throw InputError(source, " holds no batch size");
+  if (count_fields(entries) > kMaxFields) {
+    throw InputError(source, " has more than ", kMaxFields, " different fields");
+  }
   return entries;
 }
 
