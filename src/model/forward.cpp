@@ -7,13 +7,12 @@
 #include "model/rope.h"
 #include "model/vocabulary.h"
 #include "ops/autograd.h"
+#include "ops/decode_buffers.h"
 #include "parallel/collectives.h"
 
 namespace samestep {
-namespace {
 
-Tensor rope_turns(const Model& model, const Batch& batch) {
-  const Architecture& architecture = model.architecture();
+Tensor rope_turns(const Architecture& architecture, const Batch& batch) {
   if (architecture.rope_frequencies.empty()) return {};
   const int64_t width = architecture.attention.head_dim;
   Tensor turns = at::empty({batch.rows(), width}, at::kFloat);
@@ -23,7 +22,14 @@ Tensor rope_turns(const Model& model, const Batch& batch) {
                        turns.data_ptr<float>() + (segment.row + i) * width);
     }
   }
-  return model.backend().upload(turns);
+  return turns;
+}
+
+namespace {
+
+Tensor uploaded_turns(const Model& model, const Batch& batch) {
+  const Tensor turns = rope_turns(model.architecture(), batch);
+  return turns.defined() ? model.backend().upload(turns) : turns;
 }
 
 // A lone product or sum rounds the same in ATen's vector and tail code, so it may stand in forward.
@@ -41,7 +47,8 @@ class Pass {
         batch_(batch),
         cache_(settings.cache),
         trace_(settings.trace),
-        turns_(rope_turns(model, batch)) {}
+        staged_(settings.staged),
+        turns_(staged_ != nullptr ? staged_->turns() : uploaded_turns(model, batch)) {}
 
   Tensor norm(const Tensor& x, ParameterId weight, int64_t groups = 1) const {
     return ops_.rms_norm(x, model_.weight(weight), groups, model_.architecture().norm_eps);
@@ -83,7 +90,9 @@ class Pass {
     const AttentionShape& shape = shard_.attention;
     const Tensor qkv = norm_and_turn(mixer, project(x, mixer.qkv));
     const Tensor store = cache_ != nullptr ? cache_->kv[mixer.kv_layer] : Tensor();
-    return project_out(ops_.attention(qkv, shape, batch_.attention, store), mixer.out, residual);
+    const Tensor mixed = staged_ != nullptr ? staged_->attention(qkv, store)
+                                            : ops_.attention(qkv, shape, batch_.attention, store);
+    return project_out(mixed, mixer.out, residual);
   }
 
   Tensor add_mixed(const MlpMixer& mixer, const Tensor& x, const Tensor& residual) const {
@@ -142,7 +151,9 @@ class Pass {
                                model_.weight(mixer.dt_bias), model_.weight(mixer.a_log),
                                model_.weight(mixer.skip)};
     const Tensor store = cache_ != nullptr ? cache_->states[mixer.state_layer] : Tensor();
-    const Tensor gated = ops_.mamba(project(x, mixer.in), shape, weights, batch_.recurrence, store);
+    const Tensor gated = staged_ != nullptr ? staged_->mamba(project(x, mixer.in), weights, store)
+                                            : ops_.mamba(project(x, mixer.in), shape, weights,
+                                                         batch_.recurrence, store);
     return project_out(norm(gated, mixer.norm, shape.groups), mixer.out, residual);
   }
 
@@ -157,6 +168,7 @@ class Pass {
   const Batch& batch_;
   const Cache* cache_;
   RoutingTrace* trace_;
+  const DecodeBuffers* staged_;
   Tensor turns_;
 };
 
@@ -179,8 +191,10 @@ Tensor forward(const Model& model, const Batch& batch, const PassSettings& setti
   const auto upload = [&](const std::vector<int64_t>& ids) {
     return model.backend().upload(at::tensor(ids));
   };
+  const DecodeBuffers* staged = settings.staged;
   Tensor x = place.is_first_stage()
-                 ? scaled(embed(model, upload(batch.tokens)), architecture.embedding_scale)
+                 ? scaled(embed(model, staged != nullptr ? staged->tokens() : upload(batch.tokens)),
+                          architecture.embedding_scale)
                  : settings.residual;
   size_t unit = 0;
   const auto [first, count] = model.shard().blocks;
@@ -190,7 +204,7 @@ Tensor forward(const Model& model, const Batch& batch, const PassSettings& setti
     x = settings.checkpointing ? checkpoint(run, x) : run(x);
   }
   if (!place.is_last_stage()) return x;
-  x = take_rows(begin_unit(x, ++unit, settings), upload(batch.head_rows));
+  if (staged == nullptr) x = take_rows(begin_unit(x, ++unit, settings), upload(batch.head_rows));
   return scaled(pass.norm(x, architecture.final_norm), architecture.logit_scale);
 }
 

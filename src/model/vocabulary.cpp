@@ -68,22 +68,6 @@ class Head {
     return leaf.grad();
   }
 
-  std::vector<DrawnToken> draw(const Tensor& hidden, std::span<const Draw> draws) const {
-    const Interval rows = own_rows(hidden.size(0));
-    std::vector<Draw> own;
-    for (const Draw& draw : draws) {
-      if (rows.contains(draw.row))
-        own.push_back({draw.row - rows.begin, draw.filter, draw.uniform});
-    }
-    std::vector<DrawnToken> drawn = model_.backend().draw(own_logits(hidden), own);
-    if (ranks_.size() == 1) return drawn;
-    const std::vector<std::string> copies(ranks_.size(), to_wire(std::exchange(drawn, {})));
-    for (std::string_view bytes : ranks_.exchange(copies)) {
-      std::ranges::copy(from_wire<std::vector<DrawnToken>>(bytes), std::back_inserter(drawn));
-    }
-    return drawn;
-  }
-
  private:
   const Model& model_;
   const RankGroup& ranks_;
@@ -125,7 +109,32 @@ Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& tar
 
 std::vector<DrawnToken> draw_tokens(const Model& model, const Tensor& hidden,
                                     std::span<const Draw> draws) {
-  return Head(model).draw(hidden, draws);
+  const std::vector<Draw> own = own_draws(model, hidden.size(0), draws);
+  return join_drawn(model, model.backend().draw(own_logits(model, hidden), own));
+}
+
+std::vector<Draw> own_draws(const Model& model, int64_t rows, std::span<const Draw> draws) {
+  const Interval held = Head(model).own_rows(rows);
+  std::vector<Draw> own;
+  for (const Draw& draw : draws) {
+    if (held.contains(draw.row)) own.push_back({draw.row - held.begin, draw.filter, draw.uniform});
+  }
+  return own;
+}
+
+Tensor own_logits(const Model& model, const Tensor& hidden) {
+  return Head(model).own_logits(hidden);
+}
+
+std::vector<DrawnToken> join_drawn(const Model& model, std::vector<DrawnToken> own) {
+  const RankGroup& ranks = model.mesh().tensor;
+  if (ranks.size() == 1) return own;
+  const std::vector<std::string> copies(ranks.size(), to_wire(own));
+  std::vector<DrawnToken> drawn;
+  for (std::string_view bytes : ranks.exchange(copies)) {
+    std::ranges::copy(from_wire<std::vector<DrawnToken>>(bytes), std::back_inserter(drawn));
+  }
+  return drawn;
 }
 
 }  // namespace samestep

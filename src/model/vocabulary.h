@@ -19,4 +19,9 @@ Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& tar
 std::vector<DrawnToken> draw_tokens(const Model& model, const Tensor& hidden,
                                     std::span<const Draw> draws);
 
+// Its three parts. Each tensor rank draws from its own run of the rows.
+std::vector<Draw> own_draws(const Model& model, int64_t rows, std::span<const Draw> draws);
+Tensor own_logits(const Model& model, const Tensor& hidden);
+std::vector<DrawnToken> join_drawn(const Model& model, std::vector<DrawnToken> own);
+
 }  // namespace samestep

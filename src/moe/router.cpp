@@ -20,10 +20,14 @@ Routes route_tokens(const Backend& ops, const Tensor& logits, const Routing& rou
   return routes;
 }
 
-RouteRecord record_routes(const RoutingTrace& trace) {
+Tensor routes_by_row(const RoutingTrace& trace) {
   std::vector<Tensor> layers;
   for (const LayerRouting& layer : trace) layers.push_back(layer.ids);
-  const Tensor ids = at::stack(layers, 1).to(at::kCPU, at::kShort).contiguous();
+  return at::stack(layers, 1);
+}
+
+RouteRecord record_routes(const RoutingTrace& trace) {
+  const Tensor ids = routes_by_row(trace).to(at::kCPU, at::kShort).contiguous();
   return {ids.data_ptr<int16_t>(), ids.data_ptr<int16_t>() + ids.numel()};
 }
 

@@ -22,6 +22,8 @@ using RoutingTrace = std::vector<LayerRouting>;
 Routes route_tokens(const Backend& ops, const Tensor& logits, const Routing& routing,
                     const Tensor& bias, LayerRouting* trace);
 
+// [rows, layers, top_k], where the ids lie.
+Tensor routes_by_row(const RoutingTrace& trace);
 RouteRecord record_routes(const RoutingTrace& trace);
 // A trace that has each of its layers take the recorded experts.
 RoutingTrace replay_routes(const Backend& ops, const RouteRecord& record, int64_t layers,

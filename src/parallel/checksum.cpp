@@ -65,13 +65,12 @@ std::vector<int64_t> Checksums::read() && {
 }
 
 uint32_t checksum_of(const at::Tensor& values, const Box& box, at::ScalarType type) {
-  const at::Tensor on_host = values.cpu();
   const auto of_row = type == at::kBFloat16 ? row_checksum<true> : row_checksum<false>;
-  const float* data = on_host.data_ptr<float>();
+  const float* data = values.data_ptr<float>();
   uint32_t sum = 0;
   for (int64_t row = 0; row < box.rows.size; ++row) {
     const auto factor = static_cast<uint32_t>((box.rows.begin + row + 1) * kRowMixer >> 32) | 1;
-    sum += factor * of_row(data + row * on_host.stride(0), box.columns.begin, box.columns.size);
+    sum += factor * of_row(data + row * values.stride(0), box.columns.begin, box.columns.size);
   }
   return sum;
 }

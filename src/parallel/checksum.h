@@ -9,9 +9,9 @@
 
 namespace samestep {
 
-// Of FP32 values that lie at `box` of their matrix, as they are after rounding to `type`. It
-// depends on where each value lies, and the checksums of a box's parts add up to that of the box,
-// however it is cut.
+// Of the host's FP32 values that lie at `box` of their matrix, as they are after rounding to
+// `type`. It depends on where each value lies, and the checksums of a box's parts add up to that of
+// the box, however it is cut.
 uint32_t checksum_of(const at::Tensor& values, const Box& box, at::ScalarType type);
 
 // Several sums of such checksums, for which a device is waited for only once.

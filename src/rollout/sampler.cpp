@@ -55,6 +55,7 @@ Sampler::Sampler(const Model& model, const SamplerLimits& limits, const SamplerO
     : model_(model),
       max_prompt_tokens_(limits.max_sequence_tokens - 1),
       scheduler_(within_memory(limits, model, options), extras_of(model.architecture(), options)),
+      decoder_(model, limits, scheduler_.routes().width()),
       cache_(new_cache()) {}
 
 Cache Sampler::new_cache() const {
@@ -74,15 +75,22 @@ void Sampler::submit(Request request) {
   scheduler_.submit(std::move(request));
 }
 
+Sampled Sampler::run(const Work& work, const Cache& cache) {
+  if (decoder_.stage(work)) {
+    decoder_.launch(cache);
+    return decoder_.collect();
+  }
+  if (scheduler_.routes().width() == 0) return {model_.sample(work.batch, cache, work.draws)};
+  RoutingTrace trace;
+  return {model_.sample(work.batch, cache, work.draws, &trace), record_routes(trace)};
+}
+
 std::vector<Completion> Sampler::step() {
   try {
     if (!cache_) cache_ = new_cache();
     const Work work = scheduler_.plan(version_.value_or(model_.version()));
-    const bool recording = scheduler_.routes().width() > 0;
-    RoutingTrace trace;
-    const std::vector<DrawnToken> drawn =
-        model_.sample(work.batch, *cache_, work.draws, recording ? &trace : nullptr);
-    if (recording) scheduler_.routes().write(work.batch.attention.slots, record_routes(trace));
+    const auto [drawn, routes] = run(work, *cache_);
+    if (!routes.empty()) scheduler_.routes().write(work.batch.attention.slots, routes);
     if (!std::ranges::all_of(drawn, [](const DrawnToken& t) { return std::isfinite(t.logprob); })) {
       throw RunError(
           "The model's logits are not finite. If training diverged, lower the learning rate");

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "model/model.h"
+#include "rollout/decoder.h"
 #include "rollout/scheduler.h"
 
 namespace samestep {
@@ -29,10 +30,12 @@ class Sampler final : public Sampling {
 
  private:
   Cache new_cache() const;
+  Sampled run(const Work& work, const Cache& cache);
 
   const Model& model_;
   int64_t max_prompt_tokens_;
   Scheduler scheduler_;
+  Decoder decoder_;
   std::optional<Cache> cache_;
   std::optional<int64_t> version_;
 };

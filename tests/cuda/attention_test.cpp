@@ -2,6 +2,7 @@
 
 #include <ATen/ops/tensor.h>
 
+#include <optional>
 #include <vector>
 
 #include "emulator/emulator.h"
@@ -40,15 +41,17 @@ struct Batch {
     qkv = normal({std::ssize(layout.slots), shape.width()}, dice);
   }
 
-  Tensor attend(int64_t longest = 0) const {
+  Tensor attend(int64_t longest = 0, std::optional<int64_t> rows_at_once = {}) const {
     const cuda::PageTable table(layout);
     longest = std::max(longest, table.longest);
     const Tensor pages = at::tensor(table.words);
-    const Tensor scratch = poisoned({cuda::attention_scratch(shape, table.rows, longest)});
+    const Tensor scratch =
+        poisoned({cuda::attention_scratch(shape, rows_at_once.value_or(table.rows), longest)});
     Tensor out = poisoned({table.rows, shape.query_width()});
-    cuda::attend({shape, table.rows, longest, pages.data_ptr<int32_t>(), floats(qkv),
-                  static_cast<uint16_t*>(store.data_ptr()), floats(out), floats(scratch)},
-                 nullptr);
+    cuda::attend(
+        {shape, table.rows, longest, pages.data_ptr<int32_t>(), floats(qkv),
+         static_cast<uint16_t*>(store.data_ptr()), floats(out), floats(scratch), scratch.numel()},
+        nullptr);
     return out;
   }
 
@@ -87,9 +90,9 @@ TEST(CudaAttention, IsCausalAcrossSplitsInEveryOrderOfThreads) {
       [&] { Batch(shape_of(1, 2, 16), {{258, 4}, {18, 18}, {513, 2}}, dice).expect_portable(); });
 }
 
-TEST(CudaAttention, TakesMoreTilesThanABlockHasThreads) {
+TEST(CudaAttention, TakesMoreTilesThanABlockHasThreadsAndMoreRunsThanSplits) {
   Dice dice(3);
-  Batch(shape_of(1, 8, 32), {{4500, 1}}, dice).expect_portable();
+  emulator::in_every_order([&] { Batch(shape_of(1, 8, 32), {{4360, 1}}, dice).expect_portable(); });
 }
 
 TEST(CudaAttention, ScoresBeyondTheRangeOfExpDoNotOverflow) {
@@ -119,15 +122,14 @@ TEST(CudaAttention, ARowDependsOnNeitherItsBatchNorItsTiles) {
   alone.layout.add_segment(1, context);
   alone.qkv = batch.qkv.narrow(0, 1, 1);
   EXPECT_TRUE(alone.attend().equal(together.narrow(0, 1, 1)));
+  EXPECT_TRUE(alone.attend(/*longest=*/100'000).equal(together.narrow(0, 1, 1)));
 }
 
 TEST(CudaAttention, RowsTakeTurnsWhenScratchWouldBeTooLarge) {
   Dice dice(6);
   const Batch batch(shape_of(1, 8, 256), {{5, 2}, {3, 1}}, dice);
-  const int64_t longest = 700'000;
-  ASSERT_EQ(cuda::attention_scratch(batch.shape, 3, longest),
-            2 * cuda::attention_scratch(batch.shape, 1, longest));
-  const Tensor in_turns = batch.attend(longest);
+  EXPECT_LE(cuda::attention_scratch(batch.shape, 50'000, 700'000) * sizeof(float), 64 << 20);
+  const Tensor in_turns = batch.attend(0, /*rows_at_once=*/2);
   EXPECT_TRUE(in_turns.equal(batch.attend()));
 }
 

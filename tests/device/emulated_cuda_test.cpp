@@ -59,12 +59,12 @@ TEST_F(EmulatedCuda, TrainsExpertsAsTheCpuDoes) {
   EXPECT_NEAR(steps[0].at("train/grad_norm") / on_cpu.at("train/grad_norm"), 1, 0.02);
 }
 
-TEST_F(EmulatedCuda, ADecodeStepWaitsOnceAndLaunchesAlikeForAnyBatch) {
+TEST_F(EmulatedCuda, ADecodeStepWaitsOnceForTokensAndRoutesAndLaunchesAlikeForAnyBatch) {
   Model model(ModelFolder(run_.folder.path()).architecture(),
               backend_on(kDevice.str(), Precision::kBfloat16));
   model.load(run_.folder.path(), EightBit::kWiden);
   const auto launches_for = [&](size_t samples) {
-    Sampler sampler(model, run_.config.generation.limits);
+    Sampler sampler(model, run_.config.generation.limits, {.record_routes = true});
     sampler.submit({0, {1, 2, 3}, std::vector(samples, RandomKey(1)), 5, {.top_p = 0.9}, {}});
     sampler.step();
     const host_device::Counts before = counts();

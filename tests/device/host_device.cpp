@@ -28,6 +28,8 @@ constexpr size_t kAlignment = 256;
 std::atomic<int64_t> launches;
 std::atomic<int64_t> synchronisations;
 std::atomic<int64_t> allocated_bytes;
+std::atomic<int64_t> transfers;
+std::atomic<const void*> last_transferred;
 std::atomic<int64_t> peak_bytes;
 std::atomic<uintptr_t> seal;
 
@@ -149,7 +151,11 @@ Tensor seen_from_host(const Tensor& tensor) {
 
 Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
   ++launches;
-  if (from.device() != to.device() && !non_blocking && to.numel() > 0) ++synchronisations;
+  if (from.device() != to.device() && to.numel() > 0) {
+    ++transfers;
+    last_transferred = (from.is_cpu() ? to : from).const_data_ptr();
+    if (!non_blocking) ++synchronisations;
+  }
   seen_from_host(to).copy_(seen_from_host(from));
   return to;
 }
@@ -240,7 +246,9 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 }  // namespace
 
-Counts counts() { return {launches, synchronisations, allocated_bytes}; }
+Counts counts() {
+  return {launches, synchronisations, allocated_bytes, transfers, last_transferred};
+}
 
 void seal_memory() { seal = kSeal; }
 

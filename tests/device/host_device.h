@@ -17,6 +17,8 @@ struct Counts {
   int64_t launches = 0;  // Of ATen's operators, views aside.
   int64_t synchronisations = 0;
   int64_t allocated_bytes = 0;
+  int64_t transfers = 0;                   // Copies from or to the host.
+  const void* last_transferred = nullptr;  // The address on the device.
 };
 
 Counts counts();

@@ -14,11 +14,13 @@
 namespace samestep {
 namespace {
 
-constexpr const char* kModel = R"({
-  "model_type": "qwen3_moe", "vocab_size": 96, "hidden_size": 64, "intermediate_size": 64,
+constexpr const char* kSizes = R"(
+  "vocab_size": 96, "hidden_size": 64, "intermediate_size": 64,
   "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
   "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
-  "max_position_embeddings": 512})";
+  "hybrid_override_pattern": "M*E", "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2,
+  "ssm_state_size": 16, "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32,
+  "max_position_embeddings": 512)";
 
 double sum_of_ids(const Group& /*group*/, const Sample& sample) {
   return std::reduce(sample.tokens.begin(), sample.tokens.end());
@@ -26,8 +28,8 @@ double sum_of_ids(const Group& /*group*/, const Sample& sample) {
 
 }  // namespace
 
-TinyRun::TinyRun() {
-  write_file(folder / "config.json", kModel);
+TinyRun::TinyRun(const std::string& family) {
+  write_file(folder / "config.json", R"({"model_type": ")" + family + "\"," + kSizes + "}");
   const Architecture model = architecture_without_weights(folder.path());
   const at::Generator generator = at::detail::createCPUGenerator(0);
   std::vector<at::Tensor> weights;

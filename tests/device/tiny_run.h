@@ -8,10 +8,10 @@
 
 namespace samestep {
 
-// A small Qwen3-MoE model with random weights, in sizes that the CUDA kernels take.
+// A small model with experts and random weights, in sizes that the CUDA kernels take.
 class TinyRun final : public Observer {
  public:
-  TinyRun();
+  explicit TinyRun(const std::string& family = "qwen3_moe");
 
   // One row for each step.
   std::vector<Metrics> train();

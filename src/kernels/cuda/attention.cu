@@ -5,9 +5,10 @@
 
 #include "kernels/cuda/device.cuh"
 
-// A block attends for up to 8 queries that share their keys, over one split of the context. Splits
-// and steps begin at fixed positions, whatever the tiles. A second kernel joins the splits in
-// order.
+// A block attends for up to 8 queries that share their keys, over one split of the context. Runs of
+// 256 keys are dealt to at most 16 splits in turn, so a grid made for the longest possible context
+// wastes little on short ones. Runs and steps begin at fixed positions, whatever the tiles. A
+// second kernel joins the splits in order.
 //
 // Both products run on tensor cores, since FP32 units fall behind memory with 8 or more queries to
 // a key. Queries and weights go in as two BF16 terms each, which keeps 16 of their bits. Keys and
@@ -20,7 +21,8 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kQueries = 8;
 constexpr int kStepKeys = 16;
-constexpr int kSplitKeys = 256;
+constexpr int kRunKeys = 256;
+constexpr int kMostSplits = 16;
 constexpr int kVector = 8;  // BF16 values in a load.
 constexpr int64_t kMostScratch = (64 << 20) / sizeof(float);
 constexpr int64_t kMostBlocksAcross = 65535;
@@ -33,6 +35,8 @@ struct alignas(16) PagedRow {
 struct alignas(16) PagedTile {
   int32_t first_slot, position, count, unused;
 };
+
+static_assert(sizeof(PagedRow) == PageTable::kEntryBytes && sizeof(PagedTile) == sizeof(PagedRow));
 
 // Consecutive rows, as many as have room in the scratch.
 struct Slice {
@@ -74,8 +78,12 @@ struct Task {
     kv_head = blockIdx.x / blocks_in_group;
     first_head = kv_head * group + skipped;
     queries = min(group - skipped, kQueries);
-    position = blockIdx.y * kSplitKeys;
-    keys = min(row.keys - position, kSplitKeys);
+    begin_run(blockIdx.y * kRunKeys);
+  }
+
+  __device__ void begin_run(int first_key) {
+    position = first_key;
+    keys = min(row.keys - position, kRunKeys);
   }
 
   PagedRow row;
@@ -99,7 +107,7 @@ struct alignas(16) Words {
 // Heads are padded with zeros to kDim values.
 template <int kDim>
 struct Shared {
-  int32_t slots[kSplitKeys];
+  int32_t slots[kRunKeys];
   // Each lane's operand for 16 values of the heads: 8 rows of leading terms, then 8 of the rest.
   Words queries[kDim / 16][kWarpSize];
   float peaks[kWarps][kQueries];
@@ -303,14 +311,9 @@ __device__ void join_warps(const Slice& slice, const Task& task, const Shared<kD
 }
 
 template <int kDim, bool kWhole>
-__global__ void __launch_bounds__(kThreads) attend_split_kernel(Slice slice) {
-  const Task task(slice);
-  if (task.keys <= 0) return;
-  auto& shared = static_shared<Shared<kDim>>();
-  find_slots(slice, task, shared.slots);
-  arrange_queries(slice, task, shared);
-  __syncthreads();
-  Accumulator<kDim> accumulator;
+__device__ __forceinline__ void attend_run(const Slice& slice, const Task& task,
+                                           const Shared<kDim>& shared,
+                                           Accumulator<kDim>& accumulator) {
 #pragma unroll 1
   for (int key = warp_index() * kStepKeys; key < task.keys; key += kWarps * kStepKeys) {
     const Step<kDim> step = load_step<kDim, kWhole>(slice, task, shared.slots, key);
@@ -323,6 +326,22 @@ __global__ void __launch_bounds__(kThreads) attend_split_kernel(Slice slice) {
     }
     accumulator.add(scores, step);
   }
+}
+
+template <int kDim, bool kWhole>
+__global__ void __launch_bounds__(kThreads) attend_split_kernel(Slice slice) {
+  Task task(slice);
+  if (task.keys <= 0) return;
+  auto& shared = static_shared<Shared<kDim>>();
+  arrange_queries(slice, task, shared);
+  Accumulator<kDim> accumulator;
+#pragma unroll 1
+  for (; task.keys > 0; task.begin_run(task.position + slice.splits * kRunKeys)) {
+    find_slots(slice, task, shared.slots);
+    __syncthreads();
+    attend_run<kDim, kWhole>(slice, task, shared, accumulator);
+    __syncthreads();  // Before the next run's slots replace these.
+  }
   accumulator.publish(shared);
   __syncthreads();
   join_warps(slice, task, shared);
@@ -332,7 +351,7 @@ __global__ void __launch_bounds__(kThreads) attend_split_kernel(Slice slice) {
 __global__ void join_splits_kernel(Slice slice) {
   const int head = blockIdx.x;
   const int64_t row = blockIdx.y;
-  const int splits = (slice.rows[row].keys - 1) / kSplitKeys + 1;
+  const int splits = min((slice.rows[row].keys - 1) / kRunKeys + 1, slice.splits);
   float peak = -INFINITY;
   for (int split = 0; split < splits; ++split) {
     peak = fmaxf(peak, slice.partial(row, head, split)[slice.head_dim]);
@@ -354,12 +373,16 @@ auto split_kernel_for(int64_t head_dim) {
   return head_dim <= 128 ? attend_split_kernel<128, true> : attend_split_kernel<256, true>;
 }
 
-int64_t scratch_of_row(const AttentionShape& shape, int64_t longest) {
-  return shape.heads * ceil_div(longest, kSplitKeys) * (shape.head_dim + 2);
+int64_t splits_for(int64_t longest) {
+  return std::min<int64_t>(ceil_div(longest, kRunKeys), kMostSplits);
 }
 
-int64_t rows_in_slice(const AttentionShape& shape, int64_t longest) {
-  return std::clamp<int64_t>(kMostScratch / scratch_of_row(shape, longest), 1, kMostBlocksAcross);
+int64_t scratch_of_row(const AttentionShape& shape, int64_t longest) {
+  return shape.heads * splits_for(longest) * (shape.head_dim + 2);
+}
+
+int64_t rows_in_slice(const AttentionShape& shape, int64_t longest, int64_t scratch_floats) {
+  return std::clamp<int64_t>(scratch_floats / scratch_of_row(shape, longest), 1, kMostBlocksAcross);
 }
 
 Slice slice_from(const PagedAttention& args, int64_t row) {
@@ -374,7 +397,7 @@ Slice slice_from(const PagedAttention& args, int64_t row) {
           .heads = static_cast<int>(shape.heads),
           .kv_heads = static_cast<int>(shape.kv_heads),
           .head_dim = static_cast<int>(shape.head_dim),
-          .splits = static_cast<int>(ceil_div(args.longest, kSplitKeys)),
+          .splits = static_cast<int>(splits_for(args.longest)),
           .scale = shape.scale};
 }
 
@@ -405,7 +428,8 @@ bool supports(const AttentionShape& shape) {
 
 int64_t attention_scratch(const AttentionShape& shape, int64_t rows, int64_t longest) {
   if (rows == 0) return 0;
-  return std::min(rows, rows_in_slice(shape, longest)) * scratch_of_row(shape, longest);
+  return std::min(rows, rows_in_slice(shape, longest, kMostScratch)) *
+         scratch_of_row(shape, longest);
 }
 
 void attend(const PagedAttention& args, Stream stream) {
@@ -413,7 +437,7 @@ void attend(const PagedAttention& args, Stream stream) {
   const AttentionShape& shape = args.shape;
   const dim3 by_pair(args.rows, ceil_div(shape.kv_width(), kThreads));
   launch(write_slots_kernel, by_pair, kThreads, 0, stream, slice_from(args, 0));
-  const int64_t most_rows = rows_in_slice(shape, args.longest);
+  const int64_t most_rows = rows_in_slice(shape, args.longest, args.scratch_floats);
   for (int64_t row = 0; row < args.rows; row += most_rows) {
     const Slice slice = slice_from(args, row);
     const int64_t rows = std::min(most_rows, args.rows - row);

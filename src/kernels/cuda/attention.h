@@ -12,6 +12,8 @@ namespace samestep::cuda {
 
 // An AttentionLayout as the kernels read it. One upload serves every layer.
 struct PageTable {
+  static constexpr int64_t kEntryBytes = 16;  // For each row, and for each tile.
+
   explicit PageTable(const AttentionLayout& layout);
 
   std::vector<int32_t> words;
@@ -27,13 +29,14 @@ struct PagedAttention {
   const float* qkv = nullptr;      // [rows, shape.width()]
   uint16_t* store = nullptr;       // BF16 [slots, 2, kv_heads, head_dim], aligned to 16 bytes.
   float* out = nullptr;            // [rows, shape.query_width()]
-  float* scratch = nullptr;        // attention_scratch() floats.
+  float* scratch = nullptr;
+  int64_t scratch_floats = 0;  // At least what one row needs. Rows that lack room take turns.
 };
 
 // Heads of any size up to 64, and of multiples of 8 up to 256.
 bool supports(const AttentionShape& shape);
 
-// In floats. However many rows there are, it stays within 64 MiB or what one row needs.
+// The floats to give it. However many rows there are, they stay within 64 MiB or what one needs.
 int64_t attention_scratch(const AttentionShape& shape, int64_t rows, int64_t longest);
 
 // Rounds the rows' keys and values into their slots, then attends.

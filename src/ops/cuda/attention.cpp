@@ -100,13 +100,10 @@ struct FlashPlan {
   int64_t most_keys = kLeastFlashBound;
 };
 
-struct PagedPlan {
-  PagedPlan(const Platform& platform, const PageTable& table)
-      : words(platform.upload(table.words)), longest(table.longest) {}
-
-  Tensor words;
-  int64_t longest;
-};
+PagedPlan paged_plan(const Platform& platform, const AttentionLayout& layout) {
+  const PageTable table(layout);
+  return {platform.upload(table.words), table.longest};
+}
 
 Tensor queries_of(const Tensor& qkv, const AttentionShape& shape) {
   return qkv.narrow(1, 0, shape.query_width())
@@ -147,33 +144,33 @@ Tensor prefill(const Operators& operators, const Tensor& qkv, const AttentionSha
   return operators.flash(inputs).out.flatten(1).to(at::kFloat);
 }
 
-Tensor decode(const Platform& platform, const Tensor& qkv, const AttentionShape& shape,
-              const PagedPlan& plan, const Tensor& store) {
+}  // namespace
+
+Tensor attend_paged(const Platform& platform, const Tensor& qkv, const AttentionShape& shape,
+                    const PagedPlan& plan, const Tensor& store) {
   const int64_t rows = qkv.size(0);
   Tensor out = platform.empty({rows, shape.query_width()});
   const Tensor scratch = platform.empty({attention_scratch(shape, rows, plan.longest)});
   platform.kernels.attend(
       {shape, rows, plan.longest, platform.data<int32_t>(plan.words), platform.data(qkv),
-       platform.data<uint16_t>(store), platform.data(out), platform.data(scratch)},
+       platform.data<uint16_t>(store), platform.data(out), platform.data(scratch), scratch.numel()},
       platform.stream());
   return out;
 }
-
-}  // namespace
 
 struct AttentionPlan {
   AttentionPlan(const Platform& platform, const AttentionLayout& layout, Sharing sharing)
       : layout(layout), sharing(sharing) {
     const Selection longer(layout, sharing.most_paged_rows + 1, std::ssize(layout.slots));
     if (longer.rows.empty()) {
-      paged.emplace(platform, PageTable(layout));
+      paged = paged_plan(platform, layout);
       return;
     }
     flash.emplace(platform, longer.layout, sharing.cached);
     if (sharing.cached) slots = platform.upload(layout.slots);
     const Selection shorter(layout, 1, sharing.most_paged_rows);
     if (shorter.rows.empty()) return;
-    paged.emplace(platform, PageTable(shorter.layout));
+    paged = paged_plan(platform, shorter.layout);
     flash_rows = platform.upload(longer.rows);
     paged_rows = platform.upload(shorter.rows);
   }
@@ -206,14 +203,15 @@ Tensor Attention::run(const Tensor& qkv, const AttentionShape& shape, const Atte
   if (!store.defined()) return attend_whole(operators, qkv, shape, *plan->flash);
 
   const Tensor x = plain(qkv);
-  if (!plan->flash) return decode(platform_, x, shape, *plan->paged, store);
+  if (!plan->flash) return attend_paged(platform_, x, shape, *plan->paged, store);
   store.index_copy_(0, plan->slots, keys_and_values_of(x, shape));
   if (!plan->paged) return prefill(operators, x, shape, *plan->flash, store);
   const Tensor longer = x.index_select(0, plan->flash_rows);
   const Tensor shorter = x.index_select(0, plan->paged_rows);
   return platform_.empty({x.size(0), shape.query_width()})
       .index_copy_(0, plan->flash_rows, prefill(operators, longer, shape, *plan->flash, store))
-      .index_copy_(0, plan->paged_rows, decode(platform_, shorter, shape, *plan->paged, store));
+      .index_copy_(0, plan->paged_rows,
+                   attend_paged(platform_, shorter, shape, *plan->paged, store));
 }
 
 }  // namespace samestep::cuda

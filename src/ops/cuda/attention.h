@@ -8,6 +8,15 @@ namespace samestep::cuda {
 
 struct AttentionPlan;
 
+// A PageTable on the card.
+struct PagedPlan {
+  Tensor words;
+  int64_t longest;
+};
+
+Tensor attend_paged(const Platform& platform, const Tensor& qkv, const AttentionShape& shape,
+                    const PagedPlan& plan, const Tensor& store);
+
 // Flash attention over gathered keys trains and prefills, and our paged kernel decodes. Where
 // there is a cache, either one can stand in for the other.
 class Attention {

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "ops/cuda/attention.h"
+#include "ops/cuda/decode_buffers.h"
 #include "ops/cuda/experts.h"
 #include "ops/cuda/mamba.h"
 #include "ops/cuda/products.h"
@@ -13,7 +14,7 @@ namespace samestep::cuda {
 namespace {
 
 // Each op takes a fast path if it has a sound one for its shape, and is otherwise portable.
-class CudaBackend final : public PortableBackend {
+class CudaBackend final : public PortableBackend, public DecodesInBuffers {
  public:
   CudaBackend(const Platform& platform, Paths paths)
       : PortableBackend(Precision::kBfloat16, platform.card.device),
@@ -140,9 +141,13 @@ class CudaBackend final : public PortableBackend {
     const Tensor answers = platform_.empty({std::ssize(bytes)}, at::kByte);
     platform_.kernels.draw(as_logits(logits), platform_.data<Draw>(asked), std::ssize(draws),
                            platform_.data<DrawnToken>(answers), platform_.stream());
-    const Tensor on_host = answers.cpu();  // The one wait of a decode step.
+    const Tensor on_host = answers.cpu();
     std::memcpy(bytes.data(), on_host.data_ptr(), bytes.size());
     return drawn;
+  }
+
+  std::unique_ptr<DecodeBuffers> new_decode_buffers(const DecodeLimits& limits) const override {
+    return make_decode_buffers(platform_, paths_, limits);
   }
 
   void adamw(const AdamWStep& step, const AdamWState& state,

@@ -24,9 +24,14 @@ bool same_lineage(const Lineage& a, const Lineage& b) {
          std::tie(b.row, b.trunk_rows, b.from_slot, b.to_slot, b.branch_rows);
 }
 
-// Writes only the trunks' rows of its result.
-Tensor step(const Platform& platform, const Tensor& projected, const MambaShape& shape,
-            const MambaWeights& weights, const Tensor& trunks, const Tensor& store) {
+}  // namespace
+
+Trunk trunk_of(const Lineage& lineage) {
+  return {lineage.row, lineage.trunk_rows, lineage.from_slot, lineage.to_slot};
+}
+
+Tensor step_trunks(const Platform& platform, const Tensor& projected, const MambaShape& shape,
+                   const MambaWeights& weights, const Tensor& trunks, const Tensor& store) {
   Tensor out = platform.empty({projected.size(0), shape.inner()});
   const Tensor scratch = platform.empty({projected.size(0), shape.channels()});
   const auto values = [&](const Weight& weight) { return platform.data(weight.values); };
@@ -39,8 +44,6 @@ Tensor step(const Platform& platform, const Tensor& projected, const MambaShape&
   return out;
 }
 
-}  // namespace
-
 struct MambaPlan {
   MambaPlan(const Platform& platform, const RecurrentLayout& layout, Sharing sharing)
       : layout(layout), sharing(sharing) {
@@ -48,7 +51,7 @@ struct MambaPlan {
     RecurrentLayout scanned;
     for (const Lineage& lineage : layout) {
       if (lineage.trunk_rows <= sharing.most_stepped_rows) {
-        stepped.push_back({lineage.row, lineage.trunk_rows, lineage.from_slot, lineage.to_slot});
+        stepped.push_back(trunk_of(lineage));
       } else {
         scanned.push_back(lineage);
       }
@@ -88,7 +91,7 @@ Tensor Mamba::run(const Tensor& projected, const MambaShape& shape, const MambaW
 
   const c10::NoGradGuard no_gradients;
   if (!plan->trunks.defined()) return scan(projected);
-  Tensor out = step(platform_, plain(projected), shape, weights, plan->trunks, store);
+  Tensor out = step_trunks(platform_, plain(projected), shape, weights, plan->trunks, store);
   if (plan->scan) out.index_copy_(0, plan->scan->rows, scan(projected));
   return out;
 }

@@ -9,6 +9,12 @@ namespace samestep::cuda {
 
 struct MambaPlan;
 
+Trunk trunk_of(const Lineage& lineage);
+
+// `trunks` holds the bytes of some Trunks, and only their rows of the result are written.
+Tensor step_trunks(const Platform& platform, const Tensor& projected, const MambaShape& shape,
+                   const MambaWeights& weights, const Tensor& trunks, const Tensor& store);
+
 // The chunked scan trains and prefills, and our step kernel decodes. Where there is a store,
 // either one can stand in for the other.
 class Mamba {

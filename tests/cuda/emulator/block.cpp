@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <string>
 #include <utility>
@@ -81,6 +82,7 @@ struct Launch {
 };
 
 Settings current_settings;
+std::optional<std::vector<LaunchShape>> launch_log;
 Launch* launch = nullptr;
 Fiber scheduler;
 // They outlive launches, as making one costs system calls.
@@ -219,11 +221,23 @@ Counters& counters() {
   return totals;
 }
 
+std::vector<LaunchShape> launches_of(const std::function<void()>& work) {
+  const std::vector<LaunchShape>& log = launch_log.emplace();
+  work();
+  std::vector<LaunchShape> launches = log;
+  launch_log.reset();
+  return launches;
+}
+
 void run_grid(Dim3 grid, Dim3 block, size_t shared_bytes, const std::function<void()>& thread) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   check_limits(grid, block, shared_bytes);
   ++counters().launches;
+  if (launch_log) {
+    launch_log->push_back(
+        {grid.x, grid.y, grid.z, block.x, block.y, block.z, static_cast<int64_t>(shared_bytes)});
+  }
   Launch state{thread};
   launch = &state;
   state.threads.resize(volume(block));

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <functional>
 #include <stdexcept>
+#include <vector>
 
 // Runs CUDA kernels on host memory: one block at a time, its threads as fibers. This is the part
 // that tests see.
@@ -55,5 +58,10 @@ struct Counters {
 };
 
 Counters& counters();
+
+// A grid's three sizes, a block's, and its bytes of dynamic shared memory.
+using LaunchShape = std::array<int64_t, 7>;
+
+std::vector<LaunchShape> launches_of(const std::function<void()>& work);
 
 }  // namespace samestep::emulator

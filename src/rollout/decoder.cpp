@@ -1,0 +1,47 @@
+#include "rollout/decoder.h"
+
+#include <algorithm>
+
+#include "model/forward.h"
+#include "model/vocabulary.h"
+
+namespace samestep {
+
+Decoder::Decoder(const Model& model, const SamplerLimits& limits, int64_t route_ids_per_row)
+    : model_(model), records_routes_(route_ids_per_row > 0) {
+  const auto* backend = dynamic_cast<const DecodesInBuffers*>(&model.backend());
+  if (backend == nullptr) return;
+  buffers_ = backend->new_decode_buffers(
+      {std::min(limits.max_batch_sequences, limits.max_batch_tokens), limits.max_sequence_tokens,
+       model.shard().attention, model.shard().mamba, model.architecture().vocab,
+       route_ids_per_row});
+}
+
+bool Decoder::stage(const Work& work) {
+  const Batch& batch = work.batch;
+  const int64_t rows = batch.rows();
+  const bool decodes =
+      rows > 0 && std::ssize(batch.head_rows) == rows && std::ssize(work.draws) == rows;
+  return buffers_ && decodes &&
+         buffers_->stage({batch.tokens, rope_turns(model_.architecture(), batch), batch.attention,
+                          batch.recurrence, own_draws(model_, rows, work.draws)});
+}
+
+void Decoder::launch(const Cache& cache) const {
+  const c10::NoGradGuard no_gradients;
+  Batch blank;
+  blank.tokens.resize(buffers_->tokens().size(0));
+  RoutingTrace trace;
+  const Tensor hidden = forward(
+      model_, blank,
+      {.cache = &cache, .trace = records_routes_ ? &trace : nullptr, .staged = buffers_.get()});
+  buffers_->draw(own_logits(model_, hidden), records_routes_ ? routes_by_row(trace) : Tensor());
+}
+
+Sampled Decoder::collect() const {
+  Sampled sampled = buffers_->collect();
+  sampled.drawn = join_drawn(model_, std::move(sampled.drawn));
+  return sampled;
+}
+
+}  // namespace samestep
