@@ -1,5 +1,6 @@
 #include "ops/autograd.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
@@ -48,6 +49,7 @@ void backpropagate(const Tensor& output, const Tensor& gradient) {
   const c10::AutogradState before = c10::AutogradState::get_tls_state();
   const auto restore = c10::make_scope_exit([&] { c10::AutogradState::set_tls_state(before); });
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  const at::NoTF32Guard exact;
   output.backward(gradient);
 }
 

@@ -30,6 +30,7 @@ std::string Backend::device_name() const {
 // From memory that is not pinned, CUDA may wait for its stream before it copies.
 Tensor Backend::upload(const Tensor& host) const {
   if (device_.is_cpu()) return host;
+  const c10::DeviceGuard on_device(device_);  // Or pinning may open a context on card 0.
   return (device_.is_cuda() ? host.pin_memory() : host)
       .to(device_, host.scalar_type(), /*non_blocking=*/true);
 }

@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/types.h"
+
 namespace samestep {
 namespace {
 
@@ -27,17 +29,19 @@ uint32_t row_checksum(const float* values, uint32_t first_column, uint32_t count
   return sum;
 }
 
-// The same sum in ATen, where the values lie. Products wrap around, which keeps their low bits.
-at::Tensor checksum_on_device(const at::Tensor& values, const Box& box, at::ScalarType type) {
+// The same sum in ATen, for a stack of boxes. Products wrap around, which keeps their low bits.
+at::Tensor checksum_on_device(const at::Tensor& values, const Box& box, int64_t row_step,
+                              at::ScalarType type) {
   const at::TensorOptions integers = values.options().dtype(at::kLong);
   const at::Tensor bits = type == at::kBFloat16
                               ? values.to(type).view(at::kShort).to(at::kLong) & 0xffff
                               : values.view(at::kInt).to(at::kLong);
   const at::Tensor columns =
       at::arange(2 * box.columns.begin + 1, 2 * box.columns.end() + 1, 2, integers);
-  const at::Tensor rows = at::arange(box.rows.begin + 1, box.rows.end() + 1, integers);
+  const at::Tensor rows = at::arange(box.rows.begin + 1, box.rows.end() + 1, integers)
+                              .add(at::arange(values.size(0), integers).unsqueeze(1), row_step);
   const at::Tensor factors = (rows * static_cast<int64_t>(kRowMixer)).bitwise_right_shift(32) | 1;
-  return (bits.add_(1).mul_(columns).sum(1) * factors).sum() & kLow32;
+  return (bits.add_(1).mul_(columns).sum(2) * factors).sum() & kLow32;
 }
 
 }  // namespace
@@ -50,9 +54,24 @@ void Checksums::add(size_t index, const at::Tensor& values, const Box& box, at::
   const int64_t step = std::max<int64_t>(kValuesAtOnce / std::max<int64_t>(box.columns.size, 1), 1);
   for (int64_t row = 0; row < box.rows.size; row += step) {
     const at::Tensor part = values.slice(0, row, row + step);
-    pending_.push_back(
-        checksum_on_device(part, {{box.rows.begin + row, part.size(0)}, box.columns}, type));
+    pending_.push_back(checksum_on_device(
+        part.unsqueeze(0), {{box.rows.begin + row, part.size(0)}, box.columns}, 0, type));
     pending_indices_.push_back(index);
+  }
+}
+
+void Checksums::add_stack(size_t index, const at::Tensor& values, const Box& first,
+                          int64_t row_step, at::ScalarType type) {
+  const int64_t step =
+      values.is_cpu() ? 1 : ceil_div(kValuesAtOnce, std::max<int64_t>(first.values(), 1));
+  for (int64_t i = 0; i < values.size(0); i += step) {
+    const Box box{first.rows.shifted(i * row_step), first.columns};
+    if (step == 1) {
+      add(index, values[i], box, type);
+    } else {
+      pending_.push_back(checksum_on_device(values.slice(0, i, i + step), box, row_step, type));
+      pending_indices_.push_back(index);
+    }
   }
 }
 

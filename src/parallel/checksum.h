@@ -20,6 +20,9 @@ class Checksums {
   explicit Checksums(size_t count) : sums_(count) {}
 
   void add(size_t index, const at::Tensor& values, const Box& box, at::ScalarType type);
+  // For each of a stack of boxes, which lie `row_step` rows apart from `first` on.
+  void add_stack(size_t index, const at::Tensor& values, const Box& first, int64_t row_step,
+                 at::ScalarType type);
   // Only their low 32 bits count.
   std::vector<int64_t> read() &&;
 

@@ -40,9 +40,66 @@ std::vector<Patch> overlaps(const Boxes& from, const Boxes& to, bool at_sender) 
   return patches;
 }
 
-Tensor view_of(const Tensor& storage, const Patch& patch) {
-  return storage.as_strided({patch.box.rows.size, patch.box.columns.size}, {patch.stride, 1},
-                            storage.storage_offset() + patch.offset);
+// Patches of one shape at even distances, which one view covers. Experts that are split by width
+// have a patch each, and on a device every copy is a launch.
+struct Stack {
+  Patch first;
+  int64_t count = 1;
+  int64_t step = 0;      // In storage.
+  int64_t row_step = 0;  // In the matrix.
+
+  // With an odd number of values, a patch may be padded in a message.
+  bool try_to_add(const Patch& next) {
+    const Box& box = first.box;
+    const int64_t distance = next.offset - first.offset;
+    const int64_t rows_apart = next.box.rows.begin - box.rows.begin;
+    const bool alike = next.box.rows.size == box.rows.size && next.box.columns == box.columns &&
+                       next.stride == first.stride && box.values() % 2 == 0 && distance > 0;
+    if (!alike) return false;
+    if (count == 1) std::tie(step, row_step) = std::pair(distance, rows_apart);
+    if (distance != count * step || rows_apart != count * row_step) return false;
+    ++count;
+    return true;
+  }
+
+  Tensor in(const Tensor& storage) const {
+    return storage.as_strided({count, first.box.rows.size, first.box.columns.size},
+                              {step, first.stride, 1}, storage.storage_offset() + first.offset);
+  }
+};
+
+std::vector<Stack> stacks_of(std::span<const Patch> patches) {
+  std::vector<Stack> stacks;
+  for (const Patch& patch : patches) {
+    if (stacks.empty() || !stacks.back().try_to_add(patch)) stacks.push_back({patch});
+  }
+  return stacks;
+}
+
+// Of boxes that are stored in order.
+std::vector<Patch> whole_patches(const Boxes& boxes) {
+  std::vector<Patch> patches;
+  for (int64_t used = 0; const Box& box : boxes) {
+    patches.push_back(patch_of(box, box, std::exchange(used, used + box.values())));
+  }
+  return patches;
+}
+
+void land(const Tensor& values, const Tensor& target, Arrival arrival) {
+  arrival == Arrival::kAdd ? target.add_(values) : target.copy_(values);
+}
+
+// What stays on this rank goes in stacks that are even on both sides.
+void keep(const Shipment& shipment, int64_t rank, Arrival arrival) {
+  std::span<const Patch> arriving = shipment.move->received[rank];
+  for (const Stack& leaving : stacks_of(shipment.move->sent[rank])) {
+    const Tensor values = leaving.in(shipment.from);
+    for (int64_t done = 0; const Stack& stack : stacks_of(arriving.first(leaving.count))) {
+      land(values.narrow(0, std::exchange(done, done + stack.count), stack.count),
+           stack.in(shipment.to), arrival);
+    }
+    arriving = arriving.subspan(leaving.count);
+  }
 }
 
 // Messages are counted in floats, so that a patch of any type begins aligned.
@@ -63,16 +120,17 @@ Counts message_sizes(const RankGroup& group, std::span<const Shipment> shipments
   return sizes;
 }
 
-// Hands out a buffer, a patch at a time.
+// Hands out a buffer, a stack at a time.
 struct Cursor {
   Tensor buffer;
   int64_t used = 0;
 
-  Tensor next(const Patch& patch, at::ScalarType wire) {
-    const int64_t floats = floats_for(patch, wire);
+  Tensor next(const Stack& stack, at::ScalarType wire) {
+    const Box& box = stack.first.box;
+    const int64_t floats = stack.count * floats_for(stack.first, wire);
     const Tensor room = buffer.narrow(0, std::exchange(used, used + floats), floats).view(wire);
-    return room.narrow(0, 0, patch.box.values())
-        .view({patch.box.rows.size, patch.box.columns.size});
+    return room.narrow(0, 0, stack.count * box.values())
+        .view({stack.count, box.rows.size, box.columns.size});
   }
 };
 
@@ -94,19 +152,19 @@ void ship(const RankGroup& group, std::span<const Shipment> shipments, Arrival a
   for (int64_t peer = 0; peer < group.size(); ++peer) {
     if (peer == group.rank()) continue;
     for (const auto& [move, from, to, wire] : shipments) {
-      for (const Patch& patch : move->sent[peer]) out.next(patch, wire).copy_(view_of(from, patch));
+      for (const Stack& stack : stacks_of(move->sent[peer]))
+        out.next(stack, wire).copy_(stack.in(from));
     }
   }
   Cursor in{group.exchange(out.buffer, sent, message_sizes(group, shipments, &Move::received))};
   for (int64_t peer = 0; peer < group.size(); ++peer) {
-    for (const auto& [move, from, to, wire] : shipments) {
-      for (size_t i = 0; i < move->received[peer].size(); ++i) {
-        const Patch& patch = move->received[peer][i];
-        const Tensor values =
-            peer == group.rank() ? view_of(from, move->sent[peer][i]) : in.next(patch, wire);
-        const Tensor target = view_of(to, patch);
-        arrival == Arrival::kAdd ? target.add_(values) : target.copy_(values);
+    for (const Shipment& each : shipments) {
+      if (peer == group.rank()) {
+        keep(each, peer, arrival);
+        continue;
       }
+      for (const Stack& stack : stacks_of(each.move->received[peer]))
+        land(in.next(stack, each.wire), stack.in(each.to), arrival);
     }
   }
 }
@@ -160,16 +218,16 @@ void Delivery::verify(std::span<const Shipment> shipments,
   const int64_t peers = group_.size();
   Checksums checksums((peers + 1) * count);
   for (int64_t i = 0; i < count; ++i) {
-    const auto& [move, from, to, wire] = shipments[i];
-    for (int64_t peer = 0; peer < peers; ++peer) {
-      for (const Patch& patch : move->sent[peer])
-        checksums.add(peer * count + i, view_of(from, patch), patch.box, wire);
-    }
-    int64_t used = 0;
-    for (const Box& box : items[i]->boxes) {
-      const Patch whole = patch_of(box, box, std::exchange(used, used + box.values()));
-      checksums.add(peers * count + i, view_of(to, whole), box, wire);
-    }
+    const Shipment& shipment = shipments[i];
+    const auto add = [&](int64_t row, std::span<const Patch> patches, const Tensor& storage) {
+      for (const Stack& stack : stacks_of(patches)) {
+        checksums.add_stack(row * count + i, stack.in(storage), stack.first.box, stack.row_step,
+                            shipment.wire);
+      }
+    };
+    for (int64_t peer = 0; peer < peers; ++peer)
+      add(peer, shipment.move->sent[peer], shipment.from);
+    add(peers, whole_patches(items[i]->boxes), shipment.to);
   }
   const std::vector<int64_t> sums = std::move(checksums).read();
   const Tensor expected =

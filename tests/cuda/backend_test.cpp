@@ -206,6 +206,24 @@ TEST(CudaBackend, PathsThatShareABatchMatchThePortableOpsOverTilesAndChunks) {
   EXPECT_EQ(compare_with_portable(*ops, CheckedOp::kCachedMamba, sizes, 2e-5), "");
 }
 
+TEST(CudaBackend, FlashAttentionGathersOnlySoManyKeysAtOnce) {
+  static int64_t most_seen = 0;
+  Platform platform = emulated_platform();
+  platform.operators.flash = [](const FlashInputs& inputs) {
+    most_seen = std::max(most_seen, inputs.keys.size(0));
+    return libtorch_operators().flash(inputs);
+  };
+  // A prompt of 7 rows, and two samples that each see 9 keys. A longer context goes by itself.
+  for (const auto& [limit, expected] : {std::pair(1, 9), {16, 16}, {25, 25}}) {
+    platform.most_gathered_keys = limit;
+    most_seen = 0;
+    const auto ops = make_backend(platform, Paths::only(Path::kFlashAttention));
+    EXPECT_EQ(compare_with_portable(*ops, CheckedOp::kAttention, kRagged[0], 0x1p-6), "");
+    EXPECT_EQ(most_seen, expected);
+    EXPECT_EQ(compare_with_portable(*ops, CheckedOp::kCachedAttention, kRagged[0], 0x1p-6), "");
+  }
+}
+
 TEST(CudaBackend, TheCheckCanReachTilesThatAreNotTheDefault) {
   Platform platform = emulated_platform();
   platform.card.shared_bytes = 32 << 10;  // Which leaves few candidates.
@@ -253,6 +271,17 @@ TEST(CudaBackend, WidensWithThePortableBits) {
     const Tensor values = products.as_bf16(platform.upload(x), format).cpu();
     EXPECT_EQ(emulator::counters().launches - before, 2);
     EXPECT_TRUE(values.equal(portable::quantise(x, format, 1).widened().to(at::kBFloat16)));
+  }
+}
+
+TEST(CudaBackend, AStackIsQuantisedInPartsAsItWouldBeWhole) {
+  const Tensor stack = at::randn({5, 3, 40}, at::detail::createCPUGenerator(0), at::kFloat);
+  for (const WeightFormat format : {WeightFormat::kBlockFp8, WeightFormat::kMxFp8}) {
+    const Quantised parts =
+        portable::quantise_stack(emulated_platform().upload(stack), format, 240).to(at::kCPU);
+    const Quantised whole = portable::quantise(stack, format, scale_block(format).outputs);
+    EXPECT_TRUE(parts.scales.equal(whole.scales));
+    EXPECT_TRUE(parts.widened().equal(whole.widened()));
   }
 }
 
@@ -410,6 +439,17 @@ TEST(CudaBackend, TrainingNeverWaitsAndLaunchesNoMoreForMoreSequences) {
   const Cost many = cost_of([&] { layers.train(5); });
   EXPECT_EQ(many.waits, 0);
   EXPECT_EQ(few.launches, many.launches);
+}
+
+// NVIDIA's own images turn it on.
+TEST(CudaBackend, NeitherTheScanNorTheCheckLetsTf32In) {
+  const int64_t before = host_device::counts().tf32_products;
+  cuda_layers().train(1);
+  EXPECT_EQ(check_path(emulated_platform(), Path::kEmbedding, kSmall), "");
+  EXPECT_EQ(host_device::counts().tf32_products, before);
+  const Tensor x = emulated_platform().empty({2, 2});
+  x.matmul(x);
+  EXPECT_EQ(host_device::counts().tf32_products, before + 1);
 }
 
 TEST(CudaBackend, TakesEmptyBatches) {

@@ -1,5 +1,6 @@
 #include "host_device.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -28,6 +29,7 @@ constexpr size_t kAlignment = 256;
 std::atomic<int64_t> launches;
 std::atomic<int64_t> synchronisations;
 std::atomic<int64_t> allocated_bytes;
+std::atomic<int64_t> tf32_products;
 std::atomic<int64_t> transfers;
 std::atomic<const void*> last_transferred;
 std::atomic<int64_t> peak_bytes;
@@ -173,6 +175,11 @@ bool makes_host_wait(const std::string& name) {
   return kNames.contains(name);
 }
 
+bool may_use_tf32(const std::string& name, const torch::jit::Stack& stack) {
+  return (name == "aten::mm" || name == "aten::bmm") && !at::NoTF32Guard::should_disable_tf32() &&
+         stack.back().toTensor().scalar_type() == at::kFloat;
+}
+
 // One operator, run by its CPU kernel on its operands' own memory.
 class Call {
  public:
@@ -241,13 +248,14 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   ++launches;
   if (makes_host_wait(op.schema().name())) ++synchronisations;
+  if (may_use_tf32(op.schema().name(), *stack)) ++tf32_products;
   Call(op).run(*stack);
 }
 
 }  // namespace
 
 Counts counts() {
-  return {launches, synchronisations, allocated_bytes, transfers, last_transferred};
+  return {launches, synchronisations, allocated_bytes, tf32_products, transfers, last_transferred};
 }
 
 void seal_memory() { seal = kSeal; }

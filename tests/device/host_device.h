@@ -17,7 +17,8 @@ struct Counts {
   int64_t launches = 0;  // Of ATen's operators, views aside.
   int64_t synchronisations = 0;
   int64_t allocated_bytes = 0;
-  int64_t transfers = 0;                   // Copies from or to the host.
+  int64_t tf32_products = 0;  // FP32 products that CUDA would round, were TF32 turned on.
+  int64_t transfers = 0;      // Copies from or to the host.
   const void* last_transferred = nullptr;  // The address on the device.
 };
 

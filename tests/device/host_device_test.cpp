@@ -12,6 +12,7 @@
 #include "ops/backend.h"
 #include "ops/backends.h"
 #include "parallel/checksum.h"
+#include "parallel/redistribution.h"
 
 namespace samestep {
 namespace {
@@ -58,6 +59,34 @@ TEST(OnADevice, BackwardStaysOnTheCallersThread) {
   });
   backpropagate(y, x);
   EXPECT_EQ(ran_on, std::this_thread::get_id());
+}
+
+TEST(OnADevice, ChecksumsOfAStackAreThoseOfItsBoxes) {
+  const Tensor values = at::randn({3, 2, 6});
+  Checksums sums(1);
+  sums.add_stack(0, values.to(kDevice), {{5, 2}, {1, 6}}, 7, at::kFloat);
+  uint32_t expected = 0;
+  for (int64_t i = 0; i < 3; ++i)
+    expected += checksum_of(values[i], {{5 + 7 * i, 2}, {1, 6}}, at::kFloat);
+  EXPECT_EQ(static_cast<uint32_t>(std::move(sums).read()[0]), expected);
+}
+
+TEST(OnADevice, ARefitOfExpertsSplitByWidthLaunchesNoMoreForMoreExperts) {
+  const auto launches_for = [](int64_t experts) {
+    const Tensor whole = at::randn({experts, 5, 4});
+    Boxes held;
+    for (int64_t i = 0; i < experts; ++i) held.push_back({{5 * i + 2, 3}, {0, 4}});
+    const std::vector<Placement> from{{Boxes{{{0, 5 * experts}, {0, 4}}}}};
+    const std::vector<Placement> to{{held}};
+    const Tensor there = whole.to(kDevice);
+    const int64_t before = counts().launches;
+    const auto arrived =
+        Delivery({}, from, to)
+            .fetch(0, [&](size_t) { return std::pair(there, at::kFloat); }, kDevice);
+    EXPECT_TRUE(arrived.at(0).second.cpu().equal(whole.narrow(1, 2, 3).flatten()));
+    return counts().launches - before;
+  };
+  EXPECT_EQ(launches_for(2), launches_for(50));
 }
 
 TEST(OnADevice, ChecksumsAreTheCpus) {

@@ -1,5 +1,7 @@
 """Which device a job gets, and how ranks on CUDA are joined. torch's view of the cards is faked."""
 
+import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -85,8 +87,27 @@ def test_a_cut_aborts_all_nccl_backends_at_once(monkeypatch):
     monkeypatch.setattr(nccl._c10d, "ProcessGroupNCCL", stand_in)
     network, group = Network(THIRD_OF_FOUR, "run", 1), mock.Mock()
     for name in ("first", "second"):
-        network._nccl.add_to(group, name, serve_store(LOOPBACK), [1, 2], _FOREVER)
+        network._nccl.add_to(group, name, serve_store(LOOPBACK), [1, 2], _FOREVER, "cuda:0")
     assert stand_in.call_args.args[3].global_ranks_in_group == [1, 2]
     assert group._register_backend.call_args.args[0].type == "cuda"
     network.cut_groups()
     both.wait()
+
+
+# Without a driver the backend's destructor ends its process, so it gets one that skips destructors.
+JOIN_ON_CARD_1 = """
+import os, torch
+from samestep._ranks.nccl import NcclBackends, _c10d
+from samestep._ranks.network import _FOREVER
+store = _c10d.HashStore()
+group = _c10d.ProcessGroup(store, 0, 2)
+NcclBackends("lo").add_to(group, "pair", store, [4, 5], _FOREVER, "cuda:1")
+print(group._get_backend(torch.device("cuda")).bound_device_id, store.num_keys(), flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(nccl._c10d, "ProcessGroupNCCL2"), reason="it guesses no card")
+def test_torchs_nccl_backend_takes_the_ranks_card_and_does_not_yet_connect():
+    done = subprocess.run([sys.executable, "-c", JOIN_ON_CARD_1], capture_output=True, text=True)
+    assert done.stdout.split() == ["cuda:1", "0"], done.stderr

@@ -26,7 +26,7 @@ class NcclBackends:
         self._lock = threading.Lock()
 
     def add_to(
-        self, group: Any, name: str, store: Any, members: list[int], timeout: timedelta
+        self, group: Any, name: str, store: Any, members: list[int], timeout: timedelta, device: str
     ) -> None:
         if not hasattr(_c10d, "ProcessGroupNCCL"):
             raise InputError("Ranks on CUDA need a build of torch that has NCCL.")
@@ -34,9 +34,14 @@ class NcclBackends:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface}")
         options = _c10d.ProcessGroupNCCL.Options()
         options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, members
-        backend = _c10d.ProcessGroupNCCL(
-            _c10d.PrefixStore("nccl", store), group.rank(), group.size(), options
-        )
+        arguments = [_c10d.PrefixStore("nccl", store), group.rank(), group.size(), options]
+        # torch's second NCCL backend would guess a card from the rank, and connect at once.
+        if _c10d.ProcessGroupNCCL is getattr(_c10d, "ProcessGroupNCCL2", None):
+            if hasattr(options, "lazy_init"):
+                options.lazy_init = True
+            group.bound_device_id = torch.device(device)
+            arguments.append(group.bound_device_id)
+        backend = _c10d.ProcessGroupNCCL(*arguments)
         kind = _c10d.ProcessGroup.BackendType.NCCL
         group._register_backend(torch.device("cuda"), kind, backend)
         with self._lock:

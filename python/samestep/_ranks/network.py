@@ -121,7 +121,7 @@ class Network:
         group._register_backend(torch.device("cpu"), kind, backend)
         self._groups[name := next(_names)] = group
         if device.startswith("cuda") and len(members) > 1:
-            self._nccl.add_to(group, name, store, members, _FOREVER)
+            self._nccl.add_to(group, name, store, members, _FOREVER, device)
         _c10d._register_process_group(name, group)
         return name
 

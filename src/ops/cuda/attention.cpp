@@ -8,6 +8,7 @@
 #include <numeric>
 #include <optional>
 
+#include "core/interval.h"
 #include "ops/autograd.h"
 
 namespace samestep::cuda {
@@ -64,26 +65,31 @@ std::vector<int64_t> context_rows(const AttentionLayout& layout) {
   return keys;
 }
 
-struct FlashPlan {
-  FlashPlan(const Platform& platform, const AttentionLayout& layout, bool cached)
-      : keys(platform.upload(cached ? context_slots(layout) : context_rows(layout))) {
+// One call of flash attention, for consecutive segments.
+struct FlashCall {
+  FlashCall(const Platform& platform, std::span<const Segment> segments,
+            std::span<const int64_t> context)
+      : keys(platform.upload_bytes(std::as_bytes(context), at::kLong)) {
     std::vector<int32_t> query_ends{0};
     std::vector<int32_t> key_ends{0};
-    for (const Segment& segment : layout.segments) {
+    for (const Segment& segment : segments) {
       const int64_t length = segment.position + segment.rows;
       query_ends.push_back(static_cast<int32_t>(query_ends.back() + segment.rows));
       key_ends.push_back(static_cast<int32_t>(key_ends.back() + length));
       most_queries = std::max(most_queries, segment.rows);
       most_keys = std::max(most_keys, length);
     }
+    rows = {segments.front().row, query_ends.back()};
     query_starts = platform.upload(query_ends);
     key_starts = platform.upload(key_ends);
   }
 
+  Tensor part(const Tensor& all) const { return all.narrow(0, rows.begin, rows.size); }
+
   // `source` is the store, or the batch's own keys and values in the same shape.
   FlashInputs inputs(const Tensor& queries, const Tensor& source, float scale) const {
     const Tensor context = source.index_select(0, keys);
-    return {queries,
+    return {part(queries),
             context.select(1, 0),
             context.select(1, 1),
             query_starts,
@@ -93,12 +99,34 @@ struct FlashPlan {
             scale};
   }
 
+  Interval rows;
   Tensor keys;
   Tensor query_starts;
   Tensor key_starts;
   int64_t most_queries = kLeastFlashBound;
   int64_t most_keys = kLeastFlashBound;
 };
+
+using FlashPlan = std::vector<FlashCall>;
+
+// Gathered keys can far outnumber a batch's rows, so a call takes only so many, or one segment's.
+FlashPlan flash_plan(const Platform& platform, const AttentionLayout& layout, bool cached) {
+  const std::vector<int64_t> keys = cached ? context_slots(layout) : context_rows(layout);
+  FlashPlan calls;
+  int64_t done = 0;
+  for (auto next = layout.segments.begin(); next != layout.segments.end();) {
+    const auto first = next;
+    int64_t count = 0;
+    for (; next != layout.segments.end(); ++next) {
+      const int64_t more = count + next->position + next->rows;
+      if (next != first && more > platform.most_gathered_keys) break;
+      count = more;
+    }
+    calls.emplace_back(platform, std::span(first, next), std::span(keys).subspan(done, count));
+    done += count;
+  }
+  return calls;
+}
 
 PagedPlan paged_plan(const Platform& platform, const AttentionLayout& layout) {
   const PageTable table(layout);
@@ -124,24 +152,38 @@ Tensor attend_whole(const Operators& operators, const Tensor& qkv, const Attenti
   // A shared prompt's keys are gathered again for backward, rather than kept once for each sample.
   const Tensor queries = queries_of(qkv.detach(), shape);
   const Tensor fresh = keys_and_values_of(qkv.detach(), shape);
-  const FlashOutputs outputs = operators.flash(plan.inputs(queries, fresh, shape.scale));
+  Tensor y = queries.new_empty({qkv.size(0), shape.query_width()}, at::kFloat);
+  std::vector<FlashOutputs> outputs;
+  for (const FlashCall& call : plan) {
+    outputs.push_back(operators.flash(call.inputs(queries, fresh, shape.scale)));
+    call.part(y).copy_(outputs.back().out.flatten(1));
+  }
   auto backward = [&operators, plan, queries, fresh, outputs, shape](const Tensor& dy) {
-    const FlashGradients d =
-        operators.flash_backward(plan.inputs(queries, fresh, shape.scale), outputs,
-                                 dy.to(at::kBFloat16).view(queries.sizes()));
-    // This sorts the rows, where index_add_ would use atomics.
+    const Tensor short_dy = dy.to(at::kBFloat16).view(queries.sizes());
+    const Tensor d_queries = dy.new_empty(queries.sizes());
     const Tensor d_fresh = dy.new_zeros(fresh.sizes());
-    d_fresh.index_put_({plan.keys}, at::stack({d.keys, d.values}, 1).to(at::kFloat),
-                       /*accumulate=*/true);
-    return Gradients{at::cat({d.queries.flatten(1).to(at::kFloat), d_fresh.flatten(1)}, 1)};
+    for (size_t i = 0; i < plan.size(); ++i) {
+      const FlashCall& call = plan[i];
+      const FlashGradients d = operators.flash_backward(call.inputs(queries, fresh, shape.scale),
+                                                        outputs[i], call.part(short_dy));
+      call.part(d_queries).copy_(d.queries);
+      // This sorts the rows, where index_add_ would use atomics.
+      d_fresh.index_put_({call.keys}, at::stack({d.keys, d.values}, 1).to(at::kFloat),
+                         /*accumulate=*/true);
+    }
+    return Gradients{at::cat({d_queries.flatten(1), d_fresh.flatten(1)}, 1)};
   };
-  return record(outputs.out.flatten(1).to(at::kFloat), {qkv}, std::move(backward));
+  return record(std::move(y), {qkv}, std::move(backward));
 }
 
 Tensor prefill(const Operators& operators, const Tensor& qkv, const AttentionShape& shape,
                const FlashPlan& plan, const Tensor& store) {
-  const FlashInputs inputs = plan.inputs(queries_of(qkv, shape), store, shape.scale);
-  return operators.flash(inputs).out.flatten(1).to(at::kFloat);
+  const Tensor queries = queries_of(qkv, shape);
+  const Tensor y = qkv.new_empty(queries.sizes());
+  for (const FlashCall& call : plan) {
+    call.part(y).copy_(operators.flash(call.inputs(queries, store, shape.scale)).out);
+  }
+  return y.flatten(1);
 }
 
 }  // namespace
@@ -166,7 +208,7 @@ struct AttentionPlan {
       paged = paged_plan(platform, layout);
       return;
     }
-    flash.emplace(platform, longer.layout, sharing.cached);
+    flash = flash_plan(platform, longer.layout, sharing.cached);
     if (sharing.cached) slots = platform.upload(layout.slots);
     const Selection shorter(layout, 1, sharing.most_paged_rows);
     if (shorter.rows.empty()) return;

@@ -1,5 +1,7 @@
 #include "ops/cuda/check.h"
 
+#include <ATen/Context.h>
+
 #include <algorithm>
 #include <iostream>
 
@@ -67,6 +69,7 @@ std::vector<std::pair<Path, std::string>> checked_paths() {
 
 std::string check_path(const Platform& platform, Path path, const CheckSizes& sizes,
                        bool must_be_taken) {
+  const at::NoTF32Guard exact;  // Or the portable ops around a sound path would fail it.
   bool refused = false;
   Platform watched = platform;
   watched.on_refusal = [&] { refused = true; };

@@ -1,5 +1,6 @@
 #include "ops/cuda/chunked_scan.h"
 
+#include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/index.h>
@@ -147,6 +148,7 @@ class Scan {
 
 Tensor chunked_scan(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                     const ScanPlan& plan, const Tensor& store) {
+  const at::NoTF32Guard exact;  // Sums of log decays are exponentiated.
   return Scan(shape, weights, plan, store).run(projected);
 }
 

@@ -55,6 +55,9 @@ struct Platform {
   Operators operators = libtorch_operators();
   Kernels kernels = {};
   std::function<void()> on_refusal = {};  // For checks, which would otherwise pass untried.
+  // For one call of flash attention, whose backward keeps two gradients for each query head of
+  // each.
+  int64_t most_gathered_keys = 1 << 17;
 
   // Returns `fits`, which says whether an op's shape is within the limits of a path that is in use.
   bool accepts(bool fits) const {

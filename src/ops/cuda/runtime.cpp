@@ -15,6 +15,7 @@ namespace {
 cuda::Card describe(at::Device device) {
   at::globalContext().lazyInitDevice(at::kCUDA);
   if (!device.has_index()) device.set_index(c10::cuda::current_device());
+  c10::cuda::set_device(device.index());  // Before anything opens a context on card 0.
   cudaDeviceProp properties{};
   C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
   return {device, properties.name, 10 * properties.major + properties.minor,

@@ -98,6 +98,7 @@ void PortableBackend::pack(const Quantised& matrix, Weight& weight) const {
 }
 
 Quantised PortableBackend::quantise(const Tensor& master, WeightFormat format) const {
+  if (master.dim() == 3 && master.numel() > 0) return portable::quantise_stack(master, format);
   return portable::quantise(master, format, scale_block(format).outputs);
 }
 

@@ -23,6 +23,14 @@ Tensor block_peaks(const Tensor& values, ScaleBlock block) {
       .narrow(-2, 0, rows);
 }
 
+// The least power of two that brings each peak down to 448, which is 1.75 * 2^8. From its bits, as
+// CUDA's log2 is inexact even on powers of two.
+Tensor e8m0_for(const Tensor& peaks) {
+  constexpr int kCarryAbove175 = 0x1FFFFF;
+  const Tensor exponents = (peaks.view(at::kInt) + kCarryAbove175).bitwise_right_shift(23);
+  return (exponents.clamp_min(8) - 8).masked_fill(~peaks.isfinite(), 255).to(at::kByte);
+}
+
 }  // namespace
 
 Quantised quantise(const Tensor& values, WeightFormat format, int64_t block_rows) {
@@ -33,13 +41,24 @@ Quantised quantise(const Tensor& values, WeightFormat format, int64_t block_rows
   Tensor scales = peaks.clamp_min(kLeastBlockPeak) / largest;
   Tensor stored = scales;
   if (format == WeightFormat::kMxFp8) {
-    const Tensor exponents = (peaks.to(at::kDouble) / largest).log2().ceil().clamp_min(-127);
-    stored = (exponents + 127).to(at::kByte);
-    scales = exponents.exp2();
+    stored = e8m0_for(peaks);
+    scales = stored.view(at::kFloat8_e8m0fnu).to(at::kFloat);
   }
   const Tensor each = scales.repeat_interleave(inputs, -1).narrow(-1, 0, values.size(-1));
-  const Tensor codes = (values / each).clamp(-kLargestE4m3, kLargestE4m3).to(at::kFloat);
+  const Tensor codes = (values / each).clamp_(-kLargestE4m3, kLargestE4m3);
   return {format, codes.to(at::kFloat8_e4m3fn).contiguous(), stored.contiguous()};
+}
+
+Quantised quantise_stack(const Tensor& stack, WeightFormat format, int64_t values_at_once) {
+  Quantised all = Quantised::empty(stack.sizes(), format, stack.device());
+  const int64_t step = ceil_div(values_at_once, stack.size(1) * stack.size(2));
+  for (int64_t first = 0; first < stack.size(0); first += step) {
+    const auto part = [&](const Tensor& of) { return of.slice(0, first, first + step); };
+    const Quantised some = quantise(part(stack), format, scale_block(format).outputs);
+    part(all.codes).copy_(some.codes);
+    part(all.scales).copy_(some.scales);
+  }
+  return all;
 }
 
 Tensor widened(const Weight& weight) {
