@@ -187,8 +187,7 @@ TEST(CudaBackend, ShapesOutsideAPathsLimitsArePortable) {
   }
 }
 
-// Slow under emulation. Run it after a change to these sizes or to a tolerance.
-TEST(CudaBackend, DISABLED_PassesTheCheckThatACardGets) {
+TEST(CudaBackend, PassesTheCheckThatACardGets) {
   for (CheckSizes sizes : sizes_for_a_card()) {
     sizes.every_tile = false;
     expect_every_path_passes(sizes, /*must_be_taken=*/true);
