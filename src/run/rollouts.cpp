@@ -1,6 +1,7 @@
 #include "run/rollouts.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "rollout/service.h"
 #include "run/rollout_metrics.h"
@@ -23,22 +24,6 @@ void check_prompts(const PromptSource& prompts, const std::string& name, const A
   }
 }
 
-// As in NeMo RL, a limit above the batch size is rounded down to whole batches.
-int64_t validation_prompts(const ValidationConfig& config, int64_t rows) {
-  const int64_t limit = config.max_val_samples.value_or(rows);
-  const int64_t batch = config.max_val_samples ? config.val_batch_size.value_or(1) : 1;
-  return std::min(rows, limit < batch ? limit : limit / batch * batch);
-}
-
-// An agent's turns come without a version, and are no older than their group.
-void fill_in_versions(Group& group, int64_t version) {
-  for (Sample& sample : group.samples) {
-    for (Turn& turn : sample.turns) {
-      if (turn.weight_version == kUnknownVersion) turn.weight_version = version;
-    }
-  }
-}
-
 Play play_of(Prompt prompt, RandomKey key, RandomKey environment_key) {
   Play play{{}, key, environment_key};
   play.group.id = prompt.id;
@@ -53,9 +38,7 @@ Rollouts::Rollouts(Sampling& sampler, const ModelFolder& folder, const RunConfig
     : config_(config),
       edge_(edge),
       stop_(stop_rule(folder, config.generation, edge)),
-      order_(edge.train.prompts->size(), config.rollout.prompts_per_batch(),
-             config.rollout.max_num_epochs, config.rollout.shuffle,
-             RandomKey(config.seed).child(kShuffling)),
+      order_(order_of(config, edge)),
       sampler_(sampler),
       vocab_(folder.architecture()->vocab),
       player_(sampler, edge.service, edge.train,
@@ -82,15 +65,16 @@ void Rollouts::check(const ModelFolder& folder, const RunConfig& config, const E
   }
   const Architecture& architecture = *folder.architecture();
   const int64_t max_tokens = config.generation.limits.max_sequence_tokens;
-  if (max_tokens > architecture.max_positions) {
-    throw InputError("policy.max_total_sequence_length is ", max_tokens, ", but the model's ",
-                     "max_position_embeddings is ", architecture.max_positions,
-                     ". Lower the first, or raise the second in policy.hf_config_overrides");
-  }
   check_prompts(*edge.train.prompts, "data.train", architecture, max_tokens);
   if (edge.validation) {
     check_prompts(*edge.validation->prompts, "data.validation", architecture, max_tokens);
   }
+}
+
+DataOrder Rollouts::order_of(const RunConfig& config, const Edge& edge) {
+  const RolloutConfig& rollout = config.rollout;
+  return {edge.train.prompts->size(), rollout.prompts_per_batch(), rollout.max_num_epochs,
+          rollout.shuffle, RandomKey(config.seed).child(kShuffling)};
 }
 
 int64_t Rollouts::steps_left(const Bookmark& bookmark) const {
@@ -100,11 +84,10 @@ int64_t Rollouts::steps_left(const Bookmark& bookmark) const {
          (is_in_order ? order_.batch_size() : config_.rollout.num_prompts_per_step);
 }
 
-void Rollouts::begin(const Admission& admission, int64_t version) {
+void Rollouts::begin(const Admission& admission) {
   const auto& [prompt, rollout, attempt, index] = admission;
   const RandomKey key =
       RandomKey(config_.seed).child(kTraining).child(rollout).child(attempt).child(index);
-  versions_[prompt.id] = version;
   ++tallies_[prompt.id / order_.batch_size()].begun;
   player_.begin(play_of(prompt, key, key));
 }
@@ -120,7 +103,6 @@ std::vector<Play> Rollouts::advance() {
 // False once its batch has failed. The rest of that is awaited, for the count, but never trained.
 bool Rollouts::accept(Play& play) {
   const RolloutConfig& rollout = config_.rollout;
-  fill_in_versions(play.group, versions_.extract(play.group.id).mapped());
   assign_rewards(play.group, rollout.reward_scaling, rollout.reward_shaping);
   const int64_t batch = play.group.id / order_.batch_size();
   Tally& tally = tallies_.at(batch);
@@ -132,7 +114,6 @@ bool Rollouts::accept(Play& play) {
 }
 
 void Rollouts::abandon_all() {
-  versions_.clear();
   tallies_.clear();
   player_.abandon_all();
 }
@@ -161,14 +142,25 @@ void Rollouts::report_unscored(const Tally& tally) const {
   edge_.observer->on_notice(count + cause);
 }
 
-Metrics Rollouts::validate(const Task& task, int64_t step, const Heartbeat& heartbeat) {
-  const Stopwatch watch;
+// As in NeMo RL, a limit above the batch size is rounded down to whole batches.
+std::vector<int64_t> Rollouts::validation_rows(const Task& task) const {
+  const ValidationConfig& config = config_.validation;
+  const int64_t limit = config.max_val_samples.value_or(task.prompts->size());
+  const int64_t batch = config.max_val_samples ? config.val_batch_size.value_or(1) : 1;
+  std::vector<int64_t> rows(
+      std::min(task.prompts->size(), limit < batch ? limit : limit / batch * batch));
+  std::iota(rows.begin(), rows.end(), 0);
+  return rows;
+}
+
+std::vector<Play> Rollouts::try_out(const Task& task, std::span<const int64_t> rows, int64_t step,
+                                    const Heartbeat& heartbeat) {
   const ValidationConfig& validation = config_.validation;
   const RandomKey key = RandomKey(config_.seed).child(kValidation);
-  std::vector<Play> plays(validation_prompts(validation, task.prompts->size()));
-  for (int64_t row = 0; row < std::ssize(plays); ++row) {
+  std::vector<Play> plays;
+  for (const int64_t row : rows) {
     // The environment's key has no step, so that every validation poses the same problems.
-    plays[row] = play_of({row, row}, key.child(step).child(row), key.child(row));
+    plays.push_back(play_of({row, row}, key.child(step).child(row), key.child(row)));
   }
   plays = Player(sampler_, edge_.service, task,
                  settings_for(validation.val_num_generations_per_prompt, validation.filter))
@@ -176,7 +168,12 @@ Metrics Rollouts::validate(const Task& task, int64_t step, const Heartbeat& hear
   Tally tally;
   for (const Play& play : plays) tally.add(play);
   report_unscored(tally);
-  Metrics metrics = validation_metrics(plays);
+  return plays;
+}
+
+Metrics Rollouts::validate(const Task& task, int64_t step, const Heartbeat& heartbeat) {
+  const Stopwatch watch;
+  Metrics metrics = validation_metrics(try_out(task, validation_rows(task), step, heartbeat));
   metrics["timing/validation/total_validation_time"] = watch.seconds();
   return metrics;
 }

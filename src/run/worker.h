@@ -57,7 +57,7 @@ class Worker {
   const RankGroup& trainers() const { return trainers_; }
   const RankGroup& samplers() const { return samplers_; }
   int64_t rank() const { return everyone_.rank(); }
-  bool trains() const { return training_ != nullptr; }
+  bool trains() const { return config_.parallel.trainers(everyone_.size()).contains(rank()); }
 
   const Backend& backend() const { return *backend_; }
   Sampler& sampler() { return *sampler_; }
@@ -65,6 +65,7 @@ class Worker {
 
   Nothing load(const StateFolder& folder);
   Nothing save(const StateFolder& folder);
+  Nothing export_adapters(const StateFolder& folder);
   // Gives the sampler the weights of this step. Every rank takes part, whichever it does.
   Nothing refit(int64_t step);
   // A few passes of the sampler.
