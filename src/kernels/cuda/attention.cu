@@ -328,8 +328,9 @@ __device__ __forceinline__ void attend_run(const Slice& slice, const Task& task,
   }
 }
 
+// Left to choose how many blocks run at once (0), the compiler spills the smallest form on sm_100.
 template <int kDim, bool kWhole>
-__global__ void __launch_bounds__(kThreads) attend_split_kernel(Slice slice) {
+__global__ void __launch_bounds__(kThreads, kDim == 64 ? 4 : 0) attend_split_kernel(Slice slice) {
   Task task(slice);
   if (task.keys <= 0) return;
   auto& shared = static_shared<Shared<kDim>>();
