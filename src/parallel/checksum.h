@@ -9,9 +9,9 @@
 
 namespace samestep {
 
-// Of FP32 values that lie at `box` of their matrix, as they are after rounding to `type`. It
-// depends on where each value lies, and the checksums of a box's parts add up to that of the box,
-// however it is cut.
+// Of the host's FP32 values that lie at `box` of their matrix, as they are after rounding to
+// `type`. It depends on where each value lies, and the checksums of a box's parts add up to that of
+// the box, however it is cut.
 uint32_t checksum_of(const at::Tensor& values, const Box& box, at::ScalarType type);
 
 // Several sums of such checksums, for which a device is waited for only once.
@@ -20,6 +20,9 @@ class Checksums {
   explicit Checksums(size_t count) : sums_(count) {}
 
   void add(size_t index, const at::Tensor& values, const Box& box, at::ScalarType type);
+  // For each of a stack of boxes, which lie `row_step` rows apart from `first` on.
+  void add_stack(size_t index, const at::Tensor& values, const Box& first, int64_t row_step,
+                 at::ScalarType type);
   // Only their low 32 bits count.
   std::vector<int64_t> read() &&;
 
