@@ -108,7 +108,8 @@ bool Rollouts::accept(Play& play) {
   Tally& tally = tallies_.at(batch);
   tally.add(play);
   const bool failed = has_failed(tally, order_.batch_size() * rollout.num_generations_per_prompt);
-  if (tally.finished == (failed ? tally.begun : order_.batch_size()))
+  // A prompt that is sampled again counts again, so more than a batch may have begun.
+  if (tally.finished == tally.begun && (failed || tally.finished >= order_.batch_size()))
     report_unscored(tallies_.extract(batch).mapped());
   return !failed;
 }
