@@ -96,8 +96,8 @@ class ThreadedRun final : public Observer {
   };
 
   Outcome lead(const Cluster& cluster) {
-    std::vector<Tokens> rows;
-    for (Token row = 0; row < kRows; ++row) rows.emplace_back(1 + row % 5, row);
+    std::vector<Tokens> rows(kRows);
+    for (Token row = 0; row < kRows; ++row) rows[row].assign(1 + row % 5, row);
     const PromptList prompts(rows), held_out({{7, 7, 8}});
     const auto sum = [](const Group&, const Sample& sample) {
       return std::reduce(sample.tokens.begin(), sample.tokens.end());
