@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import machine, record
 from harness.contest import Contest
-from workloads import dispatch, long, matmul, moe, ranks, rollout, scale, step
+from workloads import dispatch, long, matmul, memory, moe, ranks, rollout, scale, step
 
 WORKLOADS = {
     "step": step.dense,
@@ -20,6 +20,7 @@ WORKLOADS = {
     "dispatch-step": ranks.dispatchers,
     "shards": ranks.shards,
     "lag": ranks.lag,
+    "memory": memory.measure,
 }
 
 

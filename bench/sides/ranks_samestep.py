@@ -6,12 +6,10 @@ from typing import Any
 from harness.protocol import serve
 from tasks import training
 
-_WORDS = "the", "of", "and", "to", "in", "is", "it", "on", "as", "at", "be"  # Each has a low id.
-
 
 def main(model: str, prompts: int, overrides: list[str]) -> dict[str, Any]:
     dice = random.Random(0)
-    texts = [" ".join(dice.choices(_WORDS, k=dice.randint(16, 48))) for _ in range(prompts)]
+    texts = [training.random_text(dice, dice.randint(16, 48)) for _ in range(prompts)]
     with training.train(model, texts, ["env.python.num_workers=1", *overrides]) as run:
         rows = run.metrics
     return {

@@ -1,6 +1,7 @@
 """A Samestep run of the step's recipe, as a user would start it."""
 
 import json
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,15 +12,28 @@ from tasks import step
 
 import samestep
 
+_WORDS = "the", "of", "and", "to", "in", "is", "it", "on", "as", "at", "be"  # Each has a low id.
+
+
+def random_text(dice: random.Random, tokens: int) -> str:
+    return " ".join(dice.choices(_WORDS, k=tokens))
+
 
 @contextmanager
-def train(model: str, prompts: Sequence[str], overrides: Sequence[str] = ()) -> Iterator[Any]:
-    """Yields the finished run, whose logs last until the block ends."""
+def recipe(model: str, prompts: Sequence[str]) -> Iterator[Path]:
+    """Yields its file, in a folder that lasts until the block ends."""
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "rows.json").write_text(json.dumps([{"input": text} for text in prompts]))
         (folder / "step.yaml").write_text(json.dumps(_recipe(model, folder)))
-        yield samestep.train(folder / "step.yaml", overrides, reward=step.reward)
+        yield folder / "step.yaml"
+
+
+@contextmanager
+def train(model: str, prompts: Sequence[str], overrides: Sequence[str] = ()) -> Iterator[Any]:
+    """Yields the finished run, whose logs last until the block ends."""
+    with recipe(model, prompts) as path:
+        yield samestep.train(path, overrides, reward=step.reward)
 
 
 def _recipe(model: str, folder: Path) -> dict[str, Any]:
@@ -38,6 +52,6 @@ def _recipe(model: str, folder: Path) -> dict[str, Any]:
         },
         "loss_fn": {"reference_policy_kl_penalty": 0},
         "data": {"train": {"data_path": "rows.json"}, "default": {"env_name": "python"}},
-        "checkpointing": {"enabled": False},
+        "checkpointing": {"enabled": False, "checkpoint_dir": str(folder / "results")},
         "logger": {"log_dir": str(folder / "logs")},
     }

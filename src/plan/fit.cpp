@@ -9,16 +9,22 @@
 namespace samestep {
 namespace {
 
+// About what a process has resident once torch and a tokenizer are loaded. Rank 0 may have far
+// more, of its data or of a notebook's.
+constexpr int64_t kFollowerRuntimeBytes = 700 << 20;
+
 int64_t sharers(const Job& job) { return job.on_cpu() ? job.ranks_on_host : 1; }
 
 // The most that the ranks which share one memory take together.
 int64_t fullest(const Job& job, const ClusterMemory& cluster, int64_t RankMemory::* bytes) {
   const Place trainers = job.trainer();
   std::vector<int64_t> sums(ceil_div(job.ranks, sharers(job)));
+  const int64_t only_on_first =
+      job.on_cpu() ? std::max<int64_t>(job.facts.runtime_bytes - kFollowerRuntimeBytes, 0) : 0;
   for (int64_t rank = 0; rank < job.ranks; ++rank) {
     const RankMemory& own =
         rank < trainers.ranks ? cluster.stages[trainers.of(rank).stage()] : *cluster.sampler;
-    sums[rank / sharers(job)] += own.*bytes;
+    sums[rank / sharers(job)] += own.*bytes - (rank > 0 ? only_on_first : 0);
   }
   return std::ranges::max(sums);
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <vector>
 
 #include "core/files.h"
 #include "core/json_fields.h"
@@ -122,13 +123,13 @@ std::string plan(const std::string& config, int64_t ranks, int64_t ranks_on_host
     throw InputError("A plan needs a rank to train, and one on each host");
   }
   const ModelFolder folder(parsed.model_folder, parsed.hf_config_overrides, parsed.lora);
-  Job job{fitted(parsed, folder, ranks, [](const std::string&) {}),
-          folder.architecture(),
-          ranks,
-          ranks_on_host,
-          {}};
+  std::vector<std::string> notices;
+  const auto notify = [&](const std::string& line) { notices.push_back(line); };
+  Job job{fitted(parsed, folder, ranks, notify), folder.architecture(), ranks, ranks_on_host, {}};
   job.facts = read_facts(facts, job);
-  return describe_job(job).dump();
+  Json answer = describe_job(job);
+  answer["notices"] = notices;
+  return answer.dump();
 }
 
 }  // namespace samestep

@@ -284,14 +284,19 @@ class Search {
 
   void offer(const Steps& steps) {
     const Trial trial = *after(steps);
-    Remedy& remedy = found_.emplace_back(Remedy{{}, "", predict(trial.job)});
+    const auto is_taken = [&](const Change& change) {
+      return std::ranges::count(steps, &change) > 0;
+    };
+    const bool is_mild =
+        trial.job.ranks == start_.job.ranks && std::ranges::none_of(kSacrifices, is_taken);
+    Remedy& remedy = found_.emplace_back(Remedy{{}, "", predict(trial.job), is_mild});
     for (const auto& [key, value] : trial.overrides)
       remedy.overrides.push_back(concat(key, "=", value));
     for (auto step = steps.begin(); step != steps.end(); ++step) {
       if (std::find(steps.begin(), step, *step) != step) continue;
       remedy.note += concat(remedy.note.empty() ? "It " : ", ", (*step)->cost);
     }
-    remedy.note += ".";
+    remedy.note += remedy.needs.skewed > available_ ? ". Uneven routing may still not fit." : ".";
   }
 
   const Trial& start_;
@@ -307,11 +312,14 @@ std::vector<Remedy> find_remedies(const Job& job) {
   const ClusterHoldings holdings(job);
   const Needs needs = needs_of(job, holdings);
   const Trial start{job, predict_memory(job, holdings, Spread::kEven).cache.tokens};
-  for (const auto goal : {&Needs::skewed, &Needs::longest}) {
-    if (needs.*goal <= available_bytes(job)) break;
-    if (std::vector<Remedy> found = Search(start, goal).run(); !found.empty()) return found;
-  }
-  return {};
+  if (needs.skewed <= available_bytes(job)) return {};
+  std::vector<Remedy> safe = Search(start, &Needs::skewed).run();
+  if (needs.longest <= available_bytes(job) || std::ranges::any_of(safe, &Remedy::is_mild))
+    return safe;
+  std::vector<Remedy> found = Search(start, &Needs::longest).run();
+  if (!safe.empty()) std::erase_if(found, [](const Remedy& remedy) { return !remedy.is_mild; });
+  found.insert(found.end(), safe.begin(), safe.end());
+  return found;
 }
 
 }  // namespace samestep

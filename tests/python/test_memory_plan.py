@@ -1,0 +1,201 @@
+"""The planner against what the engine measures, and its remedies against the recipe loader."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from test_layouts import EIGHT_EXPERTS, domains_of, layout
+
+from samestep._native import engine
+from samestep._planning.prediction import predict
+from samestep._preparation import engine_config
+from samestep._recipe import load
+
+RECIPE = Path(__file__).parents[2] / "recipes/performance/qwen3-30b-a3b-h100.yaml"
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "max_position_embeddings": 40960,
+}
+# Packing pads a weight's outputs to a whole panel, which the plan leaves out.
+ROUND = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+SPARSE = ROUND | EIGHT_EXPERTS | {"moe_intermediate_size": 256}
+HYBRID = ROUND | {"moe_intermediate_size": 256, "moe_shared_expert_intermediate_size": 256}
+SHAPES = {"llama": ROUND, "qwen3_moe": SPARSE, "nemotron_nano_moe": HYBRID}
+STATE = "weights", "reference", "sampler_weights", "masters", "moments", "gradients"
+LORA = "policy.dtensor_cfg.lora_cfg.enabled=true", "policy.dtensor_cfg.lora_cfg.dim=64"
+APART = (
+    "policy.generation.colocated.enabled=false",
+    "policy.generation.colocated.resources.gpus_per_node=1",
+)
+UNPACKED = "policy.sequence_packing.enabled=false", "policy.hybridep.prepad=false"
+
+
+def plan_for(work, ranks, *overrides, **facts):
+    recipe = load(work.recipe, [f"cluster.gpus_per_node={ranks}", *overrides])
+    config = json.dumps(engine_config(recipe, work.model, "cpu"))
+    return json.loads(engine.plan(config, ranks, ranks, json.dumps(facts)))
+
+
+def last_step(pool, work, ranks, *overrides):
+    overrides = "grpo.max_num_steps=1", *overrides
+    rows = pool.train(work, ranks, *overrides)[0] if ranks > 1 else work.train(*overrides).metrics
+    assert isinstance(rows, list), rows
+    return rows[-1]
+
+
+@pytest.fixture(scope="module")
+def plan_30b(tmp_path_factory):
+    """On cards of so many GiB, from config.json alone."""
+    folder = tmp_path_factory.mktemp("config_only")
+    (folder / "config.json").write_text(json.dumps(QWEN3_30B))
+
+    def plan(gib, *overrides):
+        plain = "policy.activation_checkpointing=false"
+        recipe = load(RECIPE, [f"cluster.memory_per_rank_gib={gib}", plain, *overrides])
+        return predict(recipe, folder, "cuda", 8, None)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "overrides"),
+    [
+        ("llama", 1, ()),
+        ("llama", 1, LORA),
+        ("llama", 1, ("policy.generation.quantisation.format=mxfp8",)),
+        ("llama", 4, layout(pipeline=2)),
+        ("llama", 4, layout(tensor=4)),
+        ("llama", 3, APART),
+        ("qwen3_moe", 4, layout(tensor=2, expert=2, expert_tensor=2)),
+        ("qwen3_moe", 4, (*layout(expert=2), "policy.defer_grad_sync=true")),
+        ("qwen3_moe", 2, (*layout(expert=2), *LORA)),
+        ("nemotron_nano_moe", 2, layout(tensor=2)),
+    ],
+)
+def test_state_and_checkpoint_are_as_predicted(
+    pool, models, new_workspace, family, ranks, overrides
+):
+    work = new_workspace(models(family, **SHAPES[family]))
+    plan = plan_for(work, ranks, *overrides)
+    measured = last_step(pool, work, ranks, *overrides)
+    parts = plan["roles"]["trainer"]["phases"]["training"]
+    state = sum(parts.get(name, 0) for name in STATE)
+    assert state == pytest.approx(measured["memory/model_state_bytes"], rel=0.02)
+    sampling = plan["roles"].get("sampler", plan["roles"]["trainer"])["phases"]["sampling"]
+    sampled = sampling.get("sampler_weights") or sampling["weights"]
+    assert sampled <= measured["memory/sampler_weight_bytes"] < 1.1 * sampled
+    saved = sum(path.stat().st_size for path in work.checkpoints.rglob("*.safetensors"))
+    assert plan["checkpoint"]["bytes"] == pytest.approx(saved, rel=0.01)
+
+
+def test_bytes_across_domains_are_as_predicted(pool, models, new_workspace):
+    work = new_workspace(models("qwen3_moe", **SPARSE))
+    overrides = (
+        *layout(expert=4),
+        *domains_of(2),
+        *("policy.generation.ignore_eos=true", "policy.generation.max_new_tokens=32"),
+    )
+    measured = last_step(pool, work, 4, *overrides)
+    tokens = round(measured["train/mean_prompt_length"])
+    plan = plan_for(
+        work, 4, *overrides, shortest_prompt_tokens=tokens, longest_prompt_tokens=tokens
+    )
+    crossing = plan["cross_domain_bytes_per_step"]["experts"]
+    assert crossing == pytest.approx(measured["moe/cross_domain_bytes"], rel=0.15)
+
+
+def test_the_peak_is_as_predicted_where_activations_are_most_of_it(models, new_workspace):
+    work = new_workspace(models("llama", num_hidden_layers=8, intermediate_size=4096))
+    rows = [{"input": f"{i:02} " + "?!" * 80} for i in range(16)]
+    (work.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    overrides = (
+        *("grpo.max_num_steps=1", "grpo.num_prompts_per_step=16", "cluster.device=cpu"),
+        *("policy.max_total_sequence_length=512", "policy.sequence_packing.train_mb_tokens=8192"),
+        *("policy.generation.ignore_eos=true", "env.python.reward=rewards.py:id_sum"),
+    )
+    command = [sys.executable, "-m", "samestep", "plan", work.recipe, *overrides, "--json"]
+    plan = json.loads(subprocess.check_output(command, cwd=work.folder))
+    process = work.start(*overrides)
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+    parts = plan["roles"]["trainer"]["phases"]["training"]
+    assert parts["activations"] > plan["peak_bytes_per_rank"] / 2
+    measured = work.log()[-1]["memory/peak_bytes"]
+    assert plan["peak_bytes_per_rank"] == pytest.approx(measured, rel=0.15)
+
+
+def test_thousands_of_ranks_are_planned_from_the_config_alone(plan_30b):
+    plans = [plan_30b(80, f"cluster.num_nodes={nodes}") for nodes in (4, 512)]
+    assert plans[0]["parameters"] == 30_532_122_624  # As published.
+    few, many = (plan["roles"]["trainer"]["phases"]["training"] for plan in plans)
+    assert few["masters"] * 32 == pytest.approx(4 * plans[0]["parameters"], rel=1e-3)
+    assert many["masters"] * 4096 == pytest.approx(4 * plans[0]["parameters"], rel=0.05)
+    assert few["weights"] == many["weights"]
+
+
+def test_fault_a_run_that_uneven_routing_would_end_is_known_before_it_starts(plan_30b):
+    roomy = plan_30b(1000)["fit"]
+    assert roomy["verdict"] == "fits"
+    assert roomy["remedies"] == []
+    least, needed, skewed = (
+        roomy[f"{name}_bytes"] / 2**30 for name in ("least", "needed", "skewed")
+    )
+    for gib, verdict in {
+        (needed + skewed) / 2: "not_if_skewed",
+        (least + needed) / 2: "not_at_longest",
+        least - 1: "no",
+    }.items():
+        fit = plan_30b(gib)["fit"]
+        assert fit["verdict"] == verdict
+        assert fit["remedies"]
+
+
+@pytest.mark.parametrize(
+    ("gib", "overrides"),
+    [
+        (60, ("policy.train_micro_batch_size=4",)),
+        (60, ("policy.train_micro_batch_size=4", *UNPACKED)),
+        (24, ()),
+        (16, ("cluster.num_nodes=1", "policy.expert_parallel_size=1")),
+    ],
+)
+def test_each_remedy_fits_when_it_is_given_to_the_recipe(plan_30b, gib, overrides):
+    fit = plan_30b(gib, *overrides)["fit"]
+    assert fit["verdict"] != "fits"
+    assert fit["remedies"]
+    for remedy in fit["remedies"]:
+        mended = plan_30b(gib, *overrides, *remedy["overrides"])["fit"]
+        warned = "routing may still" in remedy["note"]
+        assert mended["verdict"] == ("not_if_skewed" if warned else "fits"), remedy
+        assert mended["needed_bytes"] == pytest.approx(remedy["needed_bytes"], rel=0.01), remedy
+
+
+def test_the_ranks_of_a_host_share_its_memory(work):
+    alone = plan_for(work, 1, runtime_bytes=2**29, memory_bytes_per_rank=2**30)["fit"]
+    four = plan_for(work, 4, runtime_bytes=2**29, memory_bytes_per_rank=2**28)["fit"]
+    assert (alone["verdict"], four["verdict"]) == ("fits", "no")
+    assert four["memory_bytes"] == 2**30
+    assert four["needed_bytes"] == pytest.approx(4 * alone["needed_bytes"], rel=0.01)
+    from_a_notebook = plan_for(work, 4, runtime_bytes=2**33, memory_bytes_per_rank=2**32)["fit"]
+    assert from_a_notebook["verdict"] == "fits"
+
+
+def test_disk_is_for_the_checkpoints_kept_and_the_one_being_written(work):
+    every_step = "grpo.max_num_steps=100", "checkpointing.save_period=1"
+    by_age = *every_step, "checkpointing.metric_name=null", "checkpointing.keep_top_k=2"
+    checkpoint = plan_for(work, 1, *by_age)["checkpoint"]
+    assert checkpoint["disk_bytes"] == 3 * checkpoint["bytes"]
+    unbounded = plan_for(work, 1, *every_step, "checkpointing.keep_top_k=null")["checkpoint"]
+    assert unbounded["disk_bytes"] is None
+    assert plan_for(work, 1, "checkpointing.enabled=false")["checkpoint"] is None
