@@ -9,11 +9,10 @@
 #include "ops/cuda/backend.h"
 #include "ops/tuning/tile_table.h"
 #include "rollout/sampler.h"
+#include "run/trainer_rank.h"
 #include "run/tune.h"
 #include "tiny_run.h"
 #include "train/learner.h"
-#include "train/optimizer.h"
-#include "train/trainer.h"
 
 namespace samestep {
 namespace {
@@ -36,13 +35,12 @@ class EmulatedCuda : public testing::Test {
 // A first step's metrics, had the CPU's kernels trained on these samples.
 Metrics learn_on_cpu(const TinyRun& run, std::vector<Group> groups) {
   const LearnerConfig& config = run.config.learner;
-  Model model(ModelFolder(run.folder.path()).architecture(), choose_backend(Precision::kBfloat16));
-  Optimizer optimizer(model, config.optimizer);
-  optimizer.load_pretrained(run.folder.path());
-  optimizer.refit();
+  const ModelFolder folder(run.folder.path(), "{}", run.config.lora);
+  TrainerRank rank({folder.architecture(), choose_backend(Precision::kBfloat16)}, folder,
+                   run.config);
+  rank.load({}, 0);
   for (const SampleRef& ref : all_samples(groups)) ref.sample->old_logprobs.clear();
-  const Trainer trainer(model, &model, &optimizer, config.trainer);
-  Learner learner(Trainers::alone(trainer), config, 0, run.config.rollout.samples_per_step());
+  Learner learner(Trainers::alone(rank.trainer), config, 0, run.config.rollout.samples_per_step());
   const Heartbeat ignore = [](int64_t, int64_t) {};
   learner.prepare(groups, ignore);
   learner.train(groups, ignore);
@@ -50,13 +48,20 @@ Metrics learn_on_cpu(const TinyRun& run, std::vector<Group> groups) {
 }
 
 // Rounding may change a drawn token, so the CPU is given the card's samples.
-TEST_F(EmulatedCuda, TrainsExpertsAsTheCpuDoes) {
-  const std::vector<Metrics> steps = run_.train();
-  const Metrics on_cpu = learn_on_cpu(run_, run_.rollouts.at(0));
+void expect_to_train_as_the_cpu_does(TinyRun& run) {
+  const std::vector<Metrics> steps = run.train();
+  const Metrics on_cpu = learn_on_cpu(run, run.rollouts.at(0));
   for (const Metrics& step : {steps.at(0), steps.at(1), on_cpu}) {
     EXPECT_LT(step.at("train/token_mult_prob_error"), 1.02);
   }
   EXPECT_NEAR(steps[0].at("train/grad_norm") / on_cpu.at("train/grad_norm"), 1, 0.02);
+}
+
+TEST_F(EmulatedCuda, TrainsExpertsAsTheCpuDoes) { expect_to_train_as_the_cpu_does(run_); }
+
+TEST_F(EmulatedCuda, TrainsAdaptersAsTheCpuDoes) {
+  run_.config.lora.emplace();
+  expect_to_train_as_the_cpu_does(run_);
 }
 
 TEST_F(EmulatedCuda, ADecodeStepWaitsOnceForTokensAndRoutesAndLaunchesAlikeForAnyBatch) {
