@@ -32,7 +32,7 @@ def describe_fit(fit: dict[str, Any]) -> str:
     lines = [fit["summary"], *["Each of these would fit:"] * bool(fit["remedies"])]
     for remedy in fit["remedies"]:
         lines.append(f"  {shlex.join(remedy['overrides'])}")
-        lines.append(f"    That needs {_size(remedy['needed_bytes'])}, and {remedy['note']}.")
+        lines.append(f"    That needs {_size(remedy['needed_bytes'])}. {remedy['note']}")
     return "\n".join(lines)
 
 
