@@ -126,7 +126,14 @@ bool widen(Trial& trial, const std::string& name, int64_t Layout::* size) {
   return true;
 }
 
-bool spread_experts(Trial& trial) { return widen(trial, "expert_parallel_size", &Layout::expert); }
+bool spread_experts(Trial& trial) {
+  // Until now the recipe's dispatcher had no effect, so the job does not say which it is.
+  const ParallelConfig& parallel = trial.job.config.parallel;
+  if (parallel.trainer.expert == 1 && parallel.sampler.expert == 1) {
+    trial.overrides["policy.moe_dispatcher"] = "alltoall";
+  }
+  return widen(trial, "expert_parallel_size", &Layout::expert);
+}
 
 bool split_layers(Trial& trial) { return widen(trial, "tensor_parallel_size", &Layout::tensor); }
 
