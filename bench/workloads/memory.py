@@ -55,6 +55,7 @@ CASES = {
     "Dense, long prompts": Case(_NARROW, _LONG, prompts=8, prompt_tokens=768),
     "MoE": Case(_SPARSE, prompts=4, prompt_tokens=256),
     "Nemotron-H": Case(_HYBRID, prompts=4, prompt_tokens=256),
+    "Dense, LoRA, with KL": Case(step.MODEL, (_LORA, _KL), prompt_tokens=384, sample_tokens=8),
     "Granite MoE, LoRA, saving": Case(_GRANITE, (_LORA, _SAVE), sample_tokens=8),
     "Data 2": Case(step.MODEL, (_TWO,)),
     "Expert 4, AllToAll": Case(_SPARSE, (_FOUR, "policy.expert_parallel_size=4"), 8, 256),
@@ -78,11 +79,9 @@ def measure(contest: Contest) -> Result:
     rows = []
     for name, result in results.items():
         result["error"] = result["predicted"] / result["measured"] - 1
-        parts = result["parts"]
-        sizes = result["predicted"], result["measured"], parts["runtime"]
-        largest = max(parts, key=parts.get)
-        rows.append([name, *(f"{x / 1e9:.2f}" for x in sizes), largest, f"{result['error']:+.1%}"])
-    figures.print_table(["GB", "predicted", "measured", "runtime", "largest part", "error"], rows)
+        sizes = result["predicted"], result["measured"], result["parts"]["runtime"]
+        rows.append([name, *(f"{size / 1e9:.2f}" for size in sizes), f"{result['error']:+.1%}"])
+    figures.print_table(["GB", "predicted", "measured", "runtime", "error"], rows)
     misses = [name for name, result in results.items() if abs(result["error"]) > TOLERANCE]
     print(f"Beyond {TOLERANCE:.0%}: {', '.join(misses) or 'none'}.")
     return {"sides": results, "misses": misses}
