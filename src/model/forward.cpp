@@ -8,6 +8,7 @@
 #include "model/rope.h"
 #include "model/vocabulary.h"
 #include "ops/autograd.h"
+#include "ops/buffers.h"
 #include "ops/decode_buffers.h"
 #include "parallel/collectives.h"
 
@@ -35,6 +36,21 @@ Tensor uploaded_turns(const Model& model, const Batch& batch) {
 
 // A lone product or sum rounds the same in ATen's vector and tail code, so it may stand in forward.
 Tensor scaled(const Tensor& x, float scale) { return scale == 1 ? x : x.mul(scale); }
+
+// Side by side, in recycled memory. malloc would lose one such block in every layer, between the
+// small tensors that backward keeps.
+Tensor joined(const std::vector<Tensor>& terms) {
+  Counts widths;
+  std::vector<Tensor> values;
+  for (const Tensor& term : terms) {
+    widths.push_back(term.size(1));
+    values.push_back(term.detach());
+  }
+  Tensor all = recycled_beside(terms[0], {terms[0].size(0), total(widths)});
+  at::cat_out(all, values, 1);
+  return record(std::move(all), terms,
+                [widths](const Tensor& dy) { return dy.split_with_sizes(widths, 1); });
+}
 
 // Runs blocks over one batch. Cheap to copy, so that a checkpoint can keep it for backward. Each
 // tensor rank computes a term of a mixer's output, and only the first adds the bias and residual.
@@ -102,7 +118,7 @@ class Pass {
       filled = columns.end();
     }
     skip_to(slice.shape[0]);
-    return residual.defined() ? at::cat(terms, 1).add(residual) : at::cat(terms, 1);
+    return residual.defined() ? joined(terms).add(residual) : joined(terms);
   }
 
   std::optional<ExpertAdapter> expert_adapter(ParameterId id) const {
