@@ -19,7 +19,6 @@ from tiny_tokenizer import EOS
 from tokenizers import Tokenizer
 from workspace import series
 
-import samestep
 from samestep._recipe import load
 
 pytestmark = needs_nemo
