@@ -81,6 +81,7 @@ class JsonFields {
     if constexpr (std::is_same_v<T, bool>) {
       return value.is_boolean();
     } else if constexpr (std::is_integral_v<T>) {
+      if (value.is_number_unsigned()) return std::in_range<T>(value.get<uint64_t>());
       return value.is_number_integer() && std::in_range<T>(value.get<int64_t>());
     } else if constexpr (std::is_floating_point_v<T>) {
       return value.is_number();

@@ -63,6 +63,13 @@ def test_a_transformers_4_config_gives_the_same_bits(models, tmp_path):
     assert ours(config.parent).equal(ours(models("llama")))
 
 
+def test_a_number_past_64_bits_does_not_wrap(models, tmp_path):
+    folder = shutil.copytree(models("llama"), tmp_path / "m")
+    edit_json(folder / "config.json", hidden_size=2**64 - 1)
+    with pytest.raises(samestep.InputError, match=f"hidden_size .*{2**64 - 1}"):
+        samestep.Model(folder)
+
+
 def test_a_tied_head_may_be_stored_twice_if_it_is_the_same(models, tmp_path):
     path = shutil.copytree(models("llama"), tmp_path / "m") / "model.safetensors"
     tensors = load_file(path)
