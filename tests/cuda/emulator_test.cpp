@@ -207,19 +207,5 @@ TEST(Emulator, HoldsWarpgroupsToTheirProtocol) {
   expect_fault([] { run(multiply_as_warpgroup<true>, 128, 1024); }, "only sm_90");
 }
 
-TEST(Emulator, TransposesMatrices) {
-  const auto transpose = [](float*) {
-    auto& rows = static_shared<uint16_t[32][8]>();
-    const int lane = lane_index();
-    for (int i = 0; i < 8; ++i) rows[lane][i] = 8 * lane + i;
-    __syncwarp();
-    uint32_t words[4];
-    load_matrices_transposed(words, rows[lane]);
-    const uint32_t first = 64 * 3 + 8 * (lane % 4 * 2) + lane / 4;
-    EXPECT_EQ(words[3], first | (first + 8) << 16);
-  };
-  run(transpose, 32);
-}
-
 }  // namespace
 }  // namespace samestep::cuda

@@ -51,10 +51,6 @@ __device__ __forceinline__ uint16_t to_bf16(float value) {
   return static_cast<uint16_t>(pack_bf16(value, 0));
 }
 
-__device__ __forceinline__ float from_bf16(uint16_t bits) {
-  return __uint_as_float(static_cast<uint32_t>(bits) << 16);
-}
-
 __device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
   return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U));
 }

@@ -47,7 +47,5 @@ ExpertTiles fit_tiles(const ExpertTiles& wanted, WeightFormat format, int64_t sh
 ExpertTiles default_tiles(const ExpertShape& shape, WeightFormat format, int64_t tokens);
 // All that are worth timing. Fitting leaves each as it is.
 std::vector<ExpertTiles> candidate_tiles(WeightFormat format, int64_t shared_bytes);
-// What a config file's num_warps should say of fitted tiles. The kernels do not read that field.
-int64_t warps_of(const ExpertTiles& tiles);
 
 }  // namespace samestep::cuda

@@ -70,6 +70,4 @@ std::vector<ExpertTiles> candidate_tiles(WeightFormat format, int64_t shared_byt
   return candidates;
 }
 
-int64_t warps_of(const ExpertTiles& tiles) { return shape_of(tiles).warps(); }
-
 }  // namespace samestep::cuda

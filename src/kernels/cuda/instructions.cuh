@@ -72,14 +72,6 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], const void* 
                : "memory");
 }
 
-// The same, after each matrix of 8 x 8 16-bit values is transposed.
-__device__ __forceinline__ void load_matrices_transposed(uint32_t (&words)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(row))
-               : "memory");
-}
-
 // sums[16, 8] += a[16, 16] b[8, 16]^T, with two values in a word. Lane 4r + c holds
 //   of a, word c of rows r and r + 8, then word c + 4 of the same rows;
 //   of b, words c and c + 4 of row r;

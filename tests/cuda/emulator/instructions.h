@@ -65,11 +65,7 @@ void wait_for_copies() {
 }
 
 inline void load_matrices(uint32_t (&words)[4], const void* row) {
-  emulator::load_matrices(words, row, false);
-}
-
-inline void load_matrices_transposed(uint32_t (&words)[4], const void* row) {
-  emulator::load_matrices(words, row, true);
+  emulator::load_matrices(words, row);
 }
 
 inline void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
