@@ -4,6 +4,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/index_select.h>
 
+#include <algorithm>
 #include <set>
 
 #include "ops/autograd.h"
@@ -183,9 +184,9 @@ Tensor HybridEp::run(const Dispatch& layer) {
   const Tensor arrivals = record(
       spread(*plan, recycled_as(layer.x, layer.input_type())), {layer.x},
       [this, plan](const Tensor& dy) { return std::vector{collect(*plan, &Hop::gradients, dy)}; });
-  const Tensor sums =
-      layer.run_experts(for_each_output(arrivals),
-                        {upload(plan->ids).view({outputs, top_k}), weights.view({outputs, top_k})});
+  const Routes held{upload(plan->ids).view({outputs, top_k}), weights.view({outputs, top_k}),
+                    std::ssize(plan->ids) - std::ranges::count(plan->ids, -1)};
+  const Tensor sums = layer.run_experts(for_each_output(arrivals), held);
   return record(collect(*plan, &Hop::outputs, sums.detach()), {sums}, [=, this](const Tensor& dy) {
     return std::vector{for_each_output(spread(*plan, dy))};
   });

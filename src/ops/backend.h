@@ -29,6 +29,10 @@ struct AdamWState {
 struct Routes {
   Tensor ids;
   Tensor weights;
+  // How many ids are not -1, if the host knows. A device then makes room for no more.
+  std::optional<int64_t> present = {};
+
+  int64_t most_choices() const { return present.value_or(ids.numel()); }
 };
 
 // What a router is told besides its logits. Either tensor may be undefined.

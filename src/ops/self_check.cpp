@@ -231,7 +231,8 @@ class Trial {
   void all_experts() {
     experts(Activation::kSwiGlu, "experts with SwiGLU");
     experts(Activation::kSquaredRelu, "experts with squared ReLU");
-    held_experts();
+    held_experts(/*counted=*/false);
+    held_experts(/*counted=*/true);
     adapted_experts();
   }
 
@@ -246,12 +247,13 @@ class Trial {
     differentiate(name, ops_.experts(input(sizes_.inputs) * 0.5, routes, weights, {}, residual));
   }
 
-  void held_experts() {
-    const Routes routes{on_second_rank(random_choices()), input(sizes_.top_k)};
+  void held_experts(bool counted) {
+    Routes routes{on_second_rank(random_choices()), input(sizes_.top_k)};
+    if (counted) routes.present = routes.ids.cpu().ge(0).sum().item<int64_t>();
     const ExpertWeights weights{
         Activation::kSquaredRelu, weight({sizes_.experts, sizes_.expert_width, sizes_.inputs}),
         weight({sizes_.experts, sizes_.inputs, sizes_.expert_width}), sizes_.experts, 2};
-    differentiate("experts of one rank",
+    differentiate(concat("experts of one rank", counted ? ", counted" : ""),
                   ops_.experts(input(sizes_.inputs) * 0.5, routes, weights, {}, {}));
   }
 

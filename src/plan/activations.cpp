@@ -5,13 +5,15 @@
 #include <cmath>
 #include <variant>
 
+#include "ops/cuda/scan_plan.h"
+
 namespace samestep {
 namespace {
 
 // Sizes are counted in floats, so that a BF16 value is half of one and an index is two.
 constexpr double kHalf = 0.5;
 constexpr double kIndex = 2;
-constexpr double kScanChunkRows = 64;  // Of Mamba's scan on CUDA.
+constexpr double kScanChunkRows = cuda::ScanPlan::kChunkRows;
 
 int64_t as_bytes(double floats) { return std::llround(floats * sizeof(float)); }
 
@@ -138,8 +140,9 @@ class Blocks {
 
   Cost local_experts(const ExpertMixer& mixer) const {
     const int64_t top_k = model_.experts.routing.top_k;
-    const double input = job_.on_cpu() || mixer.latent ? 0 : residual();
-    return experts(mixer, own_tokens() * top_k, rows_ * top_k) + Cost{input};
+    if (job_.on_cpu()) return experts(mixer, own_tokens() * top_k, 0);
+    // The choices of other ranks' tokens are blanked on the card, and so still have rows.
+    return experts(mixer, rows_ * top_k, rows_ * top_k) + Cost{mixer.latent ? 0 : residual()};
   }
 
   Cost dispatched_experts(const ExpertMixer& mixer) const {
@@ -161,7 +164,8 @@ class Blocks {
            Cost{arrivals, arrivals, 2 * arrivals}.times(shape.hidden) + Cost{0, 2 * map, 2 * map};
   }
 
-  // `slots` are the choices with those of other ranks' experts, which CUDA makes room for too.
+  // `slots` are the choices with those of other ranks' experts, for which CUDA's fused kernel makes
+  // room too.
   Cost experts(const ExpertMixer& mixer, double choices, double slots) const {
     const double hidden = shard_.experts.hidden;
     const double inner = shard_.experts.width;
@@ -169,8 +173,8 @@ class Blocks {
     if (job_.on_cpu()) return Cost{up + inner + hidden, 0, up + hidden}.times(choices);
     // Backward computes the first product again, and each weight's gradient in BF16.
     const double gradient = kHalf * values_in(shard_.slices[mixer.up].boxes);
-    return Cost{0, kHalf * (inner + hidden), 3 * hidden + 2.5 * up + 1.5 * inner}.times(slots) +
-           Cost{0, 0, gradient};
+    return Cost{0, kHalf * (inner + hidden) * slots,
+                (3.5 * hidden + 2.5 * up + 1.5 * inner) * choices + gradient};
   }
 
   const Job& job_;

@@ -284,6 +284,28 @@ TEST(CudaBackend, AStackIsQuantisedInPartsAsItWouldBeWhole) {
   }
 }
 
+// Under HybridEP most of a token's choices are other ranks'.
+TEST(CudaBackend, ExpertsBackwardHasRowsOnlyForChoicesThatAreCounted) {
+  constexpr int64_t kTokens = 10, kTopK = 4, kExperts = 4, kWidth = 16;
+  static int64_t most_rows = 0;
+  Platform platform = emulated_platform();
+  platform.operators.grouped_product = [](const Tensor& a, const Tensor& b, const Tensor& ends) {
+    if (b.dim() == 3) most_rows = std::max(most_rows, a.size(0));
+    return emulated_platform().operators.grouped_product(a, b, ends);
+  };
+  const auto ops = make_backend(platform, Paths::all());
+  ExpertWeights weights{Activation::kSquaredRelu, {}, {}};
+  for (Weight* weight : {&weights.up, &weights.down}) {
+    ops->pack(platform.empty({kExperts, kWidth, kWidth}).fill_(0.5), Precision::kBfloat16, *weight);
+  }
+  Routes routes{platform.empty({kTokens, kTopK}, at::kLong).fill_(-1),
+                platform.empty({kTokens, kTopK}).fill_(1), kTokens};
+  routes.ids.select(1, 0).fill_(2);
+  const Tensor x = platform.empty({kTokens, kWidth}).fill_(1).requires_grad_();
+  backpropagate(ops->experts(x, routes, weights, {}, {}), x.detach());
+  EXPECT_EQ(most_rows, kTokens + kExperts);
+}
+
 TEST(CudaBackend, RefusesACardWithoutBf16) {
   Platform platform = emulated_platform();
   platform.card.capability = 75;

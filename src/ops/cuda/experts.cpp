@@ -32,7 +32,7 @@ Tensor Experts::run(const Tensor& x, const Routes& routes, const ExpertWeights& 
                        platform_.accepts(GroupedExperts::takes(routes, weights));
   if (!grouped && c10::GradMode::is_enabled()) return {};
   const Tensor input = plain(x);
-  const Routes chosen{plain(routes.ids), plain(routes.weights)};
+  const Routes chosen{plain(routes.ids), plain(routes.weights), routes.present};
   Tensor y = fused(input, chosen, weights, tiles, plain(residual));
   if (!y.defined()) {
     if (!grouped) return {};

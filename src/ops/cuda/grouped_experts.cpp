@@ -14,7 +14,7 @@ namespace samestep::cuda {
 bool GroupedExperts::takes(const Routes& routes, const ExpertWeights& weights) {
   const std::vector<int64_t>& down = weights.down.shape;
   const auto takes_width = [&](int64_t width) {
-    return grouped_product_takes(down[0], routes.ids.numel() + down[0], width, down[1]);
+    return grouped_product_takes(down[0], routes.most_choices() + down[0], width, down[1]);
   };
   const auto takes_rank = [&](const std::optional<ExpertAdapter>& adapter) {
     return !adapter || takes_width(adapter->a.shape[1]);
@@ -25,7 +25,8 @@ bool GroupedExperts::takes(const Routes& routes, const ExpertWeights& weights) {
 }
 
 // Each expert also gets a row of zeros, since for an empty group sm_100 returns a stray weight
-// gradient. Absent choices sort last, where the products leave their rows unwritten.
+// gradient. Absent choices sort last. They get no rows if their number is known, and otherwise rows
+// that the products leave unwritten.
 GroupedExperts::GroupedExperts(const Backend& ops, const Products& products, const Routes& routes,
                                const ExpertWeights& weights)
     : ops_(ops), products_(products), routes_(routes), weights_(weights) {
@@ -36,10 +37,12 @@ GroupedExperts::GroupedExperts(const Backend& ops, const Products& products, con
   const auto [sorted, order] = at::cat({held.masked_fill(absent_, count).flatten(), experts})
                                    .sort(/*stable=*/std::optional(true), 0);
   ends_ = at::searchsorted(sorted, experts, /*out_int32=*/true, /*right=*/true);
-  choices_ = order.clamp_max(held.numel());
+  choices_ = order.narrow(0, 0, routes.most_choices() + count).clamp_max(held.numel());
   places_ = at::empty_like(order)
                 .scatter_(0, order, at::arange(order.numel(), order.options()))
-                .narrow(0, 0, held.numel());
+                .narrow(0, 0, held.numel())
+                .view(held.sizes())
+                .masked_fill_(absent_, 0);
 }
 
 Tensor GroupedExperts::forward(const Tensor& x) const {
@@ -51,7 +54,7 @@ Tensor GroupedExperts::forward(const Tensor& x) const {
   const Tensor rows = product(products_.as_bf16(inner, weights_.down.format),
                               products_.as_bf16(weights_.down).transpose(1, 2));
   if (weights_.down_adapter) rows.add_(term_of(*weights_.down_adapter, inner.to(at::kBFloat16)));
-  return (collect(rows) * routes_.weights.masked_fill(absent_, 0).unsqueeze(2)).sum(1);
+  return sum_by_token(rows, routes_.weights);
 }
 
 std::vector<Tensor> GroupedExperts::backward(const Tensor& x, const Tensor& dy) const {
@@ -79,8 +82,8 @@ std::vector<Tensor> GroupedExperts::backward(const Tensor& x, const Tensor& dy) 
   add_to_gradient(weights_.up, d_sums, inputs);
   const Tensor d_inputs = product(d_sums, up);
   if (weights_.up_adapter) d_inputs.add_(differentiate(*weights_.up_adapter, inputs, d_sums));
-  return {collect(d_inputs).sum(1, /*keepdim=*/false, at::kFloat),
-          collect((inner.detach() * d_inner).sum(1, /*keepdim=*/true)).squeeze(2)};
+  const Tensor d_shares = (inner.detach() * d_inner).sum(1);
+  return {sum_by_token(d_inputs, {}), d_shares.take(places_).masked_fill_(absent_, 0)};
 }
 
 Tensor GroupedExperts::narrowed(const ExpertAdapter& adapter, const Tensor& x) const {
@@ -118,10 +121,12 @@ Tensor GroupedExperts::spread(const Tensor& values) const {
       .index_select(0, choices_.div(absent_.size(1), "trunc"));
 }
 
-Tensor GroupedExperts::collect(const Tensor& grouped) const {
-  return grouped.index_select(0, places_)
-      .view({absent_.size(0), absent_.size(1), grouped.size(1)})
-      .masked_fill_(absent_.unsqueeze(2), 0);
+Tensor GroupedExperts::sum_by_token(const Tensor& grouped, const Tensor& shares) const {
+  const Tensor rows = grouped.to(at::kFloat);
+  Tensor sums = rows.new_empty({places_.size(0), rows.size(1)});
+  ops_.sum_rows(rows, {places_, routes_.ids.masked_fill(absent_, -1), shares},
+                ends_.numel() * weights_.shares, sums);
+  return sums;
 }
 
 }  // namespace samestep::cuda

@@ -11,7 +11,7 @@ class GroupedExperts {
  public:
   static bool takes(const Routes& routes, const ExpertWeights& weights);
 
-  // `ops` supplies the activation.
+  // `ops` supplies the activation and the sums.
   GroupedExperts(const Backend& ops, const Products& products, const Routes& routes,
                  const ExpertWeights& weights);
 
@@ -30,8 +30,8 @@ class GroupedExperts {
   void add_to_gradient(const Weight& weight, const Tensor& d_outputs, const Tensor& inputs) const;
   // From a row for each token to the grouped rows.
   Tensor spread(const Tensor& values) const;
-  // From the grouped rows to [tokens, top_k, columns], with zeros for the absent choices.
-  Tensor collect(const Tensor& grouped) const;
+  // And back, in FP32. The shares are as the routes' weights, or undefined for all 1.
+  Tensor sum_by_token(const Tensor& grouped, const Tensor& shares) const;
 
   const Backend& ops_;
   Products products_;
@@ -39,7 +39,7 @@ class GroupedExperts {
   const ExpertWeights& weights_;
   Tensor absent_;   // [tokens, top_k]
   Tensor choices_;  // That of each grouped row. Past the last, it is a row of zeros.
-  Tensor places_;   // The grouped row of each choice.
+  Tensor places_;   // [tokens, top_k]: the grouped row of each choice that is present.
   Tensor ends_;
 };
 
