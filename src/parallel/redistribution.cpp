@@ -13,8 +13,6 @@ namespace {
 
 using Patch = Move::Patch;
 
-constexpr int64_t kBucketValues = 4 << 20;
-
 // Where `part` lies, given where its box begins.
 Patch patch_of(const Box& part, const Box& box, int64_t offset) {
   const int64_t stride = box.columns.size;

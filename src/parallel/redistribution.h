@@ -48,6 +48,8 @@ void ship(const RankGroup& group, std::span<const Shipment> shipments, Arrival a
 // senders' checksums, and a mismatch is a FatalError.
 class Delivery {
  public:
+  static constexpr int64_t kBucketValues = 4 << 20;
+
   // Gives a matrix's values here, and the type that they may travel as.
   using Source = std::function<std::pair<Tensor, at::ScalarType>(size_t matrix)>;
 

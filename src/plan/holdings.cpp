@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "model/quantisation.h"
+#include "parallel/redistribution.h"
 
 namespace samestep {
 namespace {
 
 constexpr int64_t kFloat = sizeof(float);
-constexpr int64_t kBucketValues = 4 << 20;  // Delivery's.
 
 const Parameter& parameter_of(const Job& job, ParameterId id) {
   return job.model->table.parameters[id];
@@ -70,7 +70,7 @@ int64_t fullest_bucket(const Job& job, const Cost& cost) {
   int64_t bytes = 0;
   return most_of_any_parameter(job, [&](ParameterId id) {
     const auto [more_values, more_bytes] = cost(id);
-    if (more_values > 0 && values + more_values > kBucketValues) values = bytes = 0;
+    if (more_values > 0 && values + more_values > Delivery::kBucketValues) values = bytes = 0;
     values += more_values;
     return bytes += more_bytes;
   });
