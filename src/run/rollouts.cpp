@@ -107,8 +107,9 @@ bool Rollouts::accept(Play& play) {
   const int64_t batch = play.group.id / order_.batch_size();
   Tally& tally = tallies_.at(batch);
   tally.add(play);
-  const bool failed = has_failed(tally, order_.batch_size() * rollout.num_generations_per_prompt);
   // A prompt that is sampled again counts again, so more than a batch may have begun.
+  const int64_t samples = order_.batch_size() * rollout.num_generations_per_prompt;
+  const bool failed = tally.turned_away = has_failed(tally, std::max(samples, tally.samples));
   if (tally.finished == tally.begun && (failed || tally.finished >= order_.batch_size()))
     report_unscored(tallies_.extract(batch).mapped());
   return !failed;
@@ -127,8 +128,9 @@ void Rollouts::Tally::add(const Play& play) {
 }
 
 bool Rollouts::has_failed(const Tally& tally, int64_t samples) const {
-  return static_cast<double>(tally.unscored) >
-         config_.rollout.max_unscored_fraction * static_cast<double>(samples);
+  return tally.turned_away ||
+         static_cast<double>(tally.unscored) >
+             config_.rollout.max_unscored_fraction * static_cast<double>(samples);
 }
 
 void Rollouts::report_unscored(const Tally& tally) const {

@@ -48,6 +48,7 @@ class Rollouts {
     int64_t finished = 0;
     int64_t samples = 0;
     int64_t unscored = 0;
+    bool turned_away = false;  // Then it must end in an error, whatever its later samples score.
     std::string first_error;
 
     void add(const Play& play);
