@@ -4,6 +4,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "bindings.h"
+#include "ops/buffers.h"
 #include "rollout/service.h"
 #include "run/evaluate.h"
 #include "store.h"
@@ -122,7 +123,11 @@ class PythonRun {
     return *run_;
   }
   // Frees the weights and the checkpoint folder's lock, whoever still refers to this object.
-  void close() { run_.reset(); }
+  // The process may go on to another run, whose plan would count the idle memory as taken.
+  void close() {
+    run_.reset();
+    release_recycled_memory();
+  }
 
  private:
   PythonEdge edge_;

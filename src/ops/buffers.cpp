@@ -58,6 +58,13 @@ class Pool final : public c10::Allocator {
     default_copy_data(to, from, bytes);
   }
 
+  void release_idle() {
+    const std::scoped_lock lock(mutex_);
+    idle_.clear();
+    idle_bytes_ = 0;
+    peak_ = in_use_;
+  }
+
  private:
   // Eight sizes to an octave, so that batches of slightly different lengths share blocks.
   static int64_t size_class(int64_t bytes) {
@@ -165,6 +172,8 @@ at::Tensor recycled_as(const at::Tensor& values, at::ScalarType type) {
   if (values.scalar_type() == type && values.is_contiguous()) return values.detach();
   return recycled_beside(values, values.sizes(), type).copy_(values.detach());
 }
+
+void release_recycled_memory() { Pool::instance().release_idle(); }
 
 at::Tensor lasting_tensor(at::IntArrayRef shape, at::ScalarType type) {
   return tensor_from(Arena::instance(), shape, type);

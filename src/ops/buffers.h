@@ -15,6 +15,9 @@ at::Tensor recycled_beside(const at::Tensor& like, at::IntArrayRef shape,
 // `values` as another type, outside autograd.
 at::Tensor recycled_as(const at::Tensor& values, at::ScalarType type);
 
+// Gives the memory that waits to be used again back to the system.
+void release_recycled_memory();
+
 // A zeroed CPU tensor for weights and optimizer state. Many of them share each run of huge pages,
 // which the processor streams faster, and that is freed with the last of them.
 at::Tensor lasting_tensor(at::IntArrayRef shape, at::ScalarType type = at::kFloat);
