@@ -1,5 +1,7 @@
 #include "model/model_folder.h"
 
+#include <utility>
+
 #include "core/files.h"
 #include "core/json_fields.h"
 #include "model/config_json.h"
@@ -51,12 +53,6 @@ Architecture read_architecture(const JsonFields& config, const HasTensor& has_te
   return model;
 }
 
-// A folder without them can be planned for, and is refused when it is loaded.
-bool has_weights(const std::filesystem::path& folder) {
-  const std::filesystem::path single = folder / concat(kModelStem, ".safetensors");
-  return exists(single) || exists(std::filesystem::path(single) += ".index.json");
-}
-
 void add_stop_ids(const JsonFields& config, Tokens& ids) {
   const std::string key = "eos_token_id";
   if (!config.has(key)) return;
@@ -83,9 +79,14 @@ ModelFolder::ModelFolder(std::filesystem::path path, const std::string& config_o
     source += " with policy.hf_config_overrides";
   }
   const JsonFields fields(config, source);
-  std::optional<TensorFiles> files;  // Opened only for a family that asks.
+  // Opened only for a family that asks. A folder that lacks them can be planned for, and is refused
+  // when it is loaded.
+  std::optional<TensorFiles> files;
+  bool looked = false;
   Architecture model = read_architecture(fields, [&](const std::string& name) {
-    if (!files && has_weights(path_)) files.emplace(path_, kModelStem);
+    if (!std::exchange(looked, true) && TensorFiles::are_in(path_, kModelStem)) {
+      files.emplace(path_, kModelStem);
+    }
     return files && files->find(name) != nullptr;
   });
   if (lora) add_adapters(model, *lora);

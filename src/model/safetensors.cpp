@@ -282,6 +282,13 @@ TensorFiles::TensorFiles(const fs::path& folder, const std::string& stem) {
   }
 }
 
+bool TensorFiles::are_in(const fs::path& folder, const std::string& stem) {
+  if (is_listed(folder / single_name(stem))) return true;
+  const fs::path index = folder / index_name(stem);
+  const auto is_there = [&](const auto& entry) { return is_listed(folder / entry.second); };
+  return is_listed(index) && std::ranges::all_of(read_weight_map(index), is_there);
+}
+
 std::vector<TensorFiles::Entry> TensorFiles::open_file(const fs::path& path) {
   const FileReader& file = files_.emplace_back(path);
   const std::string header = read_header(file);

@@ -30,6 +30,9 @@ class TensorFiles {
  public:
   TensorFiles(const std::filesystem::path& folder, const std::string& stem);
 
+  // Whether all the files are there. A download that was cut short has an index and some shards.
+  static bool are_in(const std::filesystem::path& folder, const std::string& stem);
+
   // Null if there is no such tensor.
   const TensorInfo* find(const std::string& name) const;
   // Sorted.
