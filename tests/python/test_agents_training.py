@@ -202,6 +202,19 @@ def test_fault_multi_turn_sampled_ids_that_would_merge_are_kept(agent, few_words
     assert_plain_gradient(work)
 
 
+def test_the_log_parts_an_episode_into_the_environments_text_and_the_policys(agent, few_words):
+    work = agent(few_words)
+    work.train("grpo.max_num_steps=1")
+
+    def spelt(runs):
+        return ["".join(WORDS[token] for token in ids) for ids in runs]
+
+    for _, sample in episodes(work):
+        assert sample["parts"][1::2] == spelt(turns_of(sample))
+        assert sample["parts"][2:-1:2] == spelt(between_turns(sample))
+        assert ["".join(sample["parts"])] == spelt([sample["token_ids"]])
+
+
 def test_fault_length_is_measured_again_after_an_environments_output(agent):
     work = agent(options={"repeat": 30})
     run = work.train("policy.max_total_sequence_length=84")
