@@ -15,6 +15,7 @@ from samestep._edge import Reporter, Task
 from samestep._errors import InputError
 from samestep._hub import fetch_model, fetch_tokenizer
 from samestep._logging import Progress
+from samestep._paths import expand_home
 from samestep._plane import Store
 from samestep._players import Players
 from samestep._ranks.seat import Seat, describe_unused_launcher
@@ -103,7 +104,7 @@ def engine_config(recipe: Recipe, model: Path, device: str) -> dict[str, Any]:
 
 
 def checkpoint_dir(recipe: Recipe) -> Path:
-    return Path(recipe.engine["checkpointing"]["checkpoint_dir"]).expanduser().resolve()
+    return expand_home(recipe.engine["checkpointing"]["checkpoint_dir"]).resolve()
 
 
 class Preparation:

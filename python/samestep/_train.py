@@ -15,6 +15,7 @@ from samestep._check import print_verdicts
 from samestep._edge import Reporter
 from samestep._gates import Verdict, judge
 from samestep._logging import Progress, RunFolder
+from samestep._paths import expand_home
 from samestep._plane import Store, open_store
 from samestep._planning.prediction import check_memory
 from samestep._preparation import (
@@ -107,7 +108,7 @@ def _lead(recipe: Recipe, reward: Reward | None, started: float, ranks: "Ranks |
 def _train_and_log(
     run: "_engine.Run", recipe: Recipe, reporter: Reporter, progress: Progress, store: Store | None
 ) -> _Result:
-    log_dir = Path(recipe.logger["log_dir"]).expanduser().resolve()
+    log_dir = expand_home(recipe.logger["log_dir"]).resolve()
     earlier = Path(run.log_dir)
     with RunFolder.open(
         log_dir,

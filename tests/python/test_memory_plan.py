@@ -167,6 +167,7 @@ def test_fault_a_run_that_uneven_routing_would_end_is_known_before_it_starts(pla
         (60, ("policy.train_micro_batch_size=4",)),
         (60, ("policy.train_micro_batch_size=4", *UNPACKED)),
         (24, ()),
+        (24, ("policy.context_parallel_size=32",)),
         (16, ("cluster.num_nodes=1", "policy.expert_parallel_size=1")),
     ],
 )

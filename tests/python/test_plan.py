@@ -3,6 +3,8 @@
 import json
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -13,10 +15,13 @@ from safetensors.torch import load_file
 from test_commands import FAULTS
 from test_gym_training import row as gym_row
 from test_gym_training import use_gym
+from tiny_models import write_model
 from workspace import Workspace
 
+import samestep
 from samestep import _recipe
 from samestep._cli import main
+from samestep._planning import prediction
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 GIB = 2**30
@@ -173,6 +178,58 @@ def test_training_refuses_by_the_longest_lengths_and_its_remedy_trains(roomy, pl
     capsys.readouterr()
     assert main([*command, "grpo.max_num_steps=2"]) == 0
     assert "will not fit" in capsys.readouterr().err and roomy.saved_steps() == [1, 2]
+
+
+def test_a_limit_that_samples_may_never_reach_only_warns(roomy, plan, capsys, monkeypatch):
+    memory = plan(roomy.recipe)["fit"]["needed_bytes"] // 2
+    monkeypatch.setattr(prediction, "_memory_bytes", lambda *_: memory)
+    assert main(["train", str(roomy.recipe), "policy.generation.ignore_eos=true"]) == 2
+    capsys.readouterr()
+    assert main(["train", str(roomy.recipe)]) == 0
+    assert "Each of these would fit" in capsys.readouterr().err
+
+
+def test_a_download_that_was_cut_short_is_planned_and_then_finished(tmp_path, plan, monkeypatch):
+    whole = write_model(tmp_path / "whole", "qwen3_moe", shard_size="40KB")
+    work = Workspace(tmp_path, shutil.copytree(whole, tmp_path / "cache"))
+    last = max(work.model.glob("model-*.safetensors"))
+    last.unlink()
+    assert plan(work.recipe)["peak_bytes_per_rank"]
+    with pytest.raises(samestep.InputError, match=f"{last.name} is missing"):
+        work.train()
+
+    def download(name, **files):
+        if "*.safetensors" in files["allow_patterns"]:
+            shutil.copy(whole / last.name, last)
+        return work.model
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert work.train("policy.model_name=some/model").finished
+
+
+# Prints what is resident after each of two runs, and the most that the second ever had.
+TWO_RUNS = """
+import json, os, sys, samestep
+recipe, *overrides = sys.argv[1:]
+for tokens in (1, 200):
+    run = samestep.train(recipe, [*overrides, f"policy.generation.max_new_tokens={tokens}"])
+    print(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE"))
+print(run.metrics[0]["memory/peak_bytes"])
+"""
+
+
+def test_a_finished_run_leaves_its_memory_to_the_next(new_workspace, models):
+    work = new_workspace(models("llama", intermediate_size=2048))
+    overrides = (
+        *("grpo.max_num_steps=1", "grpo.num_generations_per_prompt=16"),
+        *("policy.max_total_sequence_length=256", "policy.sequence_packing.train_mb_tokens=16384"),
+        *("policy.generation.ignore_eos=true", "checkpointing.enabled=false"),
+        "env.python.reward=rewards.py:even_ids",
+    )
+    command = [sys.executable, "-c", TWO_RUNS, work.recipe, *overrides]
+    before, after, peak = map(float, subprocess.check_output(command).split())
+    assert peak - before > GIB / 4
+    assert after - before < (peak - before) / 4
 
 
 def test_a_prediction_within_its_error_of_fitting_only_warns(roomy, plan, capsys):

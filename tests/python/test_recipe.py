@@ -391,7 +391,6 @@ def test_datasets_are_lists_with_the_default_merged_in(recipe):
             shared | {"dataset_name": "GSM8K", "repeat": 2},
         ],
         "max_input_seq_length": 512,
-        "shuffle": True,
     }
     assert recipe().data["validation"] == []
 

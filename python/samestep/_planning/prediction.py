@@ -40,7 +40,16 @@ def predict(
         facts["validation_prompts"] = len(splits.validation or ())
     config = json.dumps(engine_config(recipe, model, device))
     ranks = recipe.cluster["gpus_per_node"] * recipe.cluster["num_nodes"]
-    return dict(json.loads(engine.plan(config, ranks, on_host, json.dumps(facts))))
+    plan: dict[str, Any] = json.loads(engine.plan(config, ranks, on_host, json.dumps(facts)))
+    for remedy in plan["fit"]["remedies"]:
+        _free_replicas(recipe, remedy["overrides"])
+    return plan
+
+
+def _free_replicas(recipe: Recipe, overrides: list[str]) -> None:
+    """A wider layout may need the ranks that such a size has claimed."""
+    if any("_parallel_size=" in override for override in overrides):
+        overrides.extend(f"{key}=1" for key in recipe.replica_keys)
 
 
 def _memory_bytes(recipe: Recipe, device: str) -> int | None:
@@ -73,15 +82,18 @@ def check_memory(recipe: Recipe, ready: Preparation, on_host: int) -> None:
     fit = predict(recipe, fetch_shape(recipe), ready.device, on_host, ready.splits)["fit"]
     if fit["verdict"] in ("fits", "unknown"):
         return
-    # A run that has got as far as a checkpoint has shown that its samples can stay short.
-    resumes = recipe.engine["checkpointing"]["enabled"] and any(
-        checkpoint_dir(recipe).glob("step_*")
-    )
-    fails = fit["verdict"] == "no" or (fit["verdict"] == "not_at_longest" and not resumes)
-    is_clear = fit["needed_bytes"] > _MARGIN * fit["memory_bytes"]
-    if fails and is_clear and recipe.cluster["check_memory"]:
+    certain = fit["needed_bytes" if _is_held_to_the_longest(recipe) else "least_bytes"]
+    if certain > _MARGIN * fit["memory_bytes"] and recipe.cluster["check_memory"]:
         raise InputError(
             f"{describe_fit(fit)}\n`samestep plan` shows the parts. "
             "To train regardless, set cluster.check_memory=false."
         )
     ready.progress.notice(describe_fit(fit))
+
+
+def _is_held_to_the_longest(recipe: Recipe) -> bool:
+    """Other runs may well fit, as many recipes set limits far above the samples that they get."""
+    if recipe.engine["checkpointing"]["enabled"] and any(checkpoint_dir(recipe).glob("step_*")):
+        return False  # It has shown that it can run.
+    fixed_lengths = recipe.engine["policy"]["generation"]["ignore_eos"]
+    return bool(fixed_lengths or recipe.cluster["memory_per_rank_gib"])

@@ -18,6 +18,7 @@ from samestep._recipe import (
     gates,
     gym,
     keys,
+    layout,
     lora,
     missing,
     parallel,
@@ -48,6 +49,7 @@ class Recipe:
     logger: dict[str, Any]
     engine: dict[str, Any]
     cluster: dict[str, Any]
+    replica_keys: list[str]  # Parallel sizes whose ranks act as data-parallel ones.
     data_plane: dict[str, Any] | None  # None when it is off.
     gates: dict[str, str]  # By name.
     notices: list[str]  # How the recipe was understood, for rank 0 to print once.
@@ -103,7 +105,6 @@ def load(
         "train": train,
         "validation": validation,
         "max_input_seq_length": min(s["data.max_input_seq_length"] or length, length),
-        "shuffle": s["data.shuffle"],
     }
     serving = server.settings(s, env_names)
     return Recipe(
@@ -120,6 +121,7 @@ def load(
         logger=s.section("logger") | {"wandb": s.section("logger.wandb")},
         engine=engine.build(s, env_names, validates, sharing.config),
         cluster=s.section("cluster"),
+        replica_keys=layout.replica_keys(s),
         data_plane=data_plane.settings(s),
         gates=gates.read(s),
         notices=notices + environments.notices(s) + asynchrony.notices(s) + sharing.notices,

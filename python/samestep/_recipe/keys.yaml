@@ -370,7 +370,7 @@ honoured:
     log_dir: [text, logs]
     tensorboard_enabled: [flag, true]
     rollout_groups_per_step: [natural|null, 8]
-    wandb_enabled: [flag, false]
+    wandb_enabled: [switch|null, false]
   logger.wandb:  # Arguments of wandb.init, which checks them.
     project: [any]
     name: [any]

@@ -76,13 +76,18 @@ def of_sampler(s: Settings, placement: Placement, trainer: Layout) -> Layout:
     return layout
 
 
+def replica_keys(s: Settings) -> list[str]:
+    """The sizes above 1 that split nothing here, but must still divide the ranks."""
+    keys = "policy.context_parallel_size", *_SAMPLER_REPLICAS
+    return [key for key in keys if (s[key] or 1) > 1]
+
+
 def notices(s: Settings, placement: Placement, trainer: Layout, sampler: Layout) -> list[str]:
     shares = trainer.describe(placement.trainer.size), sampler.describe(placement.sampler.size)
     layouts = " ".join(f"{who}: {how}." for who, how in zip(placement.names(), shares, strict=True))
     replicas = [
         f"{s.spelling(key)} is {s[key]}: those ranks act as data-parallel ones."
-        for key in ("policy.context_parallel_size", *_SAMPLER_REPLICAS)
-        if (s[key] or 1) > 1
+        for key in replica_keys(s)
     ]
     return [f"{placement.total} ranks, {s['cluster.gpus_per_node']} a node. {layouts}", *replicas]
 
