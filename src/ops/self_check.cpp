@@ -257,6 +257,8 @@ class Trial {
                   ops_.experts(input(sizes_.inputs) * 0.5, routes, weights, {}, {}));
   }
 
+  // The scales make an adapter about as large as its matrix, so that neither hides a fault in the
+  // other. They are powers of two, which round alike before a product and after it.
   void adapted_experts() {
     constexpr int64_t kRank = 8;
     const int64_t count = sizes_.experts;
@@ -265,9 +267,9 @@ class Trial {
                           weight({2 * count, sizes_.expert_width, sizes_.inputs}),
                           weight({count, sizes_.inputs, sizes_.expert_width})};
     weights.up_adapter = {weight({count, kRank, sizes_.inputs}),
-                          weight({2 * count, sizes_.expert_width, kRank}), 1.5F};
+                          weight({2 * count, sizes_.expert_width, kRank}), 0.5F};
     weights.down_adapter = {weight({count, kRank, sizes_.expert_width}),
-                            weight({count, sizes_.inputs, kRank}), 1.5F};
+                            weight({count, sizes_.inputs, kRank}), 0.25F};
     differentiate("experts with adapters",
                   ops_.experts(input(sizes_.inputs) * 0.5, routes, weights, {}, {}));
   }

@@ -47,13 +47,12 @@ GroupedExperts::GroupedExperts(const Backend& ops, const Products& products, con
 
 Tensor GroupedExperts::forward(const Tensor& x) const {
   const Tensor up = by_expert(products_.as_bf16(weights_.up));
-  const Tensor sums =
-      product(spread(products_.as_bf16(x, weights_.up.format)), up.transpose(1, 2)).to(at::kFloat);
-  if (weights_.up_adapter) sums.add_(term_of(*weights_.up_adapter, spread(x.to(at::kBFloat16))));
+  const Tensor sums = wide_product(spread(products_.as_bf16(x, weights_.up.format)), up.mT());
+  if (weights_.up_adapter) add_term(*weights_.up_adapter, spread(x.to(at::kBFloat16)), sums);
   const Tensor inner = ops_.activate(sums, weights_.activation);
-  const Tensor rows = product(products_.as_bf16(inner, weights_.down.format),
-                              products_.as_bf16(weights_.down).transpose(1, 2));
-  if (weights_.down_adapter) rows.add_(term_of(*weights_.down_adapter, inner.to(at::kBFloat16)));
+  const Tensor rows = wide_product(products_.as_bf16(inner, weights_.down.format),
+                                   products_.as_bf16(weights_.down).mT());
+  if (weights_.down_adapter) add_term(*weights_.down_adapter, inner.to(at::kBFloat16), rows);
   return sum_by_token(rows, routes_.weights);
 }
 
@@ -65,41 +64,46 @@ std::vector<Tensor> GroupedExperts::backward(const Tensor& x, const Tensor& dy) 
   const Tensor d_outputs = spread(dy.to(at::kBFloat16));
   const Tensor shares =
       at::constant_pad_nd(routes_.weights.flatten(), {0, 1}).index_select(0, choices_).unsqueeze(1);
-  const Tensor sums = product(inputs, up.transpose(1, 2)).to(at::kFloat);
-  if (weights_.up_adapter) sums.add_(term_of(*weights_.up_adapter, inputs));
+  const Tensor sums = wide_product(inputs, up.mT());
+  if (weights_.up_adapter) add_term(*weights_.up_adapter, inputs, sums);
   const Tensor inner = [&] {
     const c10::AutoGradMode gradients(true);
     return ops_.activate(sums.requires_grad_(), weights_.activation);
   }();
   const Tensor weighted = (inner.detach() * shares).to(at::kBFloat16);
   // Before its share, so that the share's own gradient needs no second forward product.
-  const Tensor d_inner = product(d_outputs, weights_.down.values);
-  if (weights_.down_adapter)
-    d_inner.add_(differentiate(*weights_.down_adapter, weighted, d_outputs));
+  Tensor d_inner = product(d_outputs, weights_.down.values);
+  if (weights_.down_adapter) {
+    d_inner = d_inner.to(at::kFloat);
+    differentiate(*weights_.down_adapter, weighted, d_outputs, d_inner);
+  }
   backpropagate(inner, d_inner * shares);
   const Tensor d_sums = sums.grad().to(at::kBFloat16);
   add_to_gradient(weights_.down, d_outputs, weighted);
   add_to_gradient(weights_.up, d_sums, inputs);
-  const Tensor d_inputs = product(d_sums, up);
-  if (weights_.up_adapter) d_inputs.add_(differentiate(*weights_.up_adapter, inputs, d_sums));
+  const Tensor d_inputs = wide_product(d_sums, up);
+  if (weights_.up_adapter) differentiate(*weights_.up_adapter, inputs, d_sums, d_inputs);
   const Tensor d_shares = (inner.detach() * d_inner).sum(1);
   return {sum_by_token(d_inputs, {}), d_shares.take(places_).masked_fill_(absent_, 0)};
 }
 
-Tensor GroupedExperts::narrowed(const ExpertAdapter& adapter, const Tensor& x) const {
-  return product(x, adapter.a.values.transpose(1, 2)).mul_(adapter.scale);
+// The scale is applied in the FP32 sums, where it costs no rounding to BF16.
+void GroupedExperts::add_term(const ExpertAdapter& adapter, const Tensor& x,
+                              const Tensor& y) const {
+  y.add_(product(product(x, adapter.a.values.mT()), by_expert(adapter.b.values).mT()),
+         adapter.scale);
 }
 
-Tensor GroupedExperts::term_of(const ExpertAdapter& adapter, const Tensor& x) const {
-  return product(narrowed(adapter, x), by_expert(adapter.b.values).transpose(1, 2));
+void GroupedExperts::differentiate(const ExpertAdapter& adapter, const Tensor& x, const Tensor& dy,
+                                   const Tensor& dx) const {
+  const Tensor d_narrow = product(dy, by_expert(adapter.b.values));
+  add_to_gradient(adapter.b, dy, product(x, adapter.a.values.mT()), adapter.scale);
+  add_to_gradient(adapter.a, d_narrow, x, adapter.scale);
+  dx.add_(product(d_narrow, adapter.a.values), adapter.scale);
 }
 
-Tensor GroupedExperts::differentiate(const ExpertAdapter& adapter, const Tensor& x,
-                                     const Tensor& dy) const {
-  const Tensor d_narrow = product(dy, by_expert(adapter.b.values)).mul_(adapter.scale);
-  add_to_gradient(adapter.b, dy, narrowed(adapter, x));
-  add_to_gradient(adapter.a, d_narrow, x);
-  return product(d_narrow, adapter.a.values);
+Tensor GroupedExperts::wide_product(const Tensor& a, const Tensor& b) const {
+  return product(a, b).to(at::kFloat);
 }
 
 Tensor GroupedExperts::product(const Tensor& a, const Tensor& b) const {
@@ -112,8 +116,9 @@ Tensor GroupedExperts::by_expert(const Tensor& stack) const {
 }
 
 void GroupedExperts::add_to_gradient(const Weight& weight, const Tensor& d_outputs,
-                                     const Tensor& inputs) const {
-  if (weight.gradient.defined()) by_expert(weight.gradient).add_(product(d_outputs.t(), inputs));
+                                     const Tensor& inputs, float scale) const {
+  if (weight.gradient.defined())
+    by_expert(weight.gradient).add_(product(d_outputs.t(), inputs), scale);
 }
 
 Tensor GroupedExperts::spread(const Tensor& values) const {
@@ -121,8 +126,7 @@ Tensor GroupedExperts::spread(const Tensor& values) const {
       .index_select(0, choices_.div(absent_.size(1), "trunc"));
 }
 
-Tensor GroupedExperts::sum_by_token(const Tensor& grouped, const Tensor& shares) const {
-  const Tensor rows = grouped.to(at::kFloat);
+Tensor GroupedExperts::sum_by_token(const Tensor& rows, const Tensor& shares) const {
   Tensor sums = rows.new_empty({places_.size(0), rows.size(1)});
   ops_.sum_rows(rows, {places_, routes_.ids.masked_fill(absent_, -1), shares},
                 ends_.numel() * weights_.shares, sums);

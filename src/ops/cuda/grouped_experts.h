@@ -21,17 +21,20 @@ class GroupedExperts {
   std::vector<Tensor> backward(const Tensor& x, const Tensor& dy) const;
 
  private:
-  // These take grouped rows in BF16. The last adds to the adapter's gradients, and gives that of x.
-  Tensor narrowed(const ExpertAdapter& adapter, const Tensor& x) const;
-  Tensor term_of(const ExpertAdapter& adapter, const Tensor& x) const;
-  Tensor differentiate(const ExpertAdapter& adapter, const Tensor& x, const Tensor& dy) const;
+  // These take grouped rows in BF16, and add to the last argument, which is in FP32. The second
+  // also adds to the adapter's gradients.
+  void add_term(const ExpertAdapter& adapter, const Tensor& x, const Tensor& y) const;
+  void differentiate(const ExpertAdapter& adapter, const Tensor& x, const Tensor& dy,
+                     const Tensor& dx) const;
+  Tensor wide_product(const Tensor& a, const Tensor& b) const;
   Tensor product(const Tensor& a, const Tensor& b) const;
   Tensor by_expert(const Tensor& stack) const;
-  void add_to_gradient(const Weight& weight, const Tensor& d_outputs, const Tensor& inputs) const;
+  void add_to_gradient(const Weight& weight, const Tensor& d_outputs, const Tensor& inputs,
+                       float scale = 1) const;
   // From a row for each token to the grouped rows.
   Tensor spread(const Tensor& values) const;
   // And back, in FP32. The shares are as the routes' weights, or undefined for all 1.
-  Tensor sum_by_token(const Tensor& grouped, const Tensor& shares) const;
+  Tensor sum_by_token(const Tensor& rows, const Tensor& shares) const;
 
   const Backend& ops_;
   Products products_;
