@@ -218,6 +218,11 @@ def test_keys_reach_the_engine(recipe, tmp_path, overrides, key, expected):
     assert_loads_again(loaded, tmp_path)
 
 
+@pytest.mark.parametrize(("value", "is_on"), [("null", False), ("0", False), ("1", True)])
+def test_wandb_is_switched_as_loosely_as_nemo_takes_it(recipe, value, is_on):
+    assert bool(recipe(f"logger.wandb_enabled={value}").logger["wandb_enabled"]) is is_on
+
+
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
