@@ -296,7 +296,10 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(pool, new_workspace, mode
 )
 def test_model_state_falls_with_the_ranks(pool, one_rank, new_workspace, models, placement, most):
     """Data ranks each keep the weights, 2 of 18 bytes, and a pipeline's sampler keeps them too."""
-    model = models("qwen3_moe", num_local_experts=32, num_hidden_layers=8)
+    # A quarter of this width fills whole panels under every instruction set, so none pads it.
+    model = models(
+        "qwen3_moe", num_local_experts=32, num_hidden_layers=8, moe_intermediate_size=128
+    )
     no_reference = "loss_fn.reference_policy_kl_penalty=0"
     whole = one_rank(model, no_reference).log()[0]["memory/model_state_bytes"]
     assert whole == pytest.approx(18 * load_oracle(model).num_parameters(), rel=0.02)
