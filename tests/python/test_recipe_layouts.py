@@ -75,7 +75,14 @@ def test_the_engine_gets_the_whole_layout(recipe, tmp_path):
         "prepad": False,
         "defer_grad_sync": True,
     }
-    assert loaded.cluster == {"device": "auto", "gpus_per_node": 8, "num_nodes": 4, "timeout_s": 5}
+    assert loaded.cluster == {
+        "device": "auto",
+        "gpus_per_node": 8,
+        "num_nodes": 4,
+        "timeout_s": 5,
+        "check_memory": True,
+        "memory_per_rank_gib": None,
+    }
     assert loaded.notices == [
         "32 ranks, 8 a node. Trainer: data 8, tensor 2, pipeline 2, expert 8, expert-tensor 2. "
         "Sampler: data 32, expert 8.",
