@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from published_shapes import QWEN3_30B
 from test_layouts import EIGHT_EXPERTS, domains_of, layout
 
 from samestep._native import engine
@@ -14,19 +15,6 @@ from samestep._preparation import engine_config
 from samestep._recipe import load
 
 RECIPE = Path(__file__).parents[2] / "recipes/performance/qwen3-30b-a3b-h100.yaml"
-QWEN3_30B = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "max_position_embeddings": 40960,
-}
 # Packing pads a weight's outputs to a whole panel, which the plan leaves out.
 ROUND = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 SPARSE = ROUND | EIGHT_EXPERTS | {"moe_intermediate_size": 256}
@@ -58,7 +46,7 @@ def last_step(pool, work, ranks, *overrides):
 def plan_30b(tmp_path_factory):
     """On cards of so many GiB, from config.json alone."""
     folder = tmp_path_factory.mktemp("config_only")
-    (folder / "config.json").write_text(json.dumps(QWEN3_30B))
+    (folder / "config.json").write_text(json.dumps(QWEN3_30B | {"max_position_embeddings": 40960}))
 
     def plan(gib, *overrides):
         plain = "policy.activation_checkpointing=false"

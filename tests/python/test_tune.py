@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from published_shapes import QWEN3_30B
 from test_quantised import CONFIGS, write_pair
 
 import samestep
@@ -12,18 +13,6 @@ from samestep._cli import main
 
 VLLM_FILES = sorted(Path(__file__).parents[3].glob("shared/data/vllm-moe-configs/*.json"))
 TILES = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 4}
-QWEN3_30B = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-}
 FP8 = {"quantization_config": CONFIGS["fp8"]}
 
 
