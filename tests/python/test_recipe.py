@@ -81,7 +81,7 @@ def test_the_defaults_are_nemos(recipe):
     data: {shuffle: true, max_unscored_fraction: 0.2}
     logger: {rollout_groups_per_step: 8}
     policy: {precision: bfloat16, hf_config_overrides: {}, max_total_sequence_length: 512,
-      train_global_batch_size: 512, train_mb_tokens: 2048, logprob_mb_tokens: 2048,
+      lora: null, train_global_batch_size: 512, train_mb_tokens: 2048, logprob_mb_tokens: 2048,
       logprob_chunk_size: null, activation_checkpointing: false, max_grad_norm: 1.0,
       freeze_moe_router: false, moe_router_load_balancing_type: none, moe_aux_loss_coeff: null,
       moe_router_bias_update_rate: 0.0, moe_router_enable_expert_bias: null, router_replay: false,
