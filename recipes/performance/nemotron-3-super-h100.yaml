@@ -3,8 +3,8 @@
 # An expert group spans four nodes. A token crosses the network at most once to each of the other
 # three, although it chooses 22 experts.
 #
-# This is NeMo RL's layout. With samples of full length it is predicted not to fit 80 GB. It does
-# with policy.tensor_parallel_size=8 policy.defer_grad_sync=false.
+# This is NeMo RL's layout. With samples of full length it is predicted to fit 80 GB only while
+# routing stays near even. `samestep plan` names a layout that fits under any routing.
 defaults: qwen3-30b-a3b-h100.yaml
 policy:
   model_name: nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16

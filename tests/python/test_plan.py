@@ -257,8 +257,6 @@ def stand_in_for(recipe, folder):
 def test_a_full_size_recipe_fits_its_cards(recipe, plan, tmp_path):
     billions, overrides = stand_in_for(recipe, tmp_path)
     card = CARD_GIB[recipe.stem.rpartition("-")[2]]
-    if recipe.stem == "nemotron-3-super-h100":  # As its comment advises.
-        overrides += "policy.tensor_parallel_size=8", "policy.defer_grad_sync=false"
     found = plan(recipe, *overrides, f"cluster.memory_per_rank_gib={card}")
     assert found["parameters"] == pytest.approx(billions * 1e9, rel=0.06)
     # Masters, moments and gradients alone take 16 bytes a parameter, between the ranks.
