@@ -245,9 +245,14 @@ def test_weights_change_in_flight(train, new_workspace, models, family, recomput
     assert [history[0] for history in histories] == series(samples, "weight_version")
     mixed = [history for history in histories if len(set(history)) > 1]
     assert mixed
-    for history in mixed:  # New weights on an old cache are neither version.
-        assert set(history) == {history[0], history[0] + 1 if recompute else None}
-        assert not recompute or history == sorted(history)
+    for history in mixed:
+        old = history[0]
+        after = history[history.count(old) :]
+        assert old not in after
+        if recompute:
+            assert set(after) == {old + 1}
+        else:  # New weights on an old cache are neither version, until its effect has faded.
+            assert after[0] is None
 
 
 @pytest.mark.parametrize("placement", ["one rank", "apart"])
