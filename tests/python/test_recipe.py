@@ -112,6 +112,10 @@ def test_the_defaults_are_nemos(recipe):
         "log_dir": "logs",
         "tensorboard_enabled": True,
         "rollout_groups_per_step": 8,
+        "wandb_enabled": False,
+        "wandb": dict.fromkeys(
+            ("project", "name", "entity", "group", "job_type", "tags", "notes", "id", "mode")
+        ),
     }
 
 
