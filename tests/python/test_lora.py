@@ -134,7 +134,8 @@ def test_in_bf16_the_gap_is_zero_and_the_reference_is_the_base(new_workspace, mo
 
 
 def test_it_learns_with_a_fraction_of_the_state(new_workspace):
-    run = new_workspace().train(*LORA, "policy.lr=0.02", "grpo.max_num_steps=25")
+    groups = "grpo.num_generations_per_prompt=64"  # With a few samples, some seeds stall.
+    run = new_workspace().train(*LORA, groups, "policy.lr=0.02", "grpo.max_num_steps=25")
     rewards = series(run.metrics, "train/reward")
     assert rewards[0] < 0.5
     assert rewards[-1] > 0.8
