@@ -4,8 +4,8 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from samestep._errors import InputError, NotFound
 from samestep._paths import find_path
@@ -53,8 +53,12 @@ def fetch_tokenizer(name: str, locate: Callable[[str], Path | None]) -> Path:
 
 def _with_config(name: str, folder: Path) -> Path:
     if not (folder / "config.json").is_file():
-        raise NotFound(f"{name} has no config.json. Name a model in Hugging Face's format.")
+        raise _without_config(name)
     return folder
+
+
+def _without_config(name: str) -> NotFound:
+    return NotFound(f"{name} has no config.json. Name a model in Hugging Face's format.")
 
 
 def _fetch(name: str, locate: Callable[[str], Path | None], patterns: list[str]) -> Path:
@@ -66,19 +70,56 @@ def _fetch(name: str, locate: Callable[[str], Path | None], patterns: list[str])
     if not is_hub_name(name):
         raise NotFound(f"There is no model folder {name}. Check the path.")
 
-    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    files: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _DUPLICATES}
-    failures = []
-    # The client turns to its cache only if the first request fails; a later one may fail too.
-    for offline in (False, True):
-        try:
-            with nullcontext() if _worth_a_bar(name, patterns) else disable_progress_bars():
-                return Path(snapshot_download(name, **files, local_files_only=offline))
-        except Exception as error:  # Its HTTP library's errors share no base with its own.
-            failures.append(error)
-    raise NotFound(_explain(name, failures[0])) from failures[0]
+    try:
+        with nullcontext() if _worth_a_bar(name, patterns) else disable_progress_bars():
+            return _download(name, patterns)
+    except NotFound:
+        raise
+    except Exception as error:  # Its HTTP library's errors share no base with its own.
+        raise NotFound(_explain(name, error)) from error
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    """File by file: snapshot_download needs a listing that some mirrors lack, and then passes off
+    whatever is in the cache as the whole model."""
+    from huggingface_hub import HfApi, hf_hub_download
+
+    try:
+        listed = [file.rfilename for file in HfApi().model_info(name).siblings or []]
+    except Exception:
+        if folder := _find_in_cache(name, patterns):
+            return folder
+        raise
+    files = [
+        file for file in listed if _matches(file, patterns) and not _matches(file, _DUPLICATES)
+    ]
+    if not files:
+        raise _without_config(name)
+    # Weights come last, so that a download cut short never leaves them without their template.
+    files.sort(key=lambda file: file.endswith(".safetensors"))
+    folder = Path(hf_hub_download(name, files[0])).parent
+    for file in files[1:]:
+        hf_hub_download(name, file, revision=folder.name)  # The folder is named after its commit.
+    return folder
+
+
+def _matches(file: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(file, pattern) for pattern in patterns)
+
+
+def _find_in_cache(name: str, patterns: list[str]) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        found = snapshot_download(
+            name, allow_patterns=patterns, ignore_patterns=_DUPLICATES, local_files_only=True
+        )
+    except OSError:
+        return None
+    lacks_weights = _WEIGHT_FILES[0] in patterns and not any(Path(found).glob(_WEIGHT_FILES[0]))
+    return None if lacks_weights else Path(found)
 
 
 def _worth_a_bar(name: str, patterns: list[str]) -> bool:

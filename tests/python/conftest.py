@@ -28,6 +28,14 @@ def no_tuned_configs(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def hub(monkeypatch, tmp_path):
+    from hub_mirror import serve
+
+    with serve(monkeypatch, tmp_path / "hub_cache") as mirror:
+        yield mirror
+
+
+@pytest.fixture
 def new_workspace(tmp_path_factory, models):
     from workspace import Workspace
 

@@ -1,12 +1,9 @@
-from types import SimpleNamespace
-
-import huggingface_hub
 import pytest
-from huggingface_hub import errors
-from huggingface_hub.utils import filter_repo_objects
+from hub_mirror import NAME
+from huggingface_hub import constants
 
 from samestep._errors import InputError
-from samestep._hub import fetch_model, fetch_tokenizer
+from samestep._hub import fetch_config, fetch_model, fetch_tokenizer
 
 TOKENIZER = ["chat_template.jinja", "config.json", "generation_config.json", "tokenizer.json"]
 WEIGHTS = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
@@ -17,74 +14,84 @@ def nowhere(name):
     return None
 
 
-def http_error(kind):
-    return kind("refused", response=SimpleNamespace(headers={}, request=None))
+def named(files):
+    return {name: name.encode() for name in files}
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Stands in for the hub, with `tmp_path` as the cache."""
-    state = SimpleNamespace(files=TOKENIZER + WEIGHTS + CLUTTER, error=None)
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
-    def download(name, allow_patterns, ignore_patterns, local_files_only):
-        if local_files_only and not any(tmp_path.iterdir()):
-            raise errors.LocalEntryNotFoundError("not cached")
-        if not local_files_only:
-            if state.error:
-                raise state.error
-            patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
-            for file in filter_repo_objects(state.files, **patterns):
-                (tmp_path / file).touch()
-        return str(tmp_path)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return state
+@pytest.fixture(autouse=True)
+def published(hub):
+    hub.files = named(WEIGHTS + TOKENIZER + CLUTTER)
 
 
 @pytest.mark.parametrize(
     ("fetch", "files"), [(fetch_model, TOKENIZER + WEIGHTS), (fetch_tokenizer, TOKENIZER)]
 )
-def test_only_the_needed_files_are_downloaded(hub, fetch, files):
-    assert {path.name for path in fetch("org/model", nowhere).iterdir()} == set(files)
+def test_only_the_needed_files_are_downloaded(fetch, files):
+    assert contents(fetch(NAME, nowhere)) == named(files)
+
+
+def test_a_partly_cached_model_is_completed_with_its_weights_last(hub):
+    fetch_config(NAME)
+    assert contents(fetch_model(NAME, nowhere)) == named(TOKENIZER + WEIGHTS)
+    assert sorted(hub.downloaded) == sorted(TOKENIZER + WEIGHTS)
+    assert hub.downloaded[-1].endswith(".safetensors")
 
 
 def test_a_folder_wins_over_the_hub(hub, tmp_path):
     (tmp_path / "config.json").touch()
     (tmp_path / "model.safetensors").touch()
-    assert fetch_model("org/model", lambda name: tmp_path) == tmp_path
-    assert not (tmp_path / "tokenizer.json").exists()
+    assert fetch_model(NAME, lambda name: tmp_path) == tmp_path
+    assert hub.downloaded == []
 
 
-def test_the_cache_serves_when_the_hub_is_unreachable(hub):
-    folder = fetch_model("org/model", nowhere)
-    hub.error = ConnectionError("no route")
-    assert fetch_model("org/model", nowhere) == folder
+def test_the_cache_serves_when_the_hub_is_down_or_switched_off(hub, monkeypatch):
+    folder = fetch_model(NAME, nowhere)
+    hub.refusal = 400, "Unknown"
+    assert fetch_model(NAME, nowhere) == folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch_model(NAME, nowhere) == folder
+
+
+def test_a_cached_config_does_not_hide_why_weights_did_not_come(hub):
+    fetch_config(NAME)
+    hub.refusal = 403, "GatedRepo"
+    with pytest.raises(InputError, match="is gated"):
+        fetch_model(NAME, nowhere)
 
 
 @pytest.mark.parametrize(
-    ("error", "message"),
+    ("refusal", "message"),
     [
-        (http_error(errors.GatedRepoError), "org/model is gated"),
-        (http_error(errors.RepositoryNotFoundError), "neither a folder nor a model"),
-        (ConnectionError("no route"), r"could not be downloaded .*\(no route\)"),
+        ((403, "GatedRepo"), "org/model is gated"),
+        ((404, "RepoNotFound"), "neither a folder nor a model"),
+        ((410, "Unknown"), r"could not be downloaded .*410 Gone"),
     ],
 )
-def test_failures_are_told_apart(hub, error, message):
-    hub.error = error
+def test_failures_are_told_apart(hub, refusal, message):
+    hub.refusal = refusal
     with pytest.raises(InputError, match=message):
-        fetch_model("org/model", nowhere)
+        fetch_model(NAME, nowhere)
 
 
 @pytest.mark.parametrize(
-    ("files", "message"), [(TOKENIZER + CLUTTER, "no .safetensors"), (WEIGHTS, "no config.json")]
+    ("files", "message"),
+    [
+        (TOKENIZER + CLUTTER, "no .safetensors"),
+        (WEIGHTS, "no config.json"),
+        (CLUTTER, "no config.json"),
+    ],
 )
 def test_an_incomplete_model_is_refused(hub, files, message):
-    hub.files = files
+    hub.files = named(files)
     with pytest.raises(InputError, match=message):
-        fetch_model("org/model", nowhere)
+        fetch_model(NAME, nowhere)
 
 
 @pytest.mark.parametrize("name", ["./model", "/models/mine", "results/run/step_1/model"])
-def test_a_missing_path_is_not_sought_on_the_hub(hub, name):
+def test_a_missing_path_is_not_sought_on_the_hub(name):
     with pytest.raises(InputError, match="no model folder"):
         fetch_model(name, nowhere)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
+import hub_mirror
 import pytest
 import transformers
 import yaml
@@ -22,6 +22,7 @@ from workspace import Workspace
 import samestep
 from samestep import _recipe
 from samestep._cli import main
+from samestep._hub import fetch_model
 from samestep._planning import prediction
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -104,18 +105,12 @@ def test_it_reads_gyms_rows_and_starts_no_gym(weightless, plan):
     assert not Path(gym["record"]).exists()
 
 
-def test_of_a_hub_model_it_fetches_no_weights(weightless, plan, monkeypatch):
-    asked = []
-
-    def download(name, allow_patterns, **_):
-        asked.extend(allow_patterns)
-        return weightless.model
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert plan(weightless.recipe, "policy.model_name=some/model")["not_found"] == {}
-    too_small = "policy.model_name=some/model", "cluster.memory_per_rank_gib=0.01"
-    assert main(["train", str(weightless.recipe), *too_small]) == 2
-    assert "config.json" in asked and not [name for name in asked if "safetensors" in name]
+def test_of_a_hub_model_it_fetches_no_weights(work, plan, hub):
+    hub.publish(work.model)
+    from_hub = f"policy.model_name={hub_mirror.NAME}"
+    assert plan(work.recipe, from_hub)["not_found"] == {}
+    assert main(["train", str(work.recipe), from_hub, "cluster.memory_per_rank_gib=0.01"]) == 2
+    assert set(hub.files) - set(hub.downloaded) == {"model.safetensors"}
 
 
 @pytest.mark.parametrize(
@@ -190,22 +185,16 @@ def test_a_limit_that_samples_may_never_reach_only_warns(roomy, plan, capsys, mo
     assert "Each of these would fit" in capsys.readouterr().err
 
 
-def test_a_download_that_was_cut_short_is_planned_and_then_finished(tmp_path, plan, monkeypatch):
-    whole = write_model(tmp_path / "whole", "qwen3_moe", shard_size="40KB")
-    work = Workspace(tmp_path, shutil.copytree(whole, tmp_path / "cache"))
+def test_a_download_that_was_cut_short_is_planned_and_then_finished(tmp_path, plan, hub):
+    hub.publish(write_model(tmp_path / "whole", "qwen3_moe", shard_size="40KB"))
+    work = Workspace(tmp_path, fetch_model(hub_mirror.NAME, lambda name: None))
     last = max(work.model.glob("model-*.safetensors"))
+    last.resolve().unlink()
     last.unlink()
     assert plan(work.recipe)["peak_bytes_per_rank"]
     with pytest.raises(samestep.InputError, match=f"{last.name} is missing"):
         work.train()
-
-    def download(name, **files):
-        if "*.safetensors" in files["allow_patterns"]:
-            shutil.copy(whole / last.name, last)
-        return work.model
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert work.train("policy.model_name=some/model").finished
+    assert work.train(f"policy.model_name={hub_mirror.NAME}").finished
 
 
 # Prints what is resident after each of two runs, and the most that the second ever had.
