@@ -20,6 +20,16 @@ inline pybind11::object as_text(const std::string& message) {
 
 inline const char* name_of(Finish finish) { return finish == Finish::kStop ? "stop" : "length"; }
 
+// Without the stack that what() adds. Needs the GIL.
+inline std::string message_of(const pybind11::error_already_set& error) {
+  return pybind11::str(error.value()).attr("encode")("utf-8", "replace").cast<std::string>();
+}
+
+// Needs the GIL.
+inline bool is_lost_contact(const pybind11::error_already_set& error) {
+  return error.matches(pybind11::module_::import("samestep._errors").attr("LostContact"));
+}
+
 // The engine runs without the GIL, and takes it for each call to the edge.
 template <class Result = void, class... Arguments>
 Result call(const pybind11::object& target, const char* method, Arguments&&... arguments) {

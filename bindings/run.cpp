@@ -36,7 +36,13 @@ class PythonObserver final : public Observer {
     call(reporter_, "on_dropped", step, rows);
   }
   void on_progress(const std::string& phase, int64_t done, int64_t total) override {
-    call(reporter_, "on_progress", phase, done, total);
+    const py::gil_scoped_acquire gil;
+    try {
+      call(reporter_, "on_progress", phase, done, total);
+    } catch (const py::error_already_set& error) {
+      if (is_lost_contact(error)) throw LostContact(message_of(error));
+      throw;
+    }
   }
   void on_notice(const std::string& text) override {
     const py::gil_scoped_acquire gil;
@@ -46,6 +52,16 @@ class PythonObserver final : public Observer {
  private:
   py::object reporter_;
 };
+
+// The engine quotes a failed save's cause to the user.
+void save_tokenizer(const py::object& text, const std::filesystem::path& folder) {
+  const py::gil_scoped_acquire gil;
+  try {
+    call(text, "save", folder);
+  } catch (const py::error_already_set& error) {
+    throw RunError("the tokenizer's files in ", folder.string(), ": ", message_of(error));
+  }
+}
 
 // From a samestep._ranks.Ranks, or None for one rank. Both must outlive the result.
 Cluster cluster_of(const py::object& ranks, PythonStore& store) {
@@ -88,7 +104,7 @@ class PythonEdge {
     edge_.data_fingerprint = train.attr("fingerprint").cast<std::string>();
     edge_.detokenize = detokenizer_of(text_);
     edge_.save_tokenizer = [this](const std::filesystem::path& folder) {
-      call(text_, "save", folder);
+      save_tokenizer(text_, folder);
     };
   }
   PythonEdge(const PythonEdge&) = delete;

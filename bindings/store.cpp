@@ -1,5 +1,6 @@
 #include "store.h"
 
+#include "bindings.h"
 #include "core/error.h"
 
 namespace py = pybind11;
@@ -14,9 +15,8 @@ auto PythonStore::with_store(const Use& use) {
   try {
     return use();
   } catch (const py::error_already_set& error) {
-    const py::object lost_rank = py::module_::import("samestep._errors").attr("LostContact");
-    if (!error.matches(PyExc_Exception) || error.matches(lost_rank)) throw;
-    throw RunError(py::str(error.value()).attr("encode")("utf-8", "replace").cast<std::string>());
+    if (!error.matches(PyExc_Exception) || is_lost_contact(error)) throw;
+    throw RunError(message_of(error));
   }
 }
 

@@ -225,6 +225,8 @@ class Run::Controller {
   void save_despite_failure() {
     try {
       save_last_whole_step();
+    } catch (const LostContact&) {
+      return;  // The run's ending says which rank has gone.
     } catch (const std::exception& error) {
       edge_.observer->on_notice(error.what());  // The first failure is the one to report.
     }

@@ -14,6 +14,7 @@ from tiny_models import edit_json
 from workspace import Workspace
 
 import samestep
+from samestep._text import Text
 
 launch = launches.launch  # The fixture.
 
@@ -112,6 +113,19 @@ def test_fault_checkpoint_a_full_disk_leaves_the_old_one_whole(
         assert_fails(job, FAILED, "Step 4 could not be saved", work.checkpoints, FULL, "intact")
     assert work.checkpoint_bytes() == saved
     assert_recovers(work, ranks)
+
+
+def test_a_tokenizer_that_cannot_be_written_fails_the_save_with_no_stack(work, monkeypatch):
+    def save(self, folder):
+        raise OSError(FULL)
+
+    work.train("grpo.max_num_steps=1")
+    saved = work.checkpoint_bytes()
+    monkeypatch.setattr(Text, "save", save)
+    message = f"could not be saved: the tokenizer's files in .*: {FULL}\nEarlier checkpoints"
+    with pytest.raises(samestep.RunError, match=message):
+        work.train()
+    assert work.checkpoint_bytes() == saved
 
 
 @pytest.mark.parametrize(

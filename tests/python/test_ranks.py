@@ -85,6 +85,24 @@ def test_the_deadline_exits_75_and_a_failed_reward_saves(work, local):
     assert work.saved_steps() == [1, 2]
 
 
+def test_a_rank_lost_between_steps_is_reported_once_though_no_save_can_follow(work, local):
+    with (work.folder / "rewards.py").open("a") as source:
+        source.write(
+            "import time\n"
+            "def low_ids(completion_ids, **_):\n"
+            "    if open('logs/exp_001/metrics.jsonl').read():\n"
+            "        open('waiting', 'w').close()\n"
+            "        time.sleep(600)\n"
+            "    return [sum(ids) for ids in completion_ids]\n"
+        )
+    apart = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
+    job = local(2, apart, "checkpointing.save_period=100000")
+    job.until((work.folder / "waiting").exists)
+    os.kill(job.rank(1), signal.SIGKILL)
+    assert_ends(job, 1)
+    assert job.said.count("Rank 1 was killed") == len(job.errors) == 1, job.said
+
+
 def test_a_follower_that_cannot_write_leaves_earlier_checkpoints_intact(work, local):
     job = local(2, ENDLESS, "checkpointing.save_period=1")
     job.until_said("step 2/")
