@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/error.h"
 #include "rollout/request.h"
 
 namespace samestep {
@@ -18,11 +19,16 @@ inline pybind11::object as_text(const std::string& message) {
   return pybind11::bytes(message).attr("decode")("utf-8", "replace");
 }
 
+// Python's text may hold lone surrogates, which a plain cast refuses.
+inline std::string as_utf8(const pybind11::str& text) {
+  return text.attr("encode")("utf-8", "replace").cast<std::string>();
+}
+
 inline const char* name_of(Finish finish) { return finish == Finish::kStop ? "stop" : "length"; }
 
 // Without the stack that what() adds. Needs the GIL.
 inline std::string message_of(const pybind11::error_already_set& error) {
-  return pybind11::str(error.value()).attr("encode")("utf-8", "replace").cast<std::string>();
+  return as_utf8(pybind11::str(error.value()));
 }
 
 // Needs the GIL.
@@ -34,7 +40,12 @@ inline bool is_lost_contact(const pybind11::error_already_set& error) {
 template <class Result = void, class... Arguments>
 Result call(const pybind11::object& target, const char* method, Arguments&&... arguments) {
   const pybind11::gil_scoped_acquire gil;
-  return target.attr(method)(std::forward<Arguments>(arguments)...).template cast<Result>();
+  try {
+    return target.attr(method)(std::forward<Arguments>(arguments)...).template cast<Result>();
+  } catch (const pybind11::error_already_set& error) {
+    if (is_lost_contact(error)) throw LostContact(message_of(error));
+    throw;
+  }
 }
 
 // `text` must outlive the result.

@@ -36,13 +36,7 @@ class PythonObserver final : public Observer {
     call(reporter_, "on_dropped", step, rows);
   }
   void on_progress(const std::string& phase, int64_t done, int64_t total) override {
-    const py::gil_scoped_acquire gil;
-    try {
-      call(reporter_, "on_progress", phase, done, total);
-    } catch (const py::error_already_set& error) {
-      if (is_lost_contact(error)) throw LostContact(message_of(error));
-      throw;
-    }
+    call(reporter_, "on_progress", phase, done, total);
   }
   void on_notice(const std::string& text) override {
     const py::gil_scoped_acquire gil;

@@ -12,10 +12,7 @@ T field(py::handle item, const char* name) {
   return item.attr(name).cast<T>();
 }
 
-// An error may quote half a surrogate pair.
-std::string error_of(py::handle item) {
-  return item.attr("error").attr("encode")("utf-8", "replace").cast<std::string>();
-}
+std::string error_of(py::handle item) { return as_utf8(item.attr("error")); }
 
 Observation observation_of(py::handle item) {
   return {field<int64_t>(item, "ticket"),

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 from launches import ENDLESS, LOOPBACK, SHORT_TIMEOUT, TIMEOUT_S, assert_ends, command
+from planes import APART
 from processes import listening_addresses
 from rank_pool import free_port
 from workspace import series
@@ -95,8 +96,7 @@ def test_a_rank_lost_between_steps_is_reported_once_though_no_save_can_follow(wo
             "        time.sleep(600)\n"
             "    return [sum(ids) for ids in completion_ids]\n"
         )
-    apart = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
-    job = local(2, apart, "checkpointing.save_period=100000")
+    job = local(2, APART, "checkpointing.save_period=100000")
     job.until((work.folder / "waiting").exists)
     os.kill(job.rank(1), signal.SIGKILL)
     assert_ends(job, 1)
@@ -217,8 +217,7 @@ def test_fault_every_rank_names_the_one_that_is_lost(work, local, victim, number
 )
 def test_fault_an_async_run_that_loses_a_rank_trains_each_prompt_once(work, local, victim, number):
     asynchronous = "grpo.async_grpo.enabled=true", "loss_fn.use_importance_sampling_correction=true"
-    apart = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
-    job = local(3, ENDLESS, SHORT_TIMEOUT, "checkpointing.save_period=2", apart, *asynchronous)
+    job = local(3, ENDLESS, SHORT_TIMEOUT, "checkpointing.save_period=2", APART, *asynchronous)
     job.until_said("step 3/")
     os.kill(job.rank(victim), number)
     assert_ends(job, 1)
