@@ -17,7 +17,7 @@ namespace py = pybind11;
 namespace samestep {
 namespace {
 
-// Wraps a samestep._edge.Reporter.
+// Wraps a samestep._run.edge.Reporter.
 class PythonObserver final : public Observer {
  public:
   explicit PythonObserver(py::object reporter) : reporter_(std::move(reporter)) {}
@@ -47,7 +47,7 @@ class PythonObserver final : public Observer {
   py::object reporter_;
 };
 
-// Wraps a samestep._identity.Provenance.
+// Wraps a samestep._run.identity.Provenance.
 class PythonProvenance final : public Provenance {
  public:
   explicit PythonProvenance(py::object provenance) : provenance_(std::move(provenance)) {}

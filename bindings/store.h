@@ -7,7 +7,7 @@
 
 namespace samestep {
 
-// Wraps a samestep._plane store, or None. It lets one thread in at a time.
+// Wraps a samestep._data_plane store, or None. It lets one thread in at a time.
 class PythonStore final : public BlobStore {
  public:
   explicit PythonStore(pybind11::object store) : store_(std::move(store)) {}

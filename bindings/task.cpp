@@ -12,7 +12,7 @@ T field(py::handle item, const char* name) {
 
 std::string error_of(py::handle item) { return as_utf8(item.attr("error")); }
 
-// Of a samestep._scoring.judging.Score. A plain number, or None, has none.
+// Of a samestep._environments.rewards.judging.Score. A plain number, or None, has none.
 std::vector<FunctionScore> function_scores_of(py::handle score) {
   std::vector<FunctionScore> scores;
   for (const auto& [name, value] : py::dict(py::getattr(score, "by_function", py::dict())))

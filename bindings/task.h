@@ -7,7 +7,7 @@
 
 namespace samestep {
 
-// Wraps a samestep._edge.Task. It is made and destroyed with the GIL held.
+// Wraps a samestep._run.edge.Task. It is made and destroyed with the GIL held.
 class PythonTask final : public PromptSource, public Environment, public Counterpart {
  public:
   explicit PythonTask(pybind11::object task);

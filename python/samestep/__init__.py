@@ -10,13 +10,18 @@ from samestep._errors import InputError, RunError
 
 if TYPE_CHECKING:
     from samestep import rewards
-    from samestep._model import Model, Sample
-    from samestep._train import Run, train
+    from samestep._models.model import Model, Sample
+    from samestep._run.train import Run, train
 
 __all__ = ["InputError", "Model", "Run", "RunError", "Sample", "rewards", "train"]
 
 # Loaded on first use, because reward workers import this package and have no need of torch.
-_HOMES = {"Model": "_model", "Sample": "_model", "Run": "_train", "train": "_train"}
+_HOMES = {
+    "Model": "_models.model",
+    "Sample": "_models.model",
+    "Run": "_run.train",
+    "train": "_run.train",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,5 @@
 import sys
 
-from samestep._cli import main
+from samestep._commands.main import main
 
 sys.exit(main())

@@ -2,9 +2,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from samestep._edge import Reporter, Task
-from samestep._identity import Provenance
 from samestep._ranks.ranks import Ranks
+from samestep._run.edge import Reporter, Task
+from samestep._run.identity import Provenance
 from samestep._text import Text
 
 class _Decoder(Protocol):

@@ -1,6 +1,6 @@
 """The ways in which Samestep fails. Their messages are written for the user."""
 
-from samestep._terminal import printable
+from samestep._core.terminal import printable
 
 
 class _Printable(Exception):

@@ -6,9 +6,9 @@ from typing import Any
 # Imported here, so that a reward worker pays for SymPy as it starts and not against a deadline.
 from math_verify.errors import TimeoutException
 
-from samestep._math.check import is_right
-from samestep._math.turns import Completion
-from samestep._scoring.answers import answer_text
+from samestep._environments.math.check import is_right
+from samestep._environments.math.turns import Completion
+from samestep._environments.rewards.answers import answer_text
 
 __all__ = ["math"]
 

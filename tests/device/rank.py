@@ -14,7 +14,8 @@ def main():
     import rank_pool
 
     import samestep
-    from samestep import _native, _preparation  # noqa: F401  The first loads torch.
+    from samestep import _native  # noqa: F401  It loads torch.
+    from samestep._run import preparation as _preparation
 
     device = ctypes.CDLL(str(LIBRARY))
     device.count_launches.restype = ctypes.c_int64

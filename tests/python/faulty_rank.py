@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from samestep._cli import main
+from samestep._commands.main import main
 from samestep._ranks.network import Network
 
 

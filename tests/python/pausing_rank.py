@@ -12,8 +12,8 @@ from unittest import mock
 
 from faulty_rank import Tapped, c10d
 
-from samestep._cli import main
-from samestep._edge import Reporter
+from samestep._commands.main import main
+from samestep._run.edge import Reporter
 
 phases = set(sys.argv[1].split(","))
 

@@ -5,7 +5,7 @@ import json
 
 import yaml
 
-from samestep import _report
+from samestep._commands import report as _report
 
 
 def sample(text="yes", reward=1.0, advantage=0.5, **more):

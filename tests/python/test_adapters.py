@@ -16,7 +16,7 @@ from tiny_models import edit_json, load_oracle, oracle_logprobs
 from workspace import Workspace, series
 
 import samestep
-from samestep._cli import main
+from samestep._commands.main import main
 
 L = "policy.dtensor_cfg.lora_cfg"
 LORA = f"{L}.enabled=true"

@@ -14,10 +14,10 @@ from processes import has_ended, wait_until
 from tiny_tokenizer import ASSISTANT, BOS, CHAT_TEMPLATE, EOS, SYSTEM, USER, write_tokenizer
 
 from samestep import _recipe
-from samestep._agents import Dialogues
-from samestep._agents.puzzle import SlidingPuzzle
 from samestep._data import Example
-from samestep._episodes import Episode
+from samestep._environments.agents import Dialogues
+from samestep._environments.agents.puzzle import SlidingPuzzle
+from samestep._environments.episodes import Episode
 from samestep._errors import InputError
 from samestep._text import Text
 
@@ -295,9 +295,9 @@ def test_the_code_is_imported_once_and_again_only_if_its_process_is_lost(folder)
 TRAINER = """
 import resource, sys
 from pathlib import Path
-from samestep._agents import Dialogues
+from samestep._environments.agents import Dialogues
 from samestep._data import Example
-from samestep._episodes import Episode
+from samestep._environments.episodes import Episode
 
 class Text:
     encode_chat = lambda *_: [0]

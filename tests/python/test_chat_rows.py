@@ -9,9 +9,9 @@ import datasets
 import pytest
 from merging_tokenizers import build, ids_of, rendering, say, write
 
+from samestep._core.paths import find_path
 from samestep._data import load_splits
 from samestep._errors import InputError
-from samestep._paths import find_path
 from samestep._text import Text
 
 BEGUN = [say("user", "6 times 7?"), say("assistant", "Step one:")]

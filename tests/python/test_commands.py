@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import edit_json
 from workspace import Workspace
 
-from samestep._cli import main
+from samestep._commands.main import main
 
 NORM = "model.norm.weight"
 

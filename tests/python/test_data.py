@@ -9,7 +9,7 @@ from tiny_tokenizer import ASSISTANT, BOS, EOS, SYSTEM, USER, write_tokenizer
 
 from samestep._data import Example, load_splits
 from samestep._errors import InputError
-from samestep._identity.rows import digest_rows
+from samestep._run.identity.rows import digest_rows
 from samestep._text import Text
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k"

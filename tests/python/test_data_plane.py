@@ -13,10 +13,10 @@ from test_layouts import layout
 from workspace import series
 
 import samestep
-from samestep._edge import Reporter
-from samestep._plane import join_store, open_store
-from samestep._plane.held import Held
-from samestep._plane.served import Served
+from samestep._data_plane import join_store, open_store
+from samestep._data_plane.held import Held
+from samestep._data_plane.served import Served
+from samestep._run.edge import Reporter
 
 SIMPLE = {"backend": "simple"}
 REPLAY = "policy.router_replay.enabled=true"

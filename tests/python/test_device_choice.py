@@ -13,9 +13,9 @@ import torch
 
 import samestep
 from samestep import InputError
-from samestep._devices import choose_device, device_like
 from samestep._native import engine
 from samestep._ranks import nccl
+from samestep._ranks.devices import choose_device, device_like
 from samestep._ranks.network import _FOREVER, Network, serve_store
 from samestep._ranks.seat import Seat
 from samestep._ranks.sockets import LOOPBACK

@@ -19,8 +19,8 @@ from tiny_tokenizer import BOS
 from tokenizers import Tokenizer, processors
 from workspace import REWARDS
 
-from samestep._cli import main
-from samestep._edge import Task
+from samestep._commands.main import main
+from samestep._run.edge import Task
 
 # A sample is unscored, right or wrong by its first token.
 MIXED = """

@@ -12,7 +12,7 @@ from tiny_models import LLAMA3_ROPE, edit_json, load_oracle, write_model
 from tiny_tokenizer import EOS
 
 import samestep
-from samestep._cli import main
+from samestep._commands.main import main
 
 
 def export(source, folder, *flags):

@@ -18,7 +18,7 @@ from tiny_models import edit_json
 
 import samestep
 from samestep._errors import NotFound
-from samestep._hub import fetch_tokenizer
+from samestep._models.hub import fetch_tokenizer
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"
 SMOLLM2 = FIXTURE.with_name("format_1_smollm2")

@@ -9,7 +9,7 @@ import pytest
 from workspace import series
 
 import samestep
-from samestep._cli import main
+from samestep._commands.main import main
 
 ONE_STEP = "grpo.max_num_steps=1", "data.shuffle=false", "checkpointing.enabled=false"
 VALIDATED = "data.validation.data_path=rows.jsonl", "grpo.val_at_start=true"

@@ -10,13 +10,13 @@ from gym_stand_in import install, read_record
 from processes import has_ended, wait_until
 from tiny_tokenizer import write_tokenizer
 
+from samestep._core.paths import find_path
 from samestep._data import Example
-from samestep._episodes import AgentTurn, Episode
+from samestep._environments.episodes import AgentTurn, Episode
+from samestep._environments.gym import Gym
+from samestep._environments.gym.penalties import Penalties
+from samestep._environments.gym.results import read_result
 from samestep._errors import InputError
-from samestep._gym import Gym
-from samestep._gym.penalties import Penalties
-from samestep._gym.results import read_result
-from samestep._paths import find_path
 from samestep._text import Text
 
 POLICY = "http://127.0.0.1:1"  # Never asked.
@@ -349,8 +349,8 @@ def test_as_many_episodes_are_open_as_the_recipe_allows(new_gym):
 def test_by_default_the_time_that_the_policy_samples_is_not_held_against_an_episode(
     new_gym, monkeypatch
 ):
-    monkeypatch.setattr("samestep._gym.gym._PATIENCE_S", 0.03)
-    monkeypatch.setattr("samestep._gym.gym._TICK_S", 0.01)
+    monkeypatch.setattr("samestep._environments.gym.gym._PATIENCE_S", 0.03)
+    monkeypatch.setattr("samestep._environments.gym.gym._TICK_S", 0.01)
     sampling = iter([True] * 30)
     with new_gym("ann", timeout_s=None, is_sampling=lambda: next(sampling, False)) as gym:
         (hung,) = play(gym, example(fault="hangs"))

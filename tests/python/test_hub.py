@@ -3,7 +3,7 @@ from hub_mirror import NAME
 from huggingface_hub import constants
 
 from samestep._errors import InputError
-from samestep._hub import fetch_config, fetch_tokenizer, find_model
+from samestep._models.hub import fetch_config, fetch_tokenizer, find_model
 
 TOKENIZER = ["chat_template.jinja", "config.json", "generation_config.json", "tokenizer.json"]
 TOKENIZER.insert(0, "additional_chat_templates/tool_use.jinja")

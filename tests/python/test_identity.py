@@ -10,7 +10,7 @@ import yaml
 from workspace import series
 
 import samestep
-from samestep._cli import main
+from samestep._commands.main import main
 
 MORE = "grpo.max_num_steps=4"
 LENIENT = "checkpointing.allow_changes=true"
@@ -41,7 +41,7 @@ def low_ids(completion_ids, **_):
 SCRIPT = """
 import dataclasses, numpy, pydantic
 from random import choice
-from samestep._identity.objects import digest_object
+from samestep._run.identity.objects import digest_object
 
 class Answer(pydantic.BaseModel):
     value: int

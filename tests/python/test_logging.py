@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 from samestep._errors import InputError, RunError
-from samestep._logging import Progress, RunFolder
+from samestep._logs import Progress, RunFolder
 
 RECIPE = {"policy": {"model_name": "1e5", "lr": 5e-6}, "grpo": {"seed": 1, "note": "naïve"}}
 
@@ -152,7 +152,7 @@ def test_a_failed_write_names_the_file(tmp_path):
 
 
 def test_logging_does_not_import_torch():
-    code = "import sys, samestep._logging; assert 'torch' not in sys.modules"
+    code = "import sys, samestep._logs; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

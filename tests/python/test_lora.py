@@ -23,9 +23,9 @@ from tiny_models import FAMILIES, load_oracle, oracle_logprobs
 from workspace import series
 
 import samestep
-from samestep._cli import main
-from samestep._edge import Reporter
+from samestep._commands.main import main
 from samestep._recipe import load
+from samestep._run.edge import Reporter
 
 L = "policy.dtensor_cfg.lora_cfg"
 LORA = f"{L}.enabled=true", f"{L}.dim=5", f"{L}.alpha=7"

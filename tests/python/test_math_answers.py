@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from samestep import rewards
-from samestep._scoring.answers import dapo
+from samestep._environments.rewards.answers import dapo
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
 

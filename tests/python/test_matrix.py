@@ -15,7 +15,7 @@ from workspace import series
 
 import samestep
 from samestep import _recipe
-from samestep._gates import judge, judge_one
+from samestep._logs.gates import judge, judge_one
 
 MOONCAKE = "long_horizon_mooncake"
 GYM_AGENT = "example_single_tool_call_simple_agent"

@@ -9,11 +9,11 @@ import pytest
 from published_shapes import QWEN3_30B
 from test_layouts import EIGHT_EXPERTS, domains_of, layout
 
-from samestep._hub import find_shape
+from samestep._models.hub import find_shape
 from samestep._native import engine
-from samestep._planning.prediction import predict
-from samestep._preparation import engine_config
 from samestep._recipe import load
+from samestep._run.prediction import predict
+from samestep._run.preparation import engine_config
 
 RECIPE = Path(__file__).parents[2] / "recipes/performance/qwen3-30b-a3b-h100.yaml"
 # Packing pads a weight's outputs to a whole panel, which the plan leaves out.

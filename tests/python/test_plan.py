@@ -21,9 +21,9 @@ from workspace import Workspace
 
 import samestep
 from samestep import _recipe
-from samestep._cli import main
-from samestep._hub import find_model
-from samestep._planning import prediction
+from samestep._commands.main import main
+from samestep._models.hub import find_model
+from samestep._run import prediction
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 GIB = 2**30

@@ -8,7 +8,7 @@ from test_recipe import MEGATRON, VALIDATED, assert_loads_again, recipe
 from tiny_models import write_model
 from workspace import series
 
-from samestep._cli import main
+from samestep._commands.main import main
 
 __all__ = ["recipe"]
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep._replies import TOOL_FORMATS, Reply, ReplyReader, Seeker, ToolCall, parse_reply
+from samestep._text.replies import TOOL_FORMATS, Reply, ReplyReader, Seeker, ToolCall, parse_reply
 
 PROPERTIES = {
     "text": {"type": "string"},

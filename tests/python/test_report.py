@@ -11,7 +11,7 @@ from itertools import pairwise
 import pytest
 from reports import group, report, rewards, sample, write_run
 
-from samestep._cli import main
+from samestep._commands.main import main
 from samestep._errors import InputError
 
 
@@ -159,7 +159,7 @@ def test_rollouts_keep_to_20_mb_and_span_the_run(tmp_path, page):
 
 
 def test_every_step_has_a_group_before_any_has_two(tmp_path, page, monkeypatch):
-    monkeypatch.setattr("samestep._report.render.ROLLOUT_BYTES", 2500)
+    monkeypatch.setattr("samestep._logs.report.render.ROLLOUT_BYTES", 2500)
     logged = [group(step, row=row) for step in range(1, 11) for row in range(8)]
     _, (groups,) = data(report(page, write_run(tmp_path / "run", groups=logged)))
     assert 10 < len(groups) < 20

@@ -140,7 +140,7 @@ def test_the_pointer_reads_values_and_zooms(show, tmp_path):
 
 
 def test_rollouts_are_browsed_by_step_group_and_text(show, tmp_path, monkeypatch):
-    monkeypatch.setattr("samestep._report.render.ROLLOUT_BYTES", 5000)
+    monkeypatch.setattr("samestep._logs.report.render.ROLLOUT_BYTES", 5000)
     episode = sample(parts=["", "call", "result", "done", ""], turns=[[0, 1], [2, 3]])
     groups = [
         group(1, "equal", [sample(), sample()]),

@@ -4,7 +4,7 @@ import math_verify
 import pytest
 
 from samestep import rewards
-from samestep._scoring.answers import dapo
+from samestep._environments.rewards.answers import dapo
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from functools import partial
 import pytest
 
 from samestep._data import Example
+from samestep._environments.rewards import Scorer, Verdict
 from samestep._errors import InputError
-from samestep._scoring import Scorer, Verdict
 
 PLAIN = Example("2+2", "4", {"target": "4"}, "python")
 CHAT = PLAIN._replace(prompt=[{"role": "user", "content": "2+2"}])
@@ -279,7 +279,7 @@ def test_bad_settings_are_refused(env, reward, message):
 
 UNGUARDED_SCRIPT = """\
 import os, signal, subprocess, sys, time, types
-from samestep._scoring import Scorer
+from samestep._environments.rewards import Scorer
 
 def score(completions):
     if completions == ["hang"]:

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 import samestep
-from samestep._cli import main
+from samestep._commands.main import main
 
 GAME = """
 import os

@@ -9,9 +9,9 @@ import pytest
 from merging_tokenizers import CHATML, SPECIAL, build, ids_of, rendering, say, write
 
 from samestep import InputError, rewards
-from samestep._edge import Task
-from samestep._replies import TOOL_FORMATS, ToolCall, parse_reply
+from samestep._run.edge import Task
 from samestep._text import Prefill, Text
+from samestep._text.replies import TOOL_FORMATS, ToolCall, parse_reply
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "One."}}}
 TOOLS = [

@@ -9,7 +9,7 @@ import traceback
 import pytest
 
 import samestep
-from samestep._cli import main
+from samestep._commands.main import main
 
 CODES = "\x1b]0;title\x07\x1b[2J\x9b1A\u202e\rhidden"
 SHOWN = r"\x1b]0;title\x07\x1b[2J\x9b1A\u202e\rhidden"
@@ -77,7 +77,7 @@ def test_names_of_files_and_folders_in_every_command(new_workspace, command, tmp
 def test_tracebacks_warnings_and_libraries_logs():
     program = f"""
 import logging, threading, warnings
-from samestep._cli import main
+from samestep._commands.main import main
 main(["check", "absent", "1"])
 def fail(how):
     raise ValueError(how + {CODES!r})

@@ -18,9 +18,9 @@ from merging_tokenizers import (
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
+from samestep._core.paths import find_path
 from samestep._data.prompts import PromptSet, Selection
 from samestep._data.sources import Source
-from samestep._paths import find_path
 from samestep._text import Text
 
 LIST = "List:\n\n1. x"

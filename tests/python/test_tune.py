@@ -9,7 +9,7 @@ from published_shapes import QWEN3_30B
 from test_quantised import CONFIGS, write_pair
 
 import samestep
-from samestep._cli import main
+from samestep._commands.main import main
 
 VLLM_FILES = sorted(Path(__file__).parents[3].glob("shared/data/vllm-moe-configs/*.json"))
 TILES = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 4}

@@ -9,9 +9,9 @@ import pytest
 from tiny_tokenizer import write_tokenizer
 
 import samestep
+from samestep._core.paths import find_path
 from samestep._data.sources import Source
 from samestep._errors import InputError
-from samestep._paths import find_path
 from samestep._text import Text
 
 HI = [{"role": "user", "content": "hi"}]

@@ -10,14 +10,14 @@ from unittest import mock
 import pytest
 from test_logging import open_run
 
-from samestep._logging import wandb_run
+from samestep._logs import wandb_run
 
 wandb = pytest.importorskip("wandb")
 
 SCRIPT = """
 import os, sys, time
 from pathlib import Path
-from samestep._logging import RunFolder
+from samestep._logs import RunFolder
 
 logs, resumed, last = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 with RunFolder.open(

@@ -54,7 +54,7 @@ TARGETS = {
         ),
     ),
     "gates": Target(
-        ["python/samestep/_gates.py"],
+        ["python/samestep/_logs/gates.py"],
         [
             b'0 < mean(data["r"], -3, -1, ignore_top_p=0.5) <= 2 ** 3 // 2',
             b'"nan" not in data or not abs(data["r"]["2"] % 2) > len(data["none"])',
@@ -65,7 +65,7 @@ TARGETS = {
     ),
     "tool_calls": Target(
         [
-            f"python/samestep/_replies/{name}.py"
+            f"python/samestep/_text/replies/{name}.py"
             for name in ("calls", "reader", "schemas", "seeker")
         ],
         [

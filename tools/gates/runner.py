@@ -12,7 +12,7 @@ from gates import models
 from gates.results import Result, fingerprint
 from gates.rows import Trial
 from samestep import InputError
-from samestep._hub import find_model
+from samestep._models.hub import find_model
 from samestep._recipe import Recipe
 
 # Gym, Ray and Mooncake are others' servers, so they get a network with nothing but loopback.

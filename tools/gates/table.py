@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from gates.results import Result
 from gates.rows import Row
-from samestep._gates import judge_one
+from samestep._logs.gates import judge_one
 
 Figure = tuple[str, Callable[[Iterable[float]], float], str]
 

@@ -7,9 +7,9 @@ import weakref
 from array import array
 from typing import IO
 
+from samestep._core.files import MAX_ROW_SIZE
 from samestep._data.rows import Row
 from samestep._errors import InputError
-from samestep._files import MAX_ROW_SIZE
 
 _BYTES_IN_MEMORY = 1 << 24
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samestep._core.files import read_text
 from samestep._data.doubts import Doubts
 from samestep._data.examples import Example, Layout, read_prompt_format
 from samestep._data.files import SUFFIXES, Opened, read_rows
@@ -14,8 +15,7 @@ from samestep._data.puzzles import puzzle_rows
 from samestep._data.row_store import RowStore
 from samestep._data.rows import MAX_COLUMNS, Row, Rows, is_blank, refuse_depth
 from samestep._errors import InputError, NotFound
-from samestep._files import read_text
-from samestep._hub import is_hub_name
+from samestep._models.hub import is_hub_name
 from samestep._text import MAX_TEMPLATE_CHARS
 
 Locate = Callable[[str], Path | None]

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from samestep._core.files import MAX_ROW_SIZE
 from samestep._data.rows import MAX_COLUMNS, Rows
 from samestep._data.table_header import MAX_TITLE_LINES, Line, find_header, trimmed
 from samestep._data.table_notes import DoubtfulLine, Sieve
 from samestep._errors import InputError
-from samestep._files import MAX_ROW_SIZE
 
 
 def table_rows(path: Path, lines: Iterator[str], question_keys: Collection[str]) -> Rows:

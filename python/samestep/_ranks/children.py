@@ -14,7 +14,7 @@ from samestep._ranks.seat import Seat
 # Not multiprocessing: fork is unsafe beside the engine's threads, and spawn reruns __main__.
 _BOOTSTRAP = (
     "import sys; seat, timeout, *sys.path[:] = sys.argv[1:]; "
-    "from samestep._ranks.follower import main; main(seat, float(timeout))"
+    "from samestep._run.follower import main; main(seat, float(timeout))"
 )
 
 

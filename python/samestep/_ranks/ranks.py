@@ -12,7 +12,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from samestep._cores import count_cores
+from samestep._core.cores import count_cores
+from samestep._core.terminal import printable
 from samestep._errors import InputError, LostContact, RunError
 from samestep._ranks.children import Children
 from samestep._ranks.network import (
@@ -24,7 +25,6 @@ from samestep._ranks.network import (
 )
 from samestep._ranks.seat import Seat
 from samestep._ranks.watchdog import Ending, Watchdog
-from samestep._terminal import printable
 
 _launched_runs = itertools.count()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from samestep._paths import find_path
+from samestep._core.paths import find_path
 from samestep._recipe import (
     asynchrony,
     backends,

@@ -1,7 +1,7 @@
 """A recipe's gates. They are named, so that a recipe can replace or drop one that it inherits."""
 
 from samestep._errors import InputError
-from samestep._gates import check_syntax
+from samestep._logs.gates import check_syntax
 from samestep._recipe.settings import Settings
 
 

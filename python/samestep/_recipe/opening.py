@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from samestep._core.secrets import remember_variables
 from samestep._errors import InputError
-from samestep._hub import find_shape, read_json
+from samestep._models.hub import find_shape, read_json
 from samestep._recipe import Recipe, load, variables
 from samestep._recipe.kinds import convert
 from samestep._recipe.lengths import REPLY
-from samestep._secrets import remember_variables
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import os
 import re
 from typing import Any
 
-from samestep import _secrets
+from samestep._core import secrets as _secrets
 from samestep._recipe import keys
 from samestep._recipe.document import Tree, map_texts, texts
 from samestep._recipe.interpolation import escape

@@ -12,7 +12,6 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from samestep._errors import InputError
-from samestep._replies import ReplyReader, opens_thought
 from samestep._server.answers import Answer
 from samestep._server.broker import Broker
 from samestep._server.choices import ChatChoice, Choice, CompletionChoice, Json
@@ -34,6 +33,7 @@ from samestep._server.requests import (
 )
 from samestep._server.settings import ServerSettings
 from samestep._text import Text
+from samestep._text.replies import ReplyReader, opens_thought
 
 _Body = TypeVar("_Body", bound=Body)
 

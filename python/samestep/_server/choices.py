@@ -5,11 +5,11 @@ import secrets
 from abc import ABC, abstractmethod
 from typing import Any
 
-from samestep._replies import ReplyReader, ToolCall
 from samestep._server.decoding import Decoder
 from samestep._server.jobs import Update
 from samestep._server.requests import ChatRequest, CompletionRequest, Sampling
 from samestep._text import Text
+from samestep._text.replies import ReplyReader, ToolCall
 
 Json = dict[str, Any]
 

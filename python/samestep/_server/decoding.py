@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
-from samestep._replies import Seeker
 from samestep._text import Text
+from samestep._text.replies import Seeker
 
 
 class Decoder:

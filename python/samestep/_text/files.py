@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from samestep._core.files import read_text
+from samestep._core.paths import find_path
 from samestep._errors import InputError, NotFound
-from samestep._files import read_text
-from samestep._paths import find_path
 
 MAX_TEMPLATE_CHARS = 1 << 24  # Of a chat template's file, or a prompt's.
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from samestep._errors import InputError
-from samestep._replies.thoughts import END_THINK, THINK, opens_thought
 from samestep._text.chats import Chat, Message, Prefill, Variables, mark, prefill_of
 from samestep._text.renderer import RENDERER, Arguments, Runaway
+from samestep._text.replies.thoughts import END_THINK, THINK, opens_thought
 
 # Some templates (Llama 3.2, Granite) write today's date, which would change every prompt between a
 # run and its resumption. They get the date that Llama's falls back on.

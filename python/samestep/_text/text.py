@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from samestep._errors import InputError
-from samestep._replies.thoughts import open_tag
 from samestep._text.chats import Chat, Messages, Prompt, Variables, prefill_of
 from samestep._text.encoder import Encoder
 from samestep._text.escaping import Escaper, unescaped
 from samestep._text.files import TokenizerFiles, has_tokenizer, read_template
 from samestep._text.renderer import RENDERER
+from samestep._text.replies.thoughts import open_tag
 from samestep._text.roles import Roles
 from samestep._text.template import ChatTemplate
 from samestep._text.tokens import AddedTokens

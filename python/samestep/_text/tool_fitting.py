@@ -8,9 +8,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from samestep._replies.calls import FORMATS
 from samestep._text import tool_messages as forms
 from samestep._text.chats import NONCE, Chat, Messages, mark
+from samestep._text.replies.calls import FORMATS
 from samestep._text.template import ChatTemplate
 from samestep._text.tool_messages import calls_of, function_of, is_result, with_function
 

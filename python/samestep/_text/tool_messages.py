@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from samestep._replies import ToolCall
-from samestep._replies.calls import FORMATS
 from samestep._text.chats import Message, Messages
+from samestep._text.replies import ToolCall
+from samestep._text.replies.calls import FORMATS
 
 Call = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""What every other package may use: files, paths, secrets and the terminal."""

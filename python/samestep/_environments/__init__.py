@@ -1,0 +1,1 @@
+"""Whatever answers or scores the policy: reward functions, math, agents and NeMo Gym."""

@@ -1,0 +1,172 @@
+"""The engine's side: turns its calls and the workers' answers into observations."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, Self
+
+from samestep._data import Example
+from samestep._environments.agents.episode_process import Answer
+from samestep._environments.agents.games import EnvironmentGame, Game, Play, ToolGame
+from samestep._environments.agents.group_scoring import GroupScoring
+from samestep._environments.agents.host import Host
+from samestep._environments.agents.programs import Environment, Program, Toolbox
+from samestep._environments.agents.tool_schemas import schema_of
+from samestep._environments.episodes import Episode, Observation
+from samestep._environments.rewards import Scorer
+from samestep._environments.rewards.loaders import loader_for
+from samestep._errors import InputError
+from samestep._text import Text
+
+_PUZZLE = "sliding_puzzle_game"
+_PUZZLE_OPTIONS = ("size", "shuffle_moves", "max_moves")
+
+
+class _Open(NamedTuple):
+    episode: Episode
+    play: Play
+
+
+class Dialogues:
+    """Plays the episodes of the environments in `env_names` while this context is entered.
+
+    `begin`, `step` and `finish` are each answered by one Observation from `poll`. One thread calls
+    them all, and only that thread uses the tokenizer.
+    """
+
+    def __init__(
+        self,
+        env: dict[str, Any],
+        env_names: set[str],
+        text: Text,
+        *,
+        locate: Callable[[str], Path | None],
+        reward: Any = None,
+        notify: Callable[[str], None] | None = None,
+    ) -> None:
+        self._settings = {name: env.get(name) or {} for name in sorted(env_names)}
+        self._text = text
+        self._locate = locate
+        self._reward = reward
+        self._notify = notify
+        self._answers: SimpleQueue[Answer] = SimpleQueue()
+        self._open: dict[int, _Open] = {}
+        self._ready: list[Observation] = []
+        self._scoring: list[GroupScoring] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._games = {name: self._start(name, stack) for name in self._settings}
+            self._workers = stack.pop_all()
+        self.files_read = {path for game in self._games.values() for path in game.files_read}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abandon_all()
+        self._workers.close()
+
+    def check(self, example: Example) -> None:
+        self._games[example.env_name].check(example)
+
+    def begin(self, episode: Episode) -> None:
+        play = self._games[episode.example.env_name].play(episode)
+        self._open[episode.ticket] = _Open(episode, play)
+        self._advance(episode.ticket, None)
+
+    def step(self, ticket: int, token_ids: list[int]) -> None:
+        self._advance(ticket, token_ids)
+
+    def finish(self, ticket: int) -> None:
+        self._advance(ticket, None)
+
+    def abandon(self, ticket: int) -> None:
+        if ticket in self._open:
+            self._drop(ticket)
+
+    def abandon_all(self) -> None:
+        for scoring in self._scoring:
+            scoring.abandon_all()
+        for ticket in list(self._open):
+            self._drop(ticket)
+        self._ready.clear()
+
+    def poll(self, wait_s: float) -> list[Observation]:
+        """Waits at most `wait_s` for the first."""
+        deadline = time.monotonic() + wait_s
+        with suppress(Empty):
+            while True:
+                patience = 0 if self._ready else max(deadline - time.monotonic(), 0)
+                self._take(self._answers.get(timeout=patience))
+        ready, self._ready = self._ready, []
+        return ready
+
+    def _take(self, answer: Answer) -> None:
+        if answer.ticket not in self._open:  # Abandoned.
+            return
+        if answer.error:
+            self._end(answer.ticket, error=answer.error)
+        else:
+            self._advance(answer.ticket, answer.result)
+
+    def _advance(self, ticket: int, value: Any) -> None:
+        try:
+            if observation := self._open[ticket].play.send(value):
+                self._ready.append(observation)
+        except StopIteration as end:
+            self._end(ticket, reward=end.value)
+        except InputError as error:  # The template or the tokenizer refused this episode's text.
+            self._end(ticket, error=str(error))
+
+    def _end(self, ticket: int, reward: float = 0.0, error: str = "") -> None:
+        self._drop(ticket)
+        error = error.encode(errors="replace").decode()
+        self._ready.append(Observation(ticket, reward=reward, done=True, error=error))
+
+    def _drop(self, ticket: int) -> None:
+        episode, play = self._open.pop(ticket)
+        play.close()
+        self._games[episode.example.env_name].host.release(episode)
+
+    def _start(self, name: str, stack: ExitStack) -> Game:
+        settings = self._settings[name]
+        if name == _PUZZLE:
+            settings = settings | {
+                "environment": "samestep._environments.agents.puzzle:SlidingPuzzle",
+                "options": {key: settings[key] for key in _PUZZLE_OPTIONS},
+                "stop_strings": ["</action>"],
+            }
+        if bool(settings.get("environment")) == bool(settings.get("tools")):
+            raise InputError(f"Set either env.{name}.environment or env.{name}.tools.")
+        start = self._start_tools if settings.get("tools") else self._start_environment
+        return start(name, settings, stack)
+
+    def _start_environment(self, name: str, settings: dict[str, Any], stack: ExitStack) -> Game:
+        key = f"env.{name}.environment"
+        loader = loader_for(settings["environment"], key, self._locate)
+        host = self._host(key, Environment(loader, settings.get("options") or {}), settings)
+        stops = settings.get("stop_strings") or []
+        return EnvironmentGame(host, stack.enter_context(host), self._text, stops)
+
+    def _start_tools(self, name: str, settings: dict[str, Any], stack: ExitStack) -> Game:
+        key = f"env.{name}.tools"
+        toolbox = Toolbox([loader_for(tool, key, self._locate) for tool in settings["tools"]])
+        new_scorer = partial(
+            Scorer,
+            {name: settings},
+            {name},
+            locate=self._locate,
+            reward=self._reward,
+            notify=self._notify,
+        )
+        self._scoring.append(scoring := GroupScoring(new_scorer, self._answers.put))
+        host = self._host(key, toolbox, settings)
+        schemas = [schema_of(tool) for tool in stack.enter_context(host)]
+        self._text.encode_chat([{"role": "user", "content": "Hello"}], schemas)  # Fails early.
+        stack.enter_context(scoring.scorer)
+        return ToolGame(host, schemas, scoring, self._text, settings)
+
+    def _host(self, key: str, program: Program, settings: dict[str, Any]) -> Host:
+        return Host(key, program, settings.get("timeout_s", 60), self._answers.put)

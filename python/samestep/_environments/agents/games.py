@@ -1,0 +1,166 @@
+"""How an episode goes, with an environment or with tools, each written as one generator.
+
+A play yields an Observation and is resumed with the policy's turn, or with None at a limit. Or it
+asks something of a worker, yields None, and is resumed with the result. It returns a last reward.
+"""
+
+from collections.abc import Generator
+from typing import Any, Protocol
+
+from samestep._data import Example
+from samestep._data.tools import read_tools
+from samestep._environments.agents.group_scoring import GroupScoring
+from samestep._environments.agents.host import Host
+from samestep._environments.episodes import Episode, Observation
+from samestep._environments.rewards.child import Signature
+from samestep._environments.rewards.scorer import answer_of
+from samestep._text import Text
+from samestep._text.chats import Message
+from samestep._text.replies import Reply, opens_thought, parse_reply, with_open_tag
+from samestep._text.tool_messages import function_of
+
+Play = Generator[Observation | None, Any, float]
+Tools = list[dict[str, Any]]
+
+_MALFORMED = "Error: a tool call could not be read. Write it in the form that was described."
+
+
+class Game(Protocol):
+    host: Host
+    files_read: set[str]  # By the user's code, as it loaded.
+
+    def check(self, example: Example) -> None: ...
+
+    def play(self, episode: Episode) -> Play: ...
+
+
+class EnvironmentGame:
+    def __init__(self, host: Host, reset: Signature, text: Text, stops: list[str]) -> None:
+        self.host = host
+        self.files_read = host.files_read
+        self._reset = reset
+        self._text = text
+        self._stops = stops
+
+    def check(self, example: Example) -> None:
+        self._reset.check("environment's", {"seed", *_columns_of(example)})
+
+    def play(self, episode: Episode) -> Play:
+        self.host.ask(episode, "reset", {"seed": episode.seed, **_columns_of(episode.example)})
+        history = _with_opening(episode.messages, (yield None))
+        tools = read_tools(episode.example.columns)
+        ids, reward = self._text.encode_chat(history, tools), 0.0
+        while turn := (yield Observation(episode.ticket, ids, reward, stop_strings=self._stops)):
+            action = with_open_tag(self._text.decode(turn), self._text.open_thought(ids, history))
+            self.host.ask(episode, "step", action)
+            observation, reward, done = yield None
+            if done:
+                return float(reward)
+            news = [{"role": "user", "content": observation}]
+            ids = self._text.encode_reply_to(history, turn, news, tools)
+            history = [*history, {"role": "assistant", "content": action}, *news]
+        return 0.0
+
+
+def _columns_of(example: Example) -> dict[str, Any]:
+    answer = answer_of(example)
+    return example.columns if answer is None else example.columns | {"answer": answer}
+
+
+def _with_opening(messages: list[Message], opening: str) -> list[Message]:
+    if not opening:
+        return messages
+    last = max(i for i, message in enumerate(messages) if message["role"] == "user")
+    # A sum, unlike an f-string, remembers which words are the prompt file's.
+    extended = messages[last] | {"content": messages[last]["content"] + f"\n\n{opening}"}
+    return [*messages[:last], extended, *messages[last + 1 :]]
+
+
+class ToolGame:
+    def __init__(
+        self,
+        host: Host,
+        schemas: Tools,
+        scoring: GroupScoring,
+        text: Text,
+        settings: dict[str, Any],
+    ) -> None:
+        self.host = host
+        self.files_read = host.files_read | scoring.scorer.files_read
+        self._schemas = schemas
+        self._format = settings.get("tool_format") or "hermes"
+        self._scoring = scoring
+        self._text = text
+        self._stops = settings.get("stop_strings") or []
+        self._reasoning = settings.get("reasoning", False)
+
+    def check(self, example: Example) -> None:
+        self._scoring.scorer.check(example)
+
+    def play(self, episode: Episode) -> Play:
+        self._scoring.join(episode)
+        try:
+            completion, sampled = yield from self._converse(episode)
+            self.host.release(episode)  # Others of its group may be waiting for a process.
+            self._scoring.end(episode, completion, sampled)
+            reward: float = yield None
+        finally:  # Reached too when the play is dropped.
+            self._scoring.leave(episode)
+        return reward
+
+    def _converse(
+        self, episode: Episode
+    ) -> Generator[Observation | None, Any, tuple[list[Message], list[int]]]:
+        """Returns the messages after the prompt, and the policy's ids."""
+        history, tools = episode.messages, self._tools_for(episode.example)
+        ids = self._text.encode_chat(history, tools, tool_format=self._format)
+        completion: list[Message] = []
+        sampled: list[int] = []
+        while turn := (yield Observation(episode.ticket, ids, stop_strings=self._stops)):
+            reply = self._read(turn, tools, self._text.open_thought(ids, history))
+            sampled += turn
+            completion.append(said := _assistant_message(reply))
+            if not reply.calls and not reply.malformed:
+                break
+            results = yield from self._run(episode, reply)
+            completion += results
+            ids = self._text.encode_reply_to(history, turn, results, tools, None, self._format)
+            history = [*history, said, *results]
+        return completion, sampled
+
+    def _tools_for(self, example: Example) -> Tools:
+        """The recipe's, then any others that the row lists."""
+        names = {function_of(tool)["name"] for tool in self._schemas}
+        listed = read_tools(example.columns) or []
+        return self._schemas + [tool for tool in listed if function_of(tool)["name"] not in names]
+
+    def _read(self, turn: list[int], tools: Tools, open_tag: str) -> Reply:
+        written = with_open_tag(self._text.decode(turn), open_tag)
+        in_thought = opens_thought(open_tag)
+        return parse_reply(
+            written, self._format, tools, reasoning=self._reasoning, in_thought=in_thought
+        )
+
+    def _run(self, episode: Episode, reply: Reply) -> Generator[None, Any, list[Message]]:
+        outputs = []
+        if reply.calls:
+            self.host.ask(episode, "run", [tuple(call) for call in reply.calls])
+            outputs = yield None
+        results = [
+            {"role": "tool", "name": call.name, "content": output}
+            for call, output in zip(reply.calls, outputs, strict=True)
+        ]
+        if reply.malformed:
+            results.append({"role": "tool", "name": "", "content": _MALFORMED})
+        return results
+
+
+def _assistant_message(reply: Reply) -> Message:
+    message: Message = {"role": "assistant", "content": reply.content}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    if reply.calls:
+        message["tool_calls"] = [
+            {"type": "function", "function": call._asdict()} for call in reply.calls
+        ]
+    return message

@@ -1,0 +1,121 @@
+"""A program's episodes as the training process sees them: requests that never block."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
+from typing import Any
+
+from samestep._environments.agents.episode_process import CLOSE, Answer, Request
+from samestep._environments.agents.forker import serve_episodes
+from samestep._environments.agents.programs import Program
+from samestep._environments.episodes import Episode
+from samestep._environments.rewards.worker import CallFailed, Closing, Worker
+from samestep._errors import InputError
+
+_CLOSE_GRACE_S = 3  # For the close() of episodes that are open when the run ends.
+
+
+class Host:
+    """Entering gives what the program's `load` returned. Each `ask` gets one answer, delivered
+    from another thread. One thread writes and one reads, so that full pipes cannot deadlock.
+    """
+
+    def __init__(
+        self, key: str, program: Program, timeout_s: float | None, deliver: Callable[[Answer], None]
+    ) -> None:
+        self._key = key
+        self._name = program.name
+        self._serve = functools.partial(serve_episodes, program, timeout_s)
+        self._deliver = deliver
+        self._outbox: SimpleQueue[Request | None] = SimpleQueue()
+        self._begun: set[int] = set()
+        self._unanswered: dict[int, Request] = {}  # Whichever thread pops one answers it.
+        self._broken = ""  # Why a lost worker could not be replaced.
+        self.files_read: set[str] = set()  # By the program, as it loaded.
+
+    def __enter__(self) -> Any:
+        self._closing, self._open = Pipe(duplex=False)
+        self._worker = Worker(self._serve, None, self._closing)
+        loaded: Future[Any] = Future()
+        self._writer = threading.Thread(target=self._write, args=(loaded,), daemon=True)
+        self._writer.start()
+        try:
+            if failure := loaded.exception():
+                raise InputError(f"{self._key} {failure}") from failure
+        except BaseException:
+            self.__exit__()
+            raise
+        return loaded.result()
+
+    def __exit__(self, *_: object) -> None:
+        self._open.send(None)
+        self._outbox.put(None)
+        self._writer.join()
+        self._open.close()
+        self._closing.close()
+
+    def ask(self, episode: Episode, method: str, argument: Any) -> None:
+        seed = None if episode.ticket in self._begun else episode.seed
+        self._begun.add(episode.ticket)
+        self._outbox.put(Request(episode.ticket, method, argument, seed))
+
+    def release(self, episode: Episode) -> None:
+        if episode.ticket in self._begun:
+            self._begun.remove(episode.ticket)
+            self._outbox.put(Request(episode.ticket, CLOSE))
+
+    def _write(self, loaded: Future[Any]) -> None:
+        try:
+            loaded.set_result(self._start())
+            while request := self._outbox.get():
+                self._send(request)
+            with contextlib.suppress(OSError):
+                self._worker.pipe.send(None)
+            self._reader.join(_CLOSE_GRACE_S)
+        except Closing:
+            pass
+        except Exception as error:  # Only from the start: _send turns the others into answers.
+            loaded.set_exception(error)
+        finally:
+            self._worker.stop()
+
+    def _start(self) -> Any:
+        loaded, self.files_read = self._worker.start()
+        self._reader = threading.Thread(target=self._read, args=(self._worker.pipe,), daemon=True)
+        self._reader.start()
+        return loaded
+
+    def _send(self, request: Request) -> None:
+        if request.seed is not None and not self._reader.is_alive() and not self._broken:
+            self._worker.stop()
+            try:
+                self._start()
+            except (CallFailed, OSError) as failure:
+                self._broken = f"{self._key} {failure}"
+        if request.method == CLOSE:
+            self._unanswered.pop(request.ticket, None)
+        else:
+            self._unanswered[request.ticket] = request
+        try:
+            self._worker.pipe.send(request)
+        except OSError:
+            self._lose(request.ticket)
+
+    def _read(self, pipe: Connection) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._answer(pipe.recv())
+        for ticket in list(self._unanswered):
+            self._lose(ticket)
+
+    def _lose(self, ticket: int) -> None:
+        why = self._broken or f"the process that loaded {self._name} has ended"
+        self._answer(Answer(ticket, None, why))
+
+    def _answer(self, answer: Answer) -> None:
+        if self._unanswered.pop(answer.ticket, None):
+            self._deliver(answer)

@@ -1,5 +1,0 @@
-"""NeMo Gym as an environment: its agents play whole episodes against Samestep's server."""
-
-from samestep._gym.gym import Gym
-
-__all__ = ["Gym"]

@@ -1,0 +1,87 @@
+"""Joins the runs' data and the files of page/ into one document."""
+
+import json
+import zlib
+from base64 import b64encode
+from dataclasses import asdict
+from hashlib import sha256
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samestep._logs.report.rollouts import Rollouts, choose
+from samestep._logs.report.runs import Run
+
+ROLLOUT_BYTES = 20_000_000
+_PAGE = Path(__file__).with_name("page")
+_SCRIPTS = "dom", "series", "chart", "steering", "phases", "curves", "tables", "rollouts", "main"
+
+
+def render(runs: list[Run]) -> bytes:
+    rollouts = _share_room(runs)
+    data = _encode([_describe(run, rollouts[run.folder]) for run in runs])
+    # Each run's groups are a block of their own, which the page parses when they are shown.
+    blocks = [data, *(b"[%b]" % b",".join(rollouts[run.folder].groups) for run in runs)]
+    style = _read("page.css")
+    script = '"use strict";\n' + "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    page = Template(_read("page.html")).substitute(
+        style=style,
+        style_hash=_hash(style),
+        script=script,
+        script_hash=_hash(script),
+        data="\n".join(f'<script type="application/json">{x.decode()}</script>' for x in blocks),
+    )
+    return page.encode()
+
+
+def _share_room(runs: list[Run]) -> dict[Path, Rollouts]:
+    """Equal shares, smallest file first, so that what one leaves goes to the others."""
+    paths = [run.folder / "rollouts.jsonl" for run in runs]
+    paths.sort(key=lambda path: path.exists() and path.stat().st_size)
+    room, chosen = ROLLOUT_BYTES - len(paths), {}
+    for done, path in enumerate(paths):
+        chosen[path.parent] = choose(path, room // (len(paths) - done), _encode)
+        room -= sum(len(group) + 1 for group in chosen[path.parent].groups)
+    return chosen
+
+
+def _describe(run: Run, rollouts: Rollouts) -> dict[str, Any]:
+    axes: dict[bytes, int] = {}  # Most metrics have the same steps.
+    metrics = []
+    for name, pairs in run.metrics.items():
+        steps, values = np.array(pairs).reshape(-1, 2)[::-1].T
+        steps, latest = np.unique(steps, return_index=True)
+        with np.errstate(over="ignore"):
+            packed = _pack(values[latest].astype("<f4"))
+        metrics.append((name, axes.setdefault(steps.tobytes(), len(axes)), packed))
+    return {
+        "name": run.name,
+        "axes": [_pack(np.frombuffer(steps).astype("<f8")) for steps in axes],
+        "metrics": metrics,
+        "recipe": [*run.recipe.items()],
+        "gates": [{"name": name} | asdict(verdict) for name, verdict in run.gates.items()],
+        "notes": run.notes,
+        "loggedGroups": rollouts.logged_groups,
+        "loggedSteps": rollouts.logged_steps,
+    }
+
+
+def _pack(values: NDArray[Any]) -> str:
+    return b64encode(zlib.compress(values.tobytes(), level=1)).decode()
+
+
+def _encode(value: Any) -> bytes:
+    """JSON that cannot end its script element. A lone surrogate becomes its JSON escape."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.replace("<", "\\u003c").encode(errors="backslashreplace")
+
+
+def _read(name: str) -> str:
+    return (_PAGE / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return b64encode(sha256(text.encode()).digest()).decode()

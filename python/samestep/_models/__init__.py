@@ -1,0 +1,1 @@
+"""Finding and downloading a named model, and using one outside a run."""

@@ -1,1 +1,0 @@
-"""`samestep plan`, and the check of memory that training begins with."""

@@ -1,0 +1,157 @@
+"""What the engine calls while it trains: scoring, episodes and reporting."""
+
+from itertools import chain, pairwise
+from typing import TYPE_CHECKING, Any
+
+from samestep._data import PromptSet
+from samestep._environments.episodes import Episode, Observation, Trajectory
+from samestep._environments.rewards.judging import Score
+from samestep._environments.rewards.scorer import answer_of
+from samestep._logs import Progress, RunFolder
+from samestep._run.environments import Players
+from samestep._text import Text
+from samestep._text.replies import with_open_tag
+
+if TYPE_CHECKING:
+    from samestep._data_plane import Store
+    from samestep._engine import Group, Sample
+    from samestep._ranks.ranks import Ranks
+
+
+class Task:
+    """A set of prompts, and the means to answer and score what is sampled from them."""
+
+    def __init__(self, prompts: PromptSet, players: Players, text: Text) -> None:
+        self.tokens = prompts.tokens
+        self.offsets = prompts.offsets
+        self.has_counterpart = bool(players.dialogues or players.gym)
+        self._prompts = prompts
+        self._players = players
+        self._text = text
+
+    def submit(self, ticket: int, group: "Group") -> None:
+        ids = [sample.token_ids for sample in group.samples]
+        tag = self._text.open_thought(group.prompt, self._prompts.messages(group.row))
+        completions = [with_open_tag(self._text.decode(each), tag) for each in ids]
+        self._players.scorer.submit(ticket, self._prompts.example(group.row), completions, ids)
+
+    def collect(self, wait_s: float) -> list[tuple[int, list[Score | None], bytes]]:
+        verdicts = self._players.scorer.collect(wait_s)
+        return [
+            (ticket, scores, (error or "" if None in scores else "").encode(errors="replace"))
+            for ticket, scores, error in verdicts
+        ]
+
+    def plays(self, row: int) -> bool:
+        return self._players.counterpart(self._prompts.example(row)) is not None
+
+    def begin(
+        self,
+        ticket: int,
+        group: int,
+        row: int,
+        seed: int,
+        temperature: float,
+        top_p: float,
+        limit: int,
+    ) -> None:
+        example, messages = self._prompts.example(row), self._prompts.messages(row)
+        counterpart = self._players.counterpart(example)
+        assert counterpart
+        counterpart.begin(
+            Episode(ticket, group, example, messages, seed, temperature, top_p, limit)
+        )
+
+    def step(self, ticket: int, token_ids: list[int]) -> None:
+        assert self._players.dialogues
+        self._players.dialogues.step(ticket, token_ids)
+
+    def finish(self, ticket: int) -> None:
+        assert self._players.dialogues
+        self._players.dialogues.finish(ticket)
+
+    def abandon(self, ticket: int) -> None:
+        if self._players.dialogues:  # Gym's episodes have ended by the time the engine sees them.
+            self._players.dialogues.abandon(ticket)
+
+    def abandon_all(self) -> None:
+        self._players.scorer.abandon_all()
+        for counterpart in (self._players.dialogues, self._players.gym):
+            if counterpart:
+                counterpart.abandon_all()
+
+    def poll(self, wait_s: float) -> tuple[list[Observation], list[Trajectory]]:
+        dialogues, gym = self._players.dialogues, self._players.gym
+        observations = dialogues.poll(0 if gym else wait_s) if dialogues else []
+        trajectories = gym.poll(0 if observations else wait_s) if gym else []
+        answers: list[Observation | Trajectory] = [*observations, *trajectories]
+        for error in (answer.error for answer in answers if answer.error):
+            self._players.scorer.failures.add(error, "That episode is unscored.")
+        return observations, trajectories
+
+
+class Reporter:
+    """Passes a run's reports to the display and, once that is open, to the run's folder."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        prompts: PromptSet,
+        text: Text,
+        ranks: "Ranks | None",
+        store: "Store | None",
+    ) -> None:
+        self.folder: RunFolder  # Not made until every input has been accepted.
+        self._progress = progress
+        self._ranks = ranks
+        self._store = store
+        self._prompts = prompts
+        self._text = text
+
+    def on_step(self, step: int, metrics: dict[str, float]) -> None:
+        self.folder.log_metrics(step, metrics)
+        self._progress.step(step, metrics)
+
+    def on_rollouts(self, step: int, groups: list["Group"]) -> None:
+        self.folder.log_rollouts(step, [self._describe_group(group) for group in groups])
+
+    def on_dropped(self, step: int, prompts: list[tuple[int, str]]) -> None:
+        self.folder.log_dropped(step, [{"row": row, "reason": reason} for row, reason in prompts])
+
+    def on_progress(self, phase: str, done: int, total: int) -> None:
+        if self._ranks:  # Rank 0 may be waiting for rewards, and not for another rank.
+            self._ranks.check(needs_samplers=phase not in ("logprobs", "training", "saving"))
+        if self._store and phase == "sampling":  # A lost store must not stop a save.
+            self._store.check()
+        self._progress.phase(phase, done, total)
+
+    def on_notice(self, text: str) -> None:
+        self._progress.notice(text)
+
+    def _describe_group(self, group: "Group") -> dict[str, Any]:
+        answer = answer_of(self._prompts.example(group.row))
+        return {
+            "row": group.row,
+            "prompt": self._text.decode(group.prompt, keep_special=True),
+            "prompt_ids": group.prompt,
+            "answer": None if answer is None else str(answer),
+            "samples": [self._describe_sample(sample) for sample in group.samples],
+        }
+
+    def _describe_sample(self, sample: "Sample") -> dict[str, Any]:
+        ids = sample.token_ids
+        described: dict[str, Any] = {
+            "text": self._text.decode(ids),
+            "token_ids": ids,
+            "turns": sample.turns,
+            "weight_version": sample.weight_version,
+            "finish_reason": sample.finish_reason,
+            "reward": None if sample.score is None else sample.reward,
+            "scores": sample.function_scores,
+            "advantage": sum(sample.advantages) / max(len(sample.advantages), 1),
+            "masked": sample.masked,
+        }
+        if sample.turns not in ([], [(0, len(ids))]):
+            cuts = pairwise([0, *chain(*sample.turns), len(ids)])
+            described["parts"] = [self._text.decode(ids[a:b], keep_special=True) for a, b in cuts]
+        return described

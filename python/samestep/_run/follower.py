@@ -1,0 +1,89 @@
+"""Every rank but the first. It has no dataset, reward or log, and does what rank 0 commands."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from samestep._core.exit import skip_last_collection
+from samestep._core.paths import find_path
+from samestep._core.terminal import escape_diagnostics
+from samestep._data_plane import Store, join_store
+from samestep._errors import InputError, RunError
+from samestep._models.hub import fetch_tokenizer, find_model
+from samestep._native import engine
+from samestep._ranks.devices import device_like
+from samestep._ranks.ranks import Ranks, report
+from samestep._ranks.seat import Seat
+from samestep._text import Text
+
+
+class LazyText:
+    """Only stop strings need a tokenizer here, and loading one takes seconds."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self._folder = Path(folder)
+        self._name = name
+
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return self._text.decode(ids, keep_special)
+
+    @cached_property
+    def _text(self) -> Text:
+        is_here = self._folder.is_dir()
+        folder = self._folder if is_here else fetch_tokenizer(self._name, find_path)
+        return Text(folder, None)  # Decoding needs no template.
+
+
+def orders_for(
+    config: dict[str, Any], model_name: str, tokenizer_name: str, text: Text, store: Store | None
+) -> dict[str, Any]:
+    """Folders are given by name too, as other hosts may keep them elsewhere."""
+    return {
+        "config": config,
+        "version": version("samestep"),
+        "model": model_name,
+        "tokenizer": [str(text.folder), tokenizer_name],
+        "store": store and store.directions,
+    }
+
+
+def follow(ranks: Ranks) -> Any:
+    """Returns rank 0's result."""
+    orders = ranks.await_orders()
+    if orders["version"] != (own := version("samestep")):
+        raise InputError(f"this is Samestep {own}, but rank 0 runs {orders['version']}.")
+    policy = orders["config"]["policy"]
+    ranks.device = device_like(orders["config"]["device"], policy["precision"], ranks.seat)
+    orders["config"]["device"] = ranks.device
+    if not _has_files(policy):
+        source = find_model(orders["model"], find_path)
+        policy |= {"model_folder": str(source.folder), "model_additions": source.additions}
+    with join_store(orders["store"], ranks) if orders["store"] else nullcontext() as store:
+        engine.follow(json.dumps(orders["config"]), ranks, LazyText(*orders["tokenizer"]), store)
+    return ranks.await_result()
+
+
+def _has_files(policy: dict[str, Any]) -> bool:
+    """Whether this host has the model where rank 0 has it."""
+    adapter = policy["model_additions"].get("adapter")
+    has_adapter = adapter is None or Path(adapter).is_dir()
+    return has_adapter and Path(policy["model_folder"], "config.json").is_file()
+
+
+def main(seat: str, timeout_s: float) -> None:
+    """A rank that rank 0 started."""
+    escape_diagnostics()
+    skip_last_collection()
+    ranks = Ranks(Seat(**json.loads(seat)), timeout_s, owns_process=True)
+    try:
+        with ranks:
+            follow(ranks)
+    except (InputError, RunError, OSError, MemoryError, KeyboardInterrupt, SystemExit) as error:
+        if ranks.should_report():
+            report(error)
+    os._exit(0)  # Tearing torch down takes longer than rank 0 should wait.

@@ -1,0 +1,115 @@
+"""Digests of users' Python files, and of the files of theirs that those import. None is run."""
+
+import ast
+import hashlib
+import importlib.util
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+from site import getusersitepackages
+from typing import Any
+
+_MOST_FILES = 200  # The nearest. More than these are a library's that is installed from source.
+_OWN_PACKAGE = Path(__file__).parents[2]
+_LIBRARIES = [
+    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
+    Path(getusersitepackages()),
+    _OWN_PACKAGE,
+]
+
+
+def _is_library(path: Path) -> bool:
+    return "site-packages" in path.parts or any(map(path.is_relative_to, _LIBRARIES))
+
+
+def digest_file(path: Path) -> dict[str, str]:
+    """By file name. Comments and layout count for nothing."""
+    return _digest_all({path.name: path}, path.parent, package=None)
+
+
+def digest_module(name: str, folder: Path | None = None) -> dict[str, str]:
+    """`folder` is searched first. Of an installed package, only its own files count."""
+    files = {label: p for label, p in _find(name, folder) if not p.is_relative_to(_OWN_PACKAGE)}
+    return _digest_all(files, folder, package=name.partition(".")[0])
+
+
+def digest_own_module(name: str) -> dict[str, str]:
+    """Nothing for a library."""
+    files = {label: path for label, path in _find(name, None) if not _is_library(path)}
+    return _digest_all(files, None, package=None)
+
+
+def digest_source(path: Path) -> str:
+    """Of that file alone."""
+    return _digest_tree(_parse(path))
+
+
+def _digest_tree(tree: ast.AST) -> str:
+    return hashlib.sha256(repr(_outline(tree)).encode()).hexdigest()[:16]
+
+
+def _digest_all(files: dict[str, Path], folder: Path | None, package: str | None) -> dict[str, str]:
+    digests: dict[str, str] = {}
+    waiting = [*files.items()]
+    while waiting and len(digests) < _MOST_FILES:
+        label, path = waiting.pop(0)
+        if label in digests:
+            continue
+        tree = _parse(path)
+        digests[label] = _digest_tree(tree)
+        for name in _imports(tree, label):
+            is_own = name.partition(".")[0] == package
+            waiting += [each for each in _find(name, folder) if is_own or not _is_library(each[1])]
+    return digests
+
+
+def _parse(path: Path) -> ast.AST:
+    source = path.read_bytes()
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):  # It may never be imported.
+        return ast.Constant(source)
+
+
+def _outline(tree: ast.AST) -> list[Any]:
+    """Unlike ast.dump, it leaves out the empty fields that each version of Python adds."""
+    outline: list[Any] = []
+    for node in ast.walk(tree):
+        outline.append(type(node).__name__)
+        for field, value in ast.iter_fields(node):
+            if value is not None and value != []:
+                members = value if isinstance(value, list) else [value]
+                outline.append([field, *(... if isinstance(x, ast.AST) else x for x in members)])
+    return outline
+
+
+def _imports(tree: ast.AST, label: str) -> Iterator[str]:
+    """The full names of the modules that it may import, inside functions too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parents = label.split("/")[: -node.level] if node.level else []
+            module = [*parents, *filter(None, [node.module])]
+            yield from (".".join([*module, alias.name]) for alias in node.names)
+
+
+def _find(name: str, folder: Path | None) -> Iterator[tuple[str, Path]]:
+    """The files that importing `name` would run, each with its path from the top package on."""
+    top, *below = name.split(".")
+    spec = PathFinder.find_spec(top, [str(folder)]) if folder else None
+    if spec is None or spec.origin is None:
+        with suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(top) or spec
+    if spec is None:
+        return
+    if spec.submodule_search_locations is None and (spec.origin or "").endswith(".py"):
+        yield f"{top}.py", Path(str(spec.origin))
+    for root in map(Path, spec.submodule_search_locations or ()):
+        for depth in range(len(below) + 1):
+            stem = Path(*below[:depth])
+            for file in (stem / "__init__.py", Path(f"{stem}.py")):
+                if (root / file).is_file():
+                    yield f"{top}/{file}", root / file

@@ -1,0 +1,116 @@
+"""Digests of what a recipe only names: the code that scores, and the files that word prompts."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from samestep._core.files import read_text
+from samestep._core.secrets import is_secret_variable
+from samestep._recipe import Recipe
+from samestep._run.identity.code import digest_file, digest_module, digest_source
+from samestep._run.identity.objects import digest_object
+from samestep._text import MAX_TEMPLATE_CHARS
+
+_MOST_BYTES = 1 << 26  # Of a larger file, such as a judge's weights, these and its size count.
+_CODE_KEYS = {"python": ["reward"], "agent": ["reward", "tools", "environment"]}
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.j*", "additional_chat_templates/*"),
+)
+
+
+def digest_inputs(
+    recipe: Recipe, reward: Any, files_read: set[str], tokenizer: Path
+) -> dict[str, str]:
+    """By what a message calls each. `reward` is what `samestep.train` was given, and `files_read`
+    are those that the user's code opened as it was loaded."""
+    code = dict(_code(recipe, reward))
+    others = {label: x for label, x in _data_files(files_read) if x not in code.values()}
+    return code | others | dict([*_prompt_files(recipe), *_tokenizer(recipe, tokenizer)])
+
+
+def _code(recipe: Recipe, reward: Any) -> Iterator[tuple[str, str]]:
+    for number, function in enumerate(_as_list(reward), 1):
+        label = f"the reward passed to train, function {number}"
+        yield label, digest_object(function)
+        if isinstance(function, str):
+            yield from _named_code(label, function, recipe)
+    used = {dataset["env_name"] for dataset in recipe.data["train"] + recipe.data["validation"]}
+    for env_name in sorted(used & {*_CODE_KEYS}):
+        for key in _CODE_KEYS[env_name]:
+            for code in _as_list(recipe.env[env_name][key]):
+                yield from _named_code(f"env.{env_name}.{key}", code, recipe)
+
+
+def _named_code(label: str, code: str, recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """`code` is "file.py:name" or "module:name", which a worker has loaded already."""
+    place = code.rpartition(":")[0]
+    if place.endswith(".py"):
+        digests = digest_file(_locate(recipe, place).absolute())
+    else:
+        package = place.partition(".")[0]
+        nearby = recipe.locate(f"{package}.py") or recipe.locate(package)
+        digests = digest_module(place, nearby and nearby.absolute().parent)
+    return ((f"{label} ({name})", digest) for name, digest in digests.items())
+
+
+def _data_files(paths: set[str]) -> Iterator[tuple[str, str]]:
+    """Such as a rubric, or a module on a path that the code adds. They go by name, as a run's
+    folder may be moved."""
+    digests = defaultdict(list)
+    for path in map(Path, paths):
+        if path.suffix == ".py":
+            digests[path.name].append(digest_source(path))
+        elif _is_the_users(path):
+            with suppress(OSError), path.open("rb") as file:
+                start = file.read(_MOST_BYTES)
+                digests[path.name].append(_digest(start + b"%d" % path.stat().st_size))
+    for name in sorted(digests):
+        yield f"{name}, which the reward reads", " ".join(sorted(digests[name]))
+
+
+def _is_the_users(path: Path) -> bool:
+    """Not the system's, a library's settings, a cache, or a file of keys, which may be rotated."""
+    hidden = (part for part in path.parts if part.startswith("."))
+    near = path.is_relative_to(Path.cwd()) and not path.name.startswith(".")
+    is_system = path.parts[1] in ("etc", "usr", "lib", "run", "var") or any(hidden)
+    last_word = re.split(r"[^A-Za-z]+", path.stem.replace("answer_key", "answers"))[-1]
+    is_key = is_secret_variable(last_word) or path.suffix == ".env"
+    is_cache = "cache" in path.name.lower() or path.parent.name.lower().endswith("cache")
+    return not (is_key or is_cache) and (not is_system or (near and ".cache" not in path.parts))
+
+
+def _prompt_files(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    for dataset in recipe.data["train"]:
+        for key in ("prompt_file", "system_prompt_file"):
+            if name := dataset[key]:
+                yield f"data.train's {key} ({name})", _digest_text(_locate(recipe, name))
+
+
+def _tokenizer(recipe: Recipe, folder: Path) -> Iterator[tuple[str, str]]:
+    for path in sorted(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)):
+        yield f"the tokenizer's {path.relative_to(folder)}", _digest(path.read_bytes())
+    template = recipe.tokenizer["chat_template"]
+    if template not in (None, "default") and (path_of_template := recipe.locate(template)):
+        yield "the file of policy.tokenizer.chat_template", _digest_text(path_of_template)
+
+
+def _locate(recipe: Recipe, name: str) -> Path:
+    return recipe.locate(name) or Path(name)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str) or callable(value) else [*(value or ())]
+
+
+def _digest_text(path: Path) -> str:
+    return _digest(read_text(path, MAX_TEMPLATE_CHARS).encode())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

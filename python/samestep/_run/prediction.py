@@ -1,0 +1,98 @@
+"""Asks the engine whether a run will fit in memory."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from samestep._commands.plan_text import describe_fit
+from samestep._data import Splits
+from samestep._errors import InputError
+from samestep._models.hub import ModelSource, find_shape
+from samestep._recipe import Recipe
+from samestep._run.environments import plays_episodes
+from samestep._run.preparation import Preparation, engine_config, resumes
+
+_MARGIN = 1.15  # A prediction may be this much too high, so only one beyond it refuses a run.
+
+
+def fetch_shape(recipe: Recipe) -> ModelSource:
+    """The model, of which only the config has been fetched."""
+    return find_shape(recipe.model_name, recipe.locate)
+
+
+def predict(
+    recipe: Recipe, model: ModelSource, device: str, on_host: int, splits: Splits | None
+) -> dict[str, Any]:
+    from samestep._native import engine
+
+    facts: dict[str, Any] = {
+        "episodes": plays_episodes(recipe),
+        "memory_bytes_per_rank": _memory_bytes(recipe, device),
+        **_keys_for_remedies(recipe),
+    }
+    if splits:
+        sets = filter(None, (splits.train, splits.validation))
+        lengths = np.concatenate([np.diff(prompts.offsets) for prompts in sets])
+        facts["shortest_prompt_tokens"] = int(lengths.min())
+        facts["longest_prompt_tokens"] = int(lengths.max())
+        facts["validation_prompts"] = len(splits.validation or ())
+    config = json.dumps(engine_config(recipe, model, device))
+    ranks = recipe.cluster["gpus_per_node"] * recipe.cluster["num_nodes"]
+    plan: dict[str, Any] = json.loads(engine.plan(config, ranks, on_host, json.dumps(facts)))
+    for remedy in plan["fit"]["remedies"]:
+        _free_replicas(recipe, remedy["overrides"])
+    return plan
+
+
+def _free_replicas(recipe: Recipe, overrides: list[str]) -> None:
+    """A wider layout may need the ranks that such a size has claimed."""
+    if any("_parallel_size=" in override for override in overrides):
+        overrides.extend(f"{key}=1" for key in recipe.replica_keys)
+
+
+def _memory_bytes(recipe: Recipe, device: str) -> int | None:
+    """Of one rank. The engine knows this host's."""
+    import torch
+
+    if named := recipe.cluster["memory_per_rank_gib"]:
+        return int(min(max(named * 2**30, 1), 2**50))
+    if device.startswith("cuda") and torch.cuda.is_available():
+        return int(torch.cuda.get_device_properties(torch.device(device).index or 0).total_memory)
+    return None
+
+
+def _keys_for_remedies(recipe: Recipe) -> dict[str, str]:
+    """Which keys take effect depends on what the recipe has enabled."""
+    policy = recipe.resolved["policy"]
+
+    def first_enabled(*sections: str) -> str | None:
+        return next((name for name in sections if (policy.get(name) or {}).get("enabled")), None)
+
+    batching = first_enabled("dynamic_batching", "sequence_packing")
+    micro_batch = f"{batching}.train_mb_tokens" if batching else "train_micro_batch_size"
+    trainer = first_enabled("megatron_cfg", "automodel_cfg") or "dtensor_cfg"
+    lora = "peft" if trainer == "megatron_cfg" else "lora_cfg"
+    return {"micro_batch_key": f"policy.{micro_batch}", "lora_section": f"policy.{trainer}.{lora}"}
+
+
+def check_memory(recipe: Recipe, ready: Preparation, on_host: int) -> None:
+    """Refuses a run that clearly will not fit, and warns of one that may not."""
+    fit = predict(recipe, fetch_shape(recipe), ready.device, on_host, ready.splits)["fit"]
+    if fit["verdict"] in ("fits", "unknown"):
+        return
+    certain = fit["needed_bytes" if _is_held_to_the_longest(recipe) else "least_bytes"]
+    if certain > _MARGIN * fit["memory_bytes"] and recipe.cluster["check_memory"]:
+        raise InputError(
+            f"{describe_fit(fit)}\n`samestep plan` shows the parts. "
+            "To train regardless, set cluster.check_memory=false."
+        )
+    ready.progress.notice(describe_fit(fit))
+
+
+def _is_held_to_the_longest(recipe: Recipe) -> bool:
+    """Other runs may well fit, as many recipes set limits far above the samples that they get."""
+    if resumes(recipe):
+        return False  # It has shown that it can run.
+    fixed_lengths = recipe.engine["policy"]["generation"]["ignore_eos"]
+    return bool(fixed_lengths or recipe.cluster["memory_per_rank_gib"])

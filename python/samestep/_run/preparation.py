@@ -1,0 +1,184 @@
+"""From a recipe to the engine's inputs. train, plan and eval share it, and so see the same ids."""
+
+import argparse
+import json
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from copy import deepcopy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from samestep._core.paths import expand_home
+from samestep._data import Splits, load_splits
+from samestep._data.splits import SplitBy
+from samestep._data_plane import Store
+from samestep._errors import InputError
+from samestep._logs import Progress
+from samestep._models.hub import ModelSource, fetch_tokenizer, find_model
+from samestep._ranks.devices import choose_device, is_choice_urgent
+from samestep._ranks.seat import Seat, describe_unused_launcher
+from samestep._recipe import Recipe
+from samestep._recipe.cuts import describe_cuts
+from samestep._run.edge import Reporter, Task
+from samestep._run.environments import Players
+from samestep._run.identity import split_of_saved_run
+from samestep._text import Text
+
+if TYPE_CHECKING:
+    from samestep._ranks.ranks import Ranks
+
+
+def add_recipe_flags(parser: argparse.ArgumentParser, *, with_json: bool = False) -> None:
+    parser.usage = "%(prog)s [--config] RECIPE [OVERRIDE ...]" + " [--json]" * with_json
+    parser.add_argument("--config", metavar="RECIPE", help="a YAML file; the flag is optional")
+    parser.add_argument("words", nargs="*", metavar="OVERRIDE", help="such as grpo.seed=1")
+    if with_json:
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def recipe_and_overrides(flags: argparse.Namespace) -> tuple[str, list[str]]:
+    if flags.config is None and not flags.words:
+        raise InputError("name a recipe, and then any overrides: RECIPE [OVERRIDE ...]")
+    recipe, *overrides = flags.words if flags.config is None else [flags.config, *flags.words]
+    return recipe, overrides
+
+
+def on_ranks(
+    recipe: Recipe, seat: Seat | None, lead: Callable[["Ranks | None"], Any], owns_process: bool
+) -> Any:
+    """Rank 0 calls `lead`, and the others follow it. All get its result, which must suit JSON."""
+    if seat is None:
+        return lead(None)
+
+    from samestep._ranks.ranks import Ranks
+    from samestep._run.follower import follow
+
+    with Ranks(seat, recipe.cluster["timeout_s"], owns_process=owns_process) as ranks:
+        if ranks.rank > 0:
+            return follow(ranks)
+        ranks.result = lead(ranks)
+        return ranks.result
+
+
+def raise_if_signalled(number: int) -> None:
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    if number:
+        raise SystemExit(128 + number)
+
+
+def tokenizer_name(recipe: Recipe) -> str:
+    return str(recipe.tokenizer["name"] or recipe.model_name)
+
+
+def load_text(recipe: Recipe) -> Text:
+    settings = recipe.tokenizer
+    template = settings["chat_template"]
+    if template and template.endswith(".jinja"):
+        template = str(recipe.locate(template) or template)
+    folder = fetch_tokenizer(tokenizer_name(recipe), recipe.locate)
+    return Text(folder, template, settings["chat_template_kwargs"])
+
+
+def load_data(recipe: Recipe, text: Text) -> Splits:
+    splits = load_splits(
+        recipe.data,
+        text,
+        max_prompt_tokens=recipe.data["max_input_seq_length"] - 1,
+        seed=recipe.engine["grpo"]["seed"],
+        locate=recipe.locate,
+        split_by=split_by(recipe),
+    )
+    splits.notices.extend(describe_cuts(recipe, splits))
+    return splits
+
+
+def split_by(recipe: Recipe) -> SplitBy:
+    return split_of_saved_run(checkpoint_dir(recipe)) if resumes(recipe) else "question"
+
+
+def resumes(recipe: Recipe) -> bool:
+    has_checkpoints = any(checkpoint_dir(recipe).glob("step_*"))
+    return has_checkpoints and recipe.engine["checkpointing"]["enabled"] and not recipe.fresh
+
+
+def tasks_of(splits: Splits, players: Players, text: Text) -> tuple[Task, Task | None]:
+    """For training and for validation."""
+    validation = Task(splits.validation, players, text) if splits.validation else None
+    return Task(splits.train, players, text), validation
+
+
+def engine_config(recipe: Recipe, model: ModelSource, device: str) -> dict[str, Any]:
+    config = deepcopy(recipe.engine)
+    config["device"] = device
+    config["policy"]["model_folder"] = str(model.folder)
+    config["policy"]["model_additions"] = model.additions
+    config["checkpointing"] |= {"identity": recipe.identity, "fresh": recipe.fresh}
+    config["checkpointing"]["checkpoint_dir"] = str(checkpoint_dir(recipe))
+    return config
+
+
+def checkpoint_dir(recipe: Recipe) -> Path:
+    return expand_home(recipe.engine["checkpointing"]["checkpoint_dir"]).resolve()
+
+
+class Preparation:
+    """All that rank 0 needs but the weights, checked. What it opens lasts as long as `stack`."""
+
+    def __init__(
+        self, stack: ExitStack, recipe: Recipe, ranks: "Ranks | None", reward: Any = None
+    ) -> None:
+        self._recipe, self._ranks = recipe, ranks
+        # Choosing imports torch, which a refusal of anything else should not have to wait for.
+        early = self._choose_device() if is_choice_urgent(recipe.cluster["device"]) else None
+        self.progress = stack.enter_context(Progress())
+        self.players = Players(stack, recipe, reward, self.progress.notice)
+        alone = [] if ranks else describe_unused_launcher()
+        for notice in [*_describe_ignored(recipe.ignored), *recipe.notices, *alone]:
+            self.progress.notice(notice)
+        self.text = load_text(recipe)
+        self.splits = load_data(recipe, self.text)
+        for notice in self.splits.notices:
+            self.progress.notice(notice)
+        self.players.open_dialogues(self.text)
+        self.players.open_server(self.text, self.progress)
+        self.players.check(self.splits)
+        self.device = early or self._choose_device()
+
+    def fetch_weights(self) -> dict[str, Any]:
+        """Gives the engine's configuration."""
+        model = find_model(self._recipe.model_name, self._recipe.locate)
+        config = engine_config(self._recipe, model, self.device)
+        generation = config["policy"]["generation"]
+        generation["stop_token_ids"] = [*(generation["stop_token_ids"] or []), *self.text.eos_ids]
+        return config
+
+    def hand_over(
+        self, config: dict[str, Any], store: Store | None
+    ) -> tuple[str, Task, Task | None, Reporter]:
+        """Gives the other ranks their orders, and returns the engine's first arguments."""
+        if self._ranks:
+            from samestep._run.follower import orders_for
+
+            names = self._recipe.model_name, tokenizer_name(self._recipe)
+            self._ranks.orders = orders_for(config, *names, self.text, store)
+        reporter = Reporter(self.progress, self.splits.train, self.text, self._ranks, store)
+        return json.dumps(config), *tasks_of(self.splits, self.players, self.text), reporter
+
+    def _choose_device(self) -> str:
+        wanted = self._recipe.cluster["device"]
+        precision = self._recipe.engine["policy"]["precision"]
+        seat = self._ranks.seat if self._ranks else None
+        device = choose_device(wanted, "cluster.device", precision, seat)
+        if self._ranks:
+            self._ranks.device = device
+        return device
+
+
+def _describe_ignored(ignored: dict[str, str], shown: int = 6) -> list[str]:
+    names = ", ".join(list(ignored)[:shown]) + (", ..." if len(ignored) > shown else "")
+    line = (
+        f"Ignoring {len(ignored)} keys that have no effect here (`samestep plan` says why): {names}"
+    )
+    return [line] if ignored else []

@@ -1,0 +1,153 @@
+"""`samestep.train`, which the command calls too."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from samestep._core.paths import expand_home
+from samestep._data_plane import Store, open_store
+from samestep._errors import InputError
+from samestep._logs import Progress, RunFolder
+from samestep._logs.gates import Verdict, judge
+from samestep._ranks.seat import find_seat
+from samestep._recipe import Recipe
+from samestep._recipe.opening import open_recipe
+from samestep._run.edge import Reporter
+from samestep._run.identity import Provenance, digest_inputs
+from samestep._run.prediction import check_memory
+from samestep._run.preparation import (
+    Preparation,
+    checkpoint_dir,
+    on_ranks,
+    raise_if_signalled,
+    split_by,
+)
+
+if TYPE_CHECKING:
+    from samestep import _engine
+    from samestep._ranks.ranks import Ranks
+
+Reward = Callable[..., Any] | Sequence[Callable[..., Any]]
+_Result = tuple[list[dict[str, Any]], str | None, str, bool]  # A Run, as ranks pass it on.
+
+
+@dataclass(frozen=True)
+class Run:
+    metrics: list[dict[str, Any]]  # The rows of metrics.jsonl, from before a resume too.
+    checkpoint: Path | None  # The newest step_N. Its model/ is a Hugging Face folder.
+    log_dir: Path  # The exp_NNN folder.
+    finished: bool  # False if it stopped for checkpoint_must_save_by. Train again to go on.
+    gates: dict[str, Verdict] = field(default_factory=dict)  # The recipe's, once it has finished.
+
+
+def train(
+    recipe: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    reward: Reward | None = None,
+    *,
+    fresh: bool = False,
+) -> Run:
+    """Trains, or resumes. `reward`, a function or a list of them, replaces the recipe's.
+    `fresh` starts again, and sets the earlier run's checkpoints aside.
+
+    Bad input raises InputError before any work, and a failure RunError. After SIGINT or SIGTERM it
+    saves the last whole step, then raises KeyboardInterrupt or SystemExit. Under torchrun or srun
+    every rank calls it, and gets the same answer.
+    """
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    return take_part(Path(recipe), overrides, reward, fresh=fresh, owns_process=False)
+
+
+def take_part(
+    path: str | Path,
+    overrides: Sequence[str],
+    reward: Reward | None,
+    *,
+    fresh: bool,
+    owns_process: bool,
+) -> Run:
+    started = time.monotonic()
+    with open_recipe(path, overrides, reward_given=reward is not None) as recipe:
+        _refuse_model_among_checkpoints(recipe)
+        seat = find_seat(recipe.cluster["gpus_per_node"], recipe.cluster["num_nodes"])
+        lead = partial(_lead, replace(recipe, fresh=fresh), reward, started)
+        metrics, checkpoint, log_dir, finished = on_ranks(recipe, seat, lead, owns_process)
+    # If a follower's command failed a gate, its launcher would kill rank 0 before that said which.
+    judges = finished and not (owns_process and seat and seat.rank > 0)
+    gates = judge(recipe.gates, metrics) if judges else {}
+    return Run(metrics, Path(checkpoint) if checkpoint else None, Path(log_dir), finished, gates)
+
+
+def _refuse_model_among_checkpoints(recipe: Recipe) -> None:
+    """The run reads its model again on every resume, and would have moved or pruned it."""
+    model, folder = recipe.locate(recipe.model_name), checkpoint_dir(recipe)
+    if not model or not recipe.engine["checkpointing"]["enabled"]:
+        return
+    if any(model.resolve().is_relative_to(step) for step in folder.glob("step_*")):
+        raise InputError(
+            f"policy.model_name is one of this run's own checkpoints, in {folder}. To resume, "
+            "leave the name as it was. To build on it, set another checkpointing.checkpoint_dir."
+        )
+
+
+def _lead(recipe: Recipe, reward: Reward | None, started: float, ranks: "Ranks | None") -> _Result:
+    with ExitStack() as stack:
+        ready = Preparation(stack, recipe, ranks, reward)
+        digests = digest_inputs(recipe, reward, ready.players.files_read, ready.text.folder)
+        provenance = Provenance(recipe, digests, ready.splits.train, ready.text, split_by(recipe))
+        check_memory(recipe, ready, ranks.on_host if ranks else 1)
+        store = None
+        if recipe.data_plane:
+            timeout_s = recipe.cluster["timeout_s"]
+            store = stack.enter_context(open_store(recipe.data_plane, timeout_s, ranks))
+        config = ready.fetch_weights()
+
+        from samestep._native import engine
+
+        if config["checkpointing"]["must_save_by_seconds"] is not None:
+            config["checkpointing"]["must_save_by_seconds"] -= time.monotonic() - started
+        inputs = ready.hand_over(config, store)
+        engine_run = engine.Run(
+            *inputs, ready.text, ranks, ready.players.service, store, provenance
+        )
+        stack.callback(engine_run.close)
+        if ranks:
+            stack.enter_context(ranks.outliving_samplers(lambda: engine_run.saved_step))
+        return _train_and_log(engine_run, recipe, inputs[-1], ready.progress, store)
+
+
+def _train_and_log(
+    run: "_engine.Run", recipe: Recipe, reporter: Reporter, progress: Progress, store: Store | None
+) -> _Result:
+    log_dir = expand_home(recipe.logger["log_dir"]).resolve()
+    earlier = Path(run.log_dir)
+    with RunFolder.open(
+        log_dir,
+        owner=str(checkpoint_dir(recipe)),
+        resume=earlier if earlier.parent == log_dir else None,
+        step=run.step or None,
+        recipe=recipe.resolved,
+        tensorboard=recipe.logger["tensorboard_enabled"],
+    ) as folder:
+        if folder.path == earlier:
+            folder.restore_step(run.step, checkpoint_dir(recipe) / f"step_{run.step}")
+        reporter.folder = folder
+        if recipe.logger["wandb_enabled"]:
+            folder.send_to_wandb(recipe.logger["wandb"], recipe.resolved, progress.notice)
+        if store:
+            store.log_folder = folder.path
+        folder.log_ignored_keys(recipe.ignored)
+        progress.begin(run.step, run.last_step)
+        progress.say(f"Training {recipe.model_name} on {run.kernels} kernels. Logs: {folder.path}")
+        outcome = run.train(str(folder.path))
+        saved = f" Model: {outcome.checkpoint / 'model'}" if outcome.checkpoint else ""
+        ending = "Stopped" if outcome.signal or outcome.out_of_time else "Finished"
+        progress.say(f"{ending} after step {outcome.step}. {outcome.cause}".rstrip() + saved)
+        raise_if_signalled(outcome.signal)
+        checkpoint = str(outcome.checkpoint) if outcome.checkpoint else None
+        return folder.read_metrics(), checkpoint, str(folder.path), not outcome.out_of_time

@@ -1,0 +1,17 @@
+"""Splits what a model wrote into reasoning, text and tool calls."""
+
+from samestep._text.replies.calls import TOOL_FORMATS, ToolCall
+from samestep._text.replies.reader import Reply, ReplyReader, parse_reply
+from samestep._text.replies.seeker import Seeker
+from samestep._text.replies.thoughts import opens_thought, with_open_tag
+
+__all__ = [
+    "TOOL_FORMATS",
+    "Reply",
+    "ReplyReader",
+    "Seeker",
+    "ToolCall",
+    "opens_thought",
+    "parse_reply",
+    "with_open_tag",
+]
