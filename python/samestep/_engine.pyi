@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from samestep._ranks.ranks import Ranks
-from samestep._run.edge import Reporter, Task
+from samestep._run.callbacks import Reporter, Task
 from samestep._run.identity import Provenance
 from samestep._text import Text
 

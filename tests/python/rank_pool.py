@@ -13,9 +13,9 @@ import sys
 from contextlib import suppress
 
 import samestep
-from samestep._commands.eval import evaluate
 from samestep._ranks.sockets import LOOPBACK
-from samestep._run.edge import Reporter
+from samestep._run.callbacks import Reporter
+from samestep._run.evaluate import evaluate
 
 SIZE = 4
 

@@ -1,4 +1,4 @@
-"""Dialogues, driven as the engine drives it. test_agents_training.py has the engine itself."""
+"""Episodes, driven as the engine drives them. test_agents_training.py has the engine itself."""
 
 import itertools
 import json
@@ -15,7 +15,7 @@ from tiny_tokenizer import ASSISTANT, BOS, CHAT_TEMPLATE, EOS, SYSTEM, USER, wri
 
 from samestep import _recipe
 from samestep._data import Example
-from samestep._environments.agents import Dialogues
+from samestep._environments.agents.multi_turn import MultiTurnRunner
 from samestep._environments.agents.puzzle import SlidingPuzzle
 from samestep._environments.episodes import Episode
 from samestep._errors import InputError
@@ -113,7 +113,7 @@ def dialogues(folder, template="default", **settings):
     def locate(name):
         return folder / name if (folder / name).exists() else None
 
-    return Dialogues({"agent": settings}, {"agent"}, Text(folder, template), locate=locate)
+    return MultiTurnRunner({"agent": settings}, {"agent"}, Text(folder, template), locate=locate)
 
 
 def with_tools(folder, template, tools=("add", "note", "fail"), **settings):
@@ -295,7 +295,7 @@ def test_the_code_is_imported_once_and_again_only_if_its_process_is_lost(folder)
 TRAINER = """
 import resource, sys
 from pathlib import Path
-from samestep._environments.agents import Dialogues
+from samestep._environments.agents.multi_turn import MultiTurnRunner
 from samestep._data import Example
 from samestep._environments.episodes import Episode
 
@@ -307,7 +307,7 @@ class Text:
 count, soft, hard, action = *map(int, sys.argv[1:4]), sys.argv[4].encode()
 resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 env = {"agent": {"environment": "puppet.py:Puppet"}}
-with Dialogues(env, {"agent"}, Text(), locate=Path) as running:
+with MultiTurnRunner(env, {"agent"}, Text(), locate=Path) as running:
     for ticket in range(count):
         example = Example("", None, {}, "agent")
         asked = [{"role": "user", "content": ""}]
@@ -490,7 +490,7 @@ def test_calls_in_special_tokens_count_and_calls_in_a_thought_do_not(tmp_path):
 def test_the_calculator_example_rewards_only_a_stated_answer(folder, request):
     recipe = _recipe.load(request.config.rootpath / "examples/tools/calculator.yaml", [])
     row = episode().example._replace(answer="4200")
-    with Dialogues(recipe.env, {"agent"}, Text(folder), locate=recipe.locate) as running:
+    with MultiTurnRunner(recipe.env, {"agent"}, Text(folder), locate=recipe.locate) as running:
         for last_words, reward in (("It is 4,200.", 1), ("Done.", 0)):
             running.begin(episode()._replace(example=row))
             seen = say(running, answer(running), call("multiply", a=60, b=70))

@@ -16,7 +16,7 @@ import samestep
 from samestep._data_plane import join_store, open_store
 from samestep._data_plane.held import Held
 from samestep._data_plane.served import Served
-from samestep._run.edge import Reporter
+from samestep._run.callbacks import Reporter
 
 SIMPLE = {"backend": "simple"}
 REPLAY = "policy.router_replay.enabled=true"

@@ -26,7 +26,7 @@ from tiny_models import edit_json, load_oracle
 from workspace import series
 
 import samestep
-from samestep._run.edge import Reporter
+from samestep._run.callbacks import Reporter
 
 G = "policy.generation"
 IN_FLIGHT = "grpo.async_grpo.in_flight_weight_updates=true"

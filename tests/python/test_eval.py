@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, processors
 from workspace import REWARDS
 
 from samestep._commands.main import main
-from samestep._run.edge import Task
+from samestep._run.callbacks import Task
 
 # A sample is unscored, right or wrong by its first token.
 MIXED = """

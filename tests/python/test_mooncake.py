@@ -24,7 +24,7 @@ from processes import has_ended, listening_addresses, read
 
 import samestep
 from samestep._data_plane import join_store, open_store
-from samestep._run.edge import Reporter
+from samestep._run.callbacks import Reporter
 
 MOONCAKE = *PLANE, "data_plane.backend=mooncake_cpu"
 NEMOS_SETTINGS = {

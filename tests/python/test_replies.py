@@ -4,7 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep._text.replies import TOOL_FORMATS, Reply, ReplyReader, Seeker, ToolCall, parse_reply
+from samestep._text.replies import (
+    TOOL_FORMATS,
+    MarkerScanner,
+    Reply,
+    ReplyReader,
+    ToolCall,
+    parse_reply,
+)
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -182,8 +189,8 @@ def test_a_seeker_stops_before_the_first_marker_to_end(text, markers):
     ends = [(n, m) for n in range(len(text) + 1) for m in markers if text[:n].endswith(m)]
     end, start = min(((n, n - len(m)) for n, m in ends), default=(len(text), len(text)))
     for pieces in ([text], text[:end]):
-        seeker = Seeker(markers)
-        assert "".join(seeker.feed(piece)[0] for piece in pieces) + seeker.held == text[:start]
+        scanner = MarkerScanner(markers)
+        assert "".join(scanner.feed(piece)[0] for piece in pieces) + scanner.held == text[:start]
 
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from samestep._data import Example
-from samestep._environments.rewards import Scorer, Verdict
+from samestep._environments.rewards import GroupResult, Scorer
 from samestep._errors import InputError
 
 PLAIN = Example("2+2", "4", {"target": "4"}, "python")
@@ -64,7 +64,7 @@ def test_weights_none_and_async(scorer):
         return [float(text) if text.isdigit() else None for text in completions]
 
     with scorer([length, digits], reward_weights=[0.5, 2]) as running:
-        assert judge(running, ["12", "abc"]) == Verdict(7, [25.0, 1.5], None)
+        assert judge(running, ["12", "abc"]) == GroupResult(7, [25.0, 1.5], None)
         _, scores, error = judge(running, ["", "1"])
     assert scores == [None, 2.5]
     assert "returned None" in error
@@ -203,7 +203,7 @@ def test_scoring_goes_on_between_calls_and_leaving_does_not_wait_for_it(scorer, 
         give_up = time.monotonic() + 30
         while not (tmp_path / "hang").exists() and time.monotonic() < give_up:
             time.sleep(0.01)
-        assert running.collect(0) == [Verdict(0, [1.0], None), Verdict(1, [2.0], None)]
+        assert running.collect(0) == [GroupResult(0, [1.0], None), GroupResult(1, [2.0], None)]
     assert time.monotonic() < give_up
     assert threading.active_count() == threads
 
@@ -224,7 +224,7 @@ def test_each_dataset_goes_to_its_environment():
     env = {"math": {"num_workers": 1}, "python": {"reward": "unused.py:f", "num_workers": 1}}
     gsm8k = Example(CHAT.prompt, "4", {"answer": "not this one: 5"}, "math")
     with Scorer(env, {"math", "python"}, locate=None, reward=lambda answer: [9, 9]) as running:
-        assert judge(running, ["8/2", "5"], gsm8k) == Verdict(7, [1.0, 0.0], None)
+        assert judge(running, ["8/2", "5"], gsm8k) == GroupResult(7, [1.0, 0.0], None)
         assert judge(running, ["8/2", "5"]).scores == [9.0, 9.0]
 
 

@@ -24,7 +24,7 @@ from test_deployments import (  # noqa: F401
 from test_layouts import COMMON, assert_close_state, assert_same_metrics, assert_same_rollouts
 from workspace import series
 
-from samestep._run.edge import Reporter, Task
+from samestep._run.callbacks import Reporter, Task
 
 # ruff: noqa: F811
 

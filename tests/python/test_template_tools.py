@@ -9,7 +9,7 @@ import pytest
 from merging_tokenizers import CHATML, SPECIAL, build, ids_of, rendering, say, write
 
 from samestep import InputError, rewards
-from samestep._run.edge import Task
+from samestep._run.callbacks import Task
 from samestep._text import Prefill, Text
 from samestep._text.replies import TOOL_FORMATS, ToolCall, parse_reply
 
@@ -225,8 +225,10 @@ def test_a_thought_that_is_cut_off_is_not_scored_as_an_answer(folder, name, pref
     messages += [say("assistant", Prefill(prefill))] if prefill else []
     replies = ["Perhaps \\boxed{5}. Hmm, let me", "Hm.</think></reasoning>\\boxed{5}"]
     samples = [Mock(token_ids=ids) for ids in text.encode_prompts(replies)]
-    prompts, players = Mock(messages=lambda row: messages), Mock()
-    Task(prompts, players, text).submit(0, Mock(prompt=text.encode_chat(messages), samples=samples))
-    completions = players.scorer.submit.call_args.args[2]
+    prompts, environments = Mock(messages=lambda row: messages), Mock()
+    Task(prompts, environments, text).submit(
+        0, Mock(prompt=text.encode_chat(messages), samples=samples)
+    )
+    completions = environments.scorer.submit.call_args.args[2]
     assert completions == [tag + replies[0], replies[1]]
     assert rewards.math(completions, ["5", "5"]) == [reward, 1]

@@ -1,8 +1,8 @@
-"""The flags and the console of `samestep check`."""
+"""`samestep check`: judges gates on a run's metrics."""
 
 import argparse
 
-from samestep._core.terminal import printable
+from samestep._core.terminal import print_result
 from samestep._logs.gates import Verdict, check
 
 
@@ -20,8 +20,8 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def print_verdicts(verdicts: list[tuple[str, Verdict]]) -> int:
-    """Gives the exit status."""
+    """Returns the exit status."""
     for label, verdict in verdicts:
         word = "PASS" if verdict.passed else "FAIL"
-        print(printable(f"{word}  {label}{verdict.expression}\n      {verdict.detail}"), flush=True)
+        print_result(f"{word}  {label}{verdict.expression}\n      {verdict.detail}")
     return 0 if all(verdict.passed for _, verdict in verdicts) else 1

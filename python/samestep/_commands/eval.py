@@ -2,25 +2,11 @@
 
 import argparse
 import json
-from contextlib import ExitStack
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from samestep._commands.flags import add_recipe_flags, recipe_and_overrides
 from samestep._core.terminal import printable
-from samestep._ranks.seat import find_seat
-from samestep._recipe import Recipe
-from samestep._recipe.opening import open_recipe
-from samestep._run.preparation import (
-    Preparation,
-    add_recipe_flags,
-    checkpoint_dir,
-    on_ranks,
-    raise_if_signalled,
-    recipe_and_overrides,
-)
-
-if TYPE_CHECKING:
-    from samestep._ranks.ranks import Ranks
+from samestep._run.evaluate import evaluate
 
 _MEANS = "length", "truncation_rate", "groups_with_gradient"
 
@@ -31,51 +17,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     if found := evaluate(*recipe_and_overrides(flags)):
-        print(
-            json.dumps(found, indent=2) if flags.json else printable(_describe(found)), flush=True
-        )
-
-
-def evaluate(path: str, overrides: list[str]) -> dict[str, Any] | None:
-    """None on every rank but the first."""
-    with open_recipe(path, overrides, evaluating=True) as recipe:
-        seat = find_seat(recipe.cluster["gpus_per_node"], recipe.cluster["num_nodes"])
-        found = on_ranks(recipe, seat, partial(_lead, recipe), owns_process=True)
-    return None if seat and seat.rank > 0 else found
-
-
-def _lead(recipe: Recipe, ranks: "Ranks | None") -> dict[str, Any]:
-    with ExitStack() as stack:
-        ready = Preparation(stack, recipe, ranks)
-        inputs = ready.hand_over(ready.fetch_weights() | {"samples_only": True}, None)
-
-        from samestep._native import engine
-
-        ready.progress.say(f"Evaluating {recipe.model_name}.{_point_to_checkpoint(recipe)}")
-        ready.progress.begin(0, 0)
-        found, signal = engine.evaluate(*inputs, ready.text, ranks, ready.players.service)
-        raise_if_signalled(signal)
-        if not found["pass_at_k"]:
-            ready.progress.say(_explain_no_passes(found["functions"]))
-        split = "validation" if ready.splits.validation else "train"
-        rows = len(ready.splits.validation or ready.splits.train)
-        return {"model": recipe.model_name, "split": split, "prompts_in_split": rows, **found}
-
-
-def _point_to_checkpoint(recipe: Recipe) -> str:
-    """Whoever has just trained may expect the trained model to be the one evaluated."""
-    saved = [*checkpoint_dir(recipe).glob("step_*/model")]
-    own = recipe.locate(recipe.model_name)
-    if not saved or (own and any(own.resolve().is_relative_to(path.parent) for path in saved)):
-        return ""
-    newest = max(saved, key=lambda path: (len(path.parent.name), path))
-    return f" For the trained model, add policy.model_name={newest}"
-
-
-def _explain_no_passes(functions: dict[str, Any]) -> str:
-    judged = [name for name, function in functions.items() if function["pass_at_k"]]
-    where = f" --json has it for {', '.join(judged)} alone." if judged else ""
-    return f"There is no pass@k, as the reward is not one verdict, such as 1 or 0.{where}"
+        text = json.dumps(found, indent=2) if flags.json else printable(_describe(found))
+        print(text, flush=True)
 
 
 def _describe(found: dict[str, Any]) -> str:

@@ -1,15 +1,11 @@
 """`samestep export`: a checkpoint or an adapter, as a plain Hugging Face folder."""
 
 import argparse
-import json
-import tempfile
-from pathlib import Path
 
-from samestep._core.paths import expand_home, find_path
-from samestep._core.terminal import printable
-from samestep._errors import InputError
-from samestep._models.hub import ModelSource, find_model, is_checkpoint
-from samestep._text import Text, has_tokenizer
+from samestep._core.paths import expand_home
+from samestep._core.terminal import print_result
+from samestep._models.export import export
+from samestep._models.hub import ModelSource
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,46 +21,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     target = expand_home(flags.folder).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} already exists. Name a new or an empty folder.")
-    source = find_model(_whole_checkpoint(flags.checkpoint), find_path)
-    kept = _write(source, target, flags.precision)
+    source, kept = export(flags.checkpoint, target, flags.precision)
     lines = [f"Wrote {target} in {flags.precision}.", _describe(source, flags.precision, kept)]
-    print(printable("\n".join(filter(None, lines))), flush=True)
-
-
-def _whole_checkpoint(name: str) -> str:
-    """Its model/ may already be rounded, so the weights come from the rest of the checkpoint."""
-    path = find_path(name)
-    if path and path.resolve().name == "model" and is_checkpoint(path.resolve().parent):
-        return str(path.resolve().parent)
-    return name
-
-
-def _write(source: ModelSource, target: Path, precision: str) -> float | None:
-    """Under another name first, so that a failure leaves nothing that looks like a model."""
-    text = Text(source.tokenizer) if has_tokenizer(source.tokenizer) else None
-
-    from samestep._native import engine  # Last, so that a refusal need not wait for torch.
-
-    # An empty folder is filled and not replaced: it may be a mount point, or the working folder.
-    exists = target.exists()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", ".", target if exists else target.parent) as room:
-        staged = Path(room, "model")
-        staged.mkdir()
-        additions, stop_ids = json.dumps(source.additions), text.eos_ids if text else []
-        kept = engine.export_model(
-            source.folder, additions, staged, precision == "bfloat16", stop_ids
-        )
-        if text:
-            text.save(staged)
-        if exists:
-            for path in [*staged.iterdir()]:
-                path.rename(target / path.name)
-        else:
-            staged.rename(target)
-    return kept
+    print_result("\n".join(filter(None, lines)))
 
 
 def _describe(source: ModelSource, precision: str, kept: float | None) -> str:

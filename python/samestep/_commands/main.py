@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from samestep._core.exit import skip_last_collection
-from samestep._core.terminal import escape_diagnostics, printable
+from samestep._core.terminal import escape_diagnostics, print_notice, printable
 from samestep._errors import InputError, RunError
 
 _FAILED, _BAD_INPUT = 1, 2
@@ -52,7 +52,7 @@ def _run(words: list[str]) -> int:
     command = import_module(f"samestep._commands.{name}")
     parser = argparse.ArgumentParser(prog=f"samestep {name}", description=meaning)
     command.add_flags(parser)
-    # Flags may stand among the other words. Parsing them so would lose a "--".
+    # Flags may come between overrides, but argparse's intermixed parsing mishandles a "--".
     parse = parser.parse_known_args if "--" in words else parser.parse_known_intermixed_args
     flags, unknown = parse(words[1:])
     if unknown:
@@ -70,5 +70,5 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _fail(error: object, status: int) -> int:
-    print(printable(f"samestep: error: {error}"), file=sys.stderr)
+    print_notice(f"samestep: error: {error}")
     return status

@@ -1,33 +1,20 @@
-"""`samestep plan`: what a recipe would do, and whether it would fit, without its weights."""
+"""`samestep plan`: prints what a recipe would do, and whether it would fit."""
 
 import argparse
 import json
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Iterator
+from textwrap import indent
 from typing import Any
 
-from samestep._commands.plan_text import describe
+import yaml
+
+from samestep._commands.flags import add_recipe_flags, recipe_and_overrides
 from samestep._core.terminal import printable
-from samestep._data import Splits
-from samestep._errors import NotFound
-from samestep._models.hub import ModelSource
-from samestep._ranks.devices import choose_device
-from samestep._ranks.seat import Seat
-from samestep._ranks.sockets import LOOPBACK
-from samestep._recipe import Recipe
 from samestep._recipe.opening import open_recipe
-from samestep._run.environments import Players
-from samestep._run.prediction import fetch_shape, predict
-from samestep._run.preparation import (
-    add_recipe_flags,
-    engine_config,
-    load_data,
-    load_text,
-    recipe_and_overrides,
-    tasks_of,
-    tokenizer_name,
-)
-from samestep._text import Text
+from samestep._run.plan import make_plan
+from samestep._run.prediction import describe_fit, in_units
+
+Plan = dict[str, Any]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -36,86 +23,81 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     with open_recipe(*recipe_and_overrides(flags)) as recipe:
-        found = plan(recipe)
-    print(json.dumps(found, indent=2) if flags.json else printable(describe(found)), flush=True)
+        plan = make_plan(recipe)
+    print(json.dumps(plan, indent=2) if flags.json else printable(_describe(plan)), flush=True)
 
 
-def plan(recipe: Recipe) -> dict[str, Any]:
-    missing: dict[str, str] = {}
-    model, text, splits = _look_up(recipe, missing)
-    device = _target_device(recipe)
-    found = {
-        "recipe": recipe.resolved,
-        "ignored_keys": recipe.ignored,
-        "device": device,
-        "ranks": recipe.cluster["gpus_per_node"] * recipe.cluster["num_nodes"],
-        "layout": recipe.engine["parallel"],
-        "data": text and splits and _summarise(splits, text),
-        "not_found": missing,
-        "peak_bytes_per_rank": None,
+def _describe(plan: Plan) -> str:
+    """The long sections come first, so that the verdict stays on the screen."""
+    sections = {
+        "Recipe": [yaml.safe_dump(plan["recipe"], sort_keys=False, allow_unicode=True).rstrip()],
+        "Ignored keys": [f"{key}: {why}" for key, why in plan["ignored_keys"].items()],
+        "Data": _data(plan["data"]) if plan["data"] else [],
+        "Layout": [_ranks(plan), *plan["notices"]],
     }
-    if model:
-        found |= predict(recipe, model, device, recipe.cluster["gpus_per_node"], splits)
-    if text and splits:
-        _check_rewards_and_prompts(recipe, model, text, splits)
-    notices = [*recipe.notices, *(splits.notices if splits else []), *found.get("notices", [])]
-    return found | {"notices": notices}
+    if "fit" in plan:
+        for name, role in plan["roles"].items():
+            sections[f"Memory of a {name} rank"] = [*_memory(role["phases"])]
+        sections["Disk and network"] = [_disk(plan["checkpoint"]), _traffic(plan)]
+    sections["Could not look up"] = [f"The {x}: {why}" for x, why in plan["not_found"].items()]
+    sections["Will it fit?"] = [*_verdict(plan)]
+    return "\n\n".join(
+        f"{title}\n" + indent("\n".join(lines), "  ") for title, lines in sections.items() if lines
+    )
 
 
-def _look_up(
-    recipe: Recipe, missing: dict[str, str]
-) -> tuple[ModelSource | None, Text | None, Splits | None]:
-    model = text = splits = None
-    try:
-        model = fetch_shape(recipe)
-    except NotFound as error:
-        missing["model"] = str(error)
-    try:
-        if model or tokenizer_name(recipe) != recipe.model_name:  # Else it would fail again.
-            text = load_text(recipe)
-            splits = load_data(recipe, text)
-    except NotFound as error:
-        missing["dataset" if text else "tokenizer"] = str(error)
-    if not text:
-        datasets = recipe.data["train"] + recipe.data["validation"]
-        names = ", ".join(str(each["data_path"] or each["dataset_name"]) for each in datasets)
-        missing["dataset"] = f"{names} cannot be read without the tokenizer."
-    return model, text, splits
+def _data(data: dict[str, Any]) -> list[str]:
+    return [
+        f"{data['train_prompts']:,} training and {data['validation_prompts']:,} validation "
+        f"prompts. The first has {len(data['prompt_ids']):,} tokens:",
+        indent(data["prompt"], "| ", lambda _: True),
+    ]
 
 
-def _target_device(recipe: Recipe) -> str:
-    """Whoever plans for several nodes is seldom on one of them, so they are taken to have GPUs."""
-    wanted, on_host = recipe.cluster["device"], recipe.cluster["gpus_per_node"]
-    precision = recipe.engine["policy"]["precision"]
-    has_gpus = wanted == "cuda" or (wanted == "auto" and recipe.cluster["num_nodes"] > 1)
-    if has_gpus and precision != "float32":
-        return "cuda"
-    seat = Seat(0, on_host, on_host, LOOPBACK, 0)
-    return choose_device(wanted, "cluster.device", precision, seat).partition(":")[0]
+def _ranks(plan: Plan) -> str:
+    ranks = "One rank" if plan["ranks"] == 1 else f"{plan['ranks']:,} ranks"
+    guessed = plan["recipe"]["cluster"]["device"] == "auto"
+    hint = " To plan for another device, set cluster.device." if guessed else ""
+    return f"{ranks} on {plan['device']}.{hint}"
 
 
-def _summarise(splits: Splits, text: Text) -> dict[str, Any]:
-    ids = splits.train.tokens[: splits.train.offsets[1]].tolist()
-    return {
-        "train_prompts": len(splits.train),
-        "validation_prompts": len(splits.validation or ()),
-        "prompt": text.decode(ids, keep_special=True),
-        "prompt_ids": ids,
+def _memory(phases: dict[str, dict[str, int]]) -> Iterator[str]:
+    parts = dict.fromkeys(part for phase in phases.values() for part in phase)
+    rows = {
+        part.replace("_", " "): [in_units(x[part]) if part in x else "-" for x in phases.values()]
+        for part in parts
     }
+    totals = [in_units(sum(phase.values())) for phase in phases.values()]
+    width = max(map(len, rows))
+    for name, cells in ({"": [*phases]} | rows | {"total": totals}).items():
+        yield name.ljust(width) + "".join(f" {cell:>11}" for cell in cells)
 
 
-def _check_rewards_and_prompts(
-    recipe: Recipe, model: ModelSource | None, text: Text, splits: Splits
-) -> None:
-    """As training does, but with one worker for each environment, and no server."""
-    busy = {name: env for name, env in recipe.env.items() if env and "num_workers" in env}
-    frugal = recipe.env | {name: env | {"num_workers": 1} for name, env in busy.items()}
-    with ExitStack() as stack:
-        players = Players(stack, replace(recipe, env=frugal), None)
-        players.open_dialogues(text)
-        players.check(splits)
-        if model:
-            from samestep._native import engine
+def _disk(checkpoint: dict[str, Any] | None) -> str:
+    if not checkpoint:
+        return "No checkpoint is saved."
+    each = f"A checkpoint takes {in_units(checkpoint['bytes'])}"
+    if checkpoint["disk_bytes"] is None:
+        return f"{each}, and all are kept."
+    most = f"{checkpoint['most_on_disk']} on disk at once: {in_units(checkpoint['disk_bytes'])}"
+    return f"{each}, with at most {most}."
 
-            config = json.dumps(engine_config(recipe, model, "cpu"))
-            engine.check_prompts(config, *tasks_of(splits, players, text), text)
+
+def _traffic(plan: Plan) -> str:
+    kinds = plan["cross_domain_bytes_per_step"].items()
+    sizes = ", ".join(f"{kind} {in_units(count)}" for kind, count in kinds if count)
+    return f"Across domains in a step: {sizes or 'nothing'}."
+
+
+def _verdict(plan: Plan) -> Iterator[str]:
+    if "fit" not in plan:
+        yield "That cannot be said without the model's config.json."
+        return
+    peak = in_units(plan["peak_bytes_per_rank"])
+    yield (
+        f"{plan['parameters']:,} parameters. A rank peaks at {peak}, "
+        f"with sequences of {plan['lengths']['sequence_tokens']:,} tokens."
+    )
+    yield describe_fit(plan["fit"])
+    if not plan["recipe"]["cluster"]["memory_per_rank_gib"]:
+        yield "To plan for another machine, set cluster.memory_per_rank_gib."

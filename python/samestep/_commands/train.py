@@ -3,10 +3,10 @@
 import argparse
 
 from samestep._commands.check import print_verdicts
-from samestep._run.preparation import add_recipe_flags, recipe_and_overrides
-from samestep._run.train import take_part
+from samestep._commands.flags import add_recipe_flags, recipe_and_overrides
+from samestep._run.train import train_on_this_rank
 
-_RUN_AGAIN = 75
+_RUN_AGAIN = 75  # EX_TEMPFAIL: the run stopped at its time limit, and the same command resumes it.
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    result = take_part(*recipe_and_overrides(flags), None, fresh=flags.fresh, owns_process=True)
+    recipe, overrides = recipe_and_overrides(flags)
+    result = train_on_this_rank(recipe, overrides, None, fresh=flags.fresh, owns_process=True)
     if not result.finished:
         return _RUN_AGAIN
     return print_verdicts([(f"{name}: ", verdict) for name, verdict in result.gates.items()])

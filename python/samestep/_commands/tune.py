@@ -1,18 +1,19 @@
-"""The flags and the console of `samestep tune`."""
+"""`samestep tune`: finds the fastest tile sizes of the experts' kernel on this machine."""
 
 import argparse
 import sys
 from pathlib import Path
 
+from samestep._commands.flags import whole_number
 from samestep._core.paths import expand_home
-from samestep._core.terminal import printable
+from samestep._core.terminal import print_result
 from samestep._errors import InputError
 from samestep._models.hub import fetch_config
 from samestep._ranks.devices import DEVICES, choose_device
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Those that vLLM's benchmark_moe.py has are spelt as it spells them."""
+    """The flags that vLLM's benchmark_moe.py also has keep its names."""
     subject = parser.add_mutually_exclusive_group(required=True)
     subject.add_argument("--model", help="a hub name or a folder; only its config is read")
     subject.add_argument(
@@ -20,7 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         *("--tp-size", "-tp", "--tensor-parallel-size"),
-        type=_whole_number,
+        type=whole_number,
         default=1,
         help="the ranks that share a layer (default: 1)",
     )
@@ -38,7 +39,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch-size",
         nargs="+",
-        type=_whole_number,
+        type=whole_number,
         default=[],
         metavar="TOKENS",
         help="(default: 18 sizes from 1 to 4096)",
@@ -50,14 +51,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--time-budget", type=float, default=300, metavar="SECONDS", help="(default: 300)"
     )
     parser.add_argument("--device", choices=DEVICES, default="auto", help="(default: auto)")
-    parser.add_argument("--seed", type=_whole_number, default=0, help="of the trial inputs")
+    parser.add_argument("--seed", type=whole_number, default=0, help="of the trial inputs")
     parser.add_argument("--tune", action="store_true", help=argparse.SUPPRESS)  # Always on.
-
-
-def _whole_number(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**63:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2^63 - 1")
-    return int(text)
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -75,7 +70,7 @@ def _inspect(paths: list[Path], wanted_device: str) -> None:
     faults = []
     for path in paths:
         try:
-            print(printable(engine.inspect_config(path, device)), end="\n\n")
+            print_result(engine.inspect_config(path, device) + "\n")
         except InputError as error:
             faults.append(str(error))
     if faults:
@@ -104,6 +99,6 @@ def _tune(flags: argparse.Namespace) -> None:
             flags.time_budget,
             flags.seed,
             device,
-            lambda line: print(printable(line), flush=True),
+            print_result,
             lambda done, total: bar.update(task, completed=done, total=total),
         )

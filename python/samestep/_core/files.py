@@ -3,11 +3,11 @@
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from samestep._errors import InputError
 
@@ -15,7 +15,6 @@ MAX_ROW_SIZE = 1 << 28  # Rows that hold a program's test cases come to tens of 
 _ALWAYS_EXPANDED = 1 << 28  # Bytes. More than this must be explained by the file's own size.
 _MAX_COMPRESSION = 250  # Prose shrinks 4 times, and rows that share a long preamble 100.
 _PIECE_CHARS = 1 << 20
-_UNDECODED = re.compile("[\udc80-\udcff]")  # What surrogateescape makes of a stray byte.
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -29,22 +28,32 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def read_pieces(path: Path) -> Iterator[str]:
-    """A file's lines, ending in \\n. A long one comes in parts, as it may be the whole file."""
+    """Yields a file's lines. A very long line comes in parts, since it may be the whole file."""
     number, starts_line = 1, True
+    with open_text(path) as file:
+        try:
+            while piece := file.readline(_PIECE_CHARS):
+                # Files that were joined end to end each keep their byte-order mark.
+                yield piece.removeprefix("\ufeff") if starts_line else piece
+                starts_line = piece.endswith("\n")
+                number += starts_line
+        except UnicodeDecodeError as error:
+            if error.encoding != "utf-8":
+                raise
+            number += len(error.object[: error.start + 1].splitlines()) - 1  # It decodes ahead.
+            raise InputError(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.") from None
+
+
+@contextmanager
+def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+    """The one place that decodes users' files: UTF-8, 16 or 32, by the rule of `json.loads`."""
     with open_bytes(path) as file:
         start = file.peek(4)[:4]
         if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise InputError(f"{path} is a workbook or an archive. Save it as CSV or plain text.")
-        if start == b"\x28\xb5\x2f\xfd" or start.startswith((b"\xfd7z", b"BZh9")):
+        if start.startswith((b"\x28\xb5\x2f\xfd", b"\xfd7z", b"BZh9")):
             raise InputError(f"{path} is compressed, and not by gzip. Unpack it first.")
-        text = io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape")
-        while piece := text.readline(_PIECE_CHARS):
-            if not piece.isascii() and _UNDECODED.search(piece):
-                raise InputError(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.")
-            # Files joined end to end keep their marks.
-            yield piece.removeprefix("\ufeff") if starts_line else piece
-            starts_line = piece.endswith("\n")
-            number += starts_line
+        yield io.TextIOWrapper(file, json.detect_encoding(start), errors)
 
 
 def join_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:

@@ -1,8 +1,21 @@
-"""Paths as users type them, which may be no path at all."""
+"""Finds the paths that users type, and tells their files from those of libraries."""
 
 import os
-from collections.abc import Iterable
+import sysconfig
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+Locate = Callable[[str], Path | None]  # Gives the path that a name in a recipe stands for, if any.
+
+# The folders of Samestep, the standard library and installed packages, each ending in a slash.
+LIBRARIES = (
+    str(Path(__file__).parents[1]) + os.sep,
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+)
+
+
+def is_library(path: Path | str) -> bool:
+    return "site-packages" in Path(path).parts or str(path).startswith(LIBRARIES)
 
 
 def expand_home(name: str) -> Path:
@@ -10,7 +23,7 @@ def expand_home(name: str) -> Path:
 
 
 def find_path(name: str, folders: Iterable[Path] = (Path(),)) -> Path | None:
-    """`name` from the first of the folders that has it."""
+    """Looks for `name` in each of the folders in turn."""
     candidates = (folder / expand_home(name) for folder in folders)
     # Path.exists raises for a name that is too long, and this may be a whole chat template.
     return next(filter(os.path.exists, candidates), None)

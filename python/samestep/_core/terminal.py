@@ -23,6 +23,14 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), redact(text))
 
 
+def print_result(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def print_notice(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 def escape_diagnostics() -> None:
     """Makes tracebacks, warnings and libraries' logs printable. For a process of Samestep's own."""
     if sys.excepthook is sys.__excepthook__:

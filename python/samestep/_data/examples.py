@@ -12,7 +12,7 @@ from samestep._data.messages import ends_in_reply, is_written_out, read_messages
 from samestep._data.rows import Row, cell, fold, is_blank
 from samestep._data.tools import read_tools
 from samestep._errors import InputError
-from samestep._text import MAX_TEMPLATE_CHARS, Chat, Prefill, Prompt, Worded
+from samestep._text import MAX_TEMPLATE_CHARS, Chat, Prefill, Prompt, TrustedText
 
 
 class Example(NamedTuple):
@@ -25,7 +25,7 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowFormat:
     """How one dataset's rows are read. Of several keys, the first that a row has is used."""
 
     question_keys: tuple[str, ...]
@@ -43,12 +43,12 @@ class Layout:
         prompt: Prompt
         if isinstance(question, list):
             messages = read_messages(question)
-            if (fate := self.last_reply(row)) == "answer":
+            if (use := self.last_reply(row)) == "answer":
                 answer = messages.pop().get("content")
-            elif fate == "prefill" and not messages[-1].get("content"):
+            elif use == "prefill" and not messages[-1].get("content"):
                 messages.pop()
             # A solution may take several messages.
-            while fate in ("answer", "hidden") and messages and messages[-1]["role"] == "assistant":
+            while use in ("answer", "hidden") and messages and messages[-1]["role"] == "assistant":
                 messages.pop()
             prompt = self._converse(messages)
         elif self.env_name == "math" and answer is None and is_written_out(question):
@@ -83,12 +83,12 @@ class Layout:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages = [dict(message) for message in self._with_system_prompt(messages)]
         if self.system_prompt and messages[0].get("content") == self.system_prompt:
-            messages[0]["content"] = Worded(self.system_prompt)
+            messages[0]["content"] = TrustedText(self.system_prompt)
         before, after = self._wording
         if before or after:
             asked = next(message for message in reversed(messages) if message["role"] == "user")
             question = asked["content"].removeprefix(before).removesuffix(after)
-            asked["content"] = Worded(before, question, after)
+            asked["content"] = TrustedText(before, question, after)
         if messages[-1]["role"] == "assistant" and "content" in messages[-1]:
             messages[-1]["content"] = Prefill(messages[-1]["content"])
         return messages

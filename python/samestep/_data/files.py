@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from samestep._core.files import join_lines, open_bytes, read_pieces, refuse_expansion
 from samestep._data.json_rows import json_rows
-from samestep._data.rows import Rows
+from samestep._data.rows import NumberedRows
 from samestep._data.table_rows import table_rows
 from samestep._errors import InputError
 
@@ -18,7 +18,7 @@ _SNIFFED_LINES = 20
 
 class Opened(NamedTuple):
     unit: str  # What the rows' numbers count: "line" or "row".
-    rows: Rows
+    rows: NumberedRows
     is_table: bool = False  # A spreadsheet may have written it.
 
 
@@ -38,7 +38,7 @@ def read_rows(path: Path, question_keys: Collection[str]) -> Opened:
     return Opened("line", (row for n, line in lines for row in json_rows(path, line, n)))
 
 
-def _parquet_rows(path: Path) -> Rows:
+def _parquet_rows(path: Path) -> NumberedRows:
     import pyarrow
     import pyarrow.parquet
 

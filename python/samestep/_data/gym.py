@@ -12,7 +12,7 @@ _REQUEST = "responses_create_params"
 _NO_INPUT = "(The agent makes the prompt.)"
 
 
-class GymLayout:
+class GymRowFormat:
     env_name = "nemo_gym"
     question_keys = (_REQUEST,)
 

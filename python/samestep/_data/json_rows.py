@@ -4,14 +4,14 @@ import json
 import re
 from pathlib import Path
 
-from samestep._data.rows import TOO_DEEP, Rows
+from samestep._data.rows import TOO_DEEP, NumberedRows
 from samestep._errors import InputError
 
 _VALUE_START = re.compile(r"[^\s,]")
 _JSON = json.JSONDecoder(strict=False)  # Allows a raw tab inside a string.
 
 
-def json_rows(path: Path, text: str, line: int) -> Rows:
+def json_rows(path: Path, text: str, line: int) -> NumberedRows:
     """The objects in `text`, in an array or not. Decoded singly, for their lines and for memory."""
     position = counted = 0
     in_array = False

@@ -15,7 +15,7 @@ from samestep._data.sources import Source
 from samestep._errors import InputError
 from samestep._text import Chat, Text
 
-# Encoding takes a hundred times a text's size in memory, so a hopeless prompt is spared it.
+# Encoding takes a hundred times a text's size in memory, so a huge prompt is not encoded.
 _ALWAYS_ENCODED = 1 << 20
 _MAX_CHARS_A_TOKEN = 128
 
@@ -49,7 +49,7 @@ class PromptSet:
 
     def messages(self, index: int) -> list[dict[str, Any]]:
         """The row's conversation, as it goes to the chat template."""
-        return self._source_of(index).layout.conversation(self.example(index).prompt)
+        return self._source_of(index).row_format.conversation(self.example(index).prompt)
 
     def representatives(self) -> list[Example]:
         """An example from each dataset. Between them they show every environment and column."""
@@ -103,14 +103,14 @@ def _encode(
     """Each row's index with its tokens, or with None if they would be far more than `limit`."""
     most_chars = max(_ALWAYS_ENCODED, _MAX_CHARS_A_TOKEN * limit)
     waiting: deque[int] = deque()  # Rows that have gone into a batch, and not yet come out.
-    hopeless: list[int] = []
+    far_too_long: list[int] = []
 
     def chats() -> Iterator[Chat]:
         for row in map(int, rows):
             waiting.append(row)
-            chat = source.layout.chat(source.example(row))
+            chat = source.row_format.chat(source.example(row))
             if _chars(chat) > most_chars:
-                hopeless.append(waiting.pop())
+                far_too_long.append(waiting.pop())
             else:
                 yield chat
 
@@ -121,7 +121,7 @@ def _encode(
             yield waiting.popleft(), ids
     except InputError as error:
         raise InputError(f"{source.place(waiting[0])}: {error}") from error
-    yield from ((row, None) for row in hopeless)
+    yield from ((row, None) for row in far_too_long)
 
 
 def _chars(chat: Chat) -> int:

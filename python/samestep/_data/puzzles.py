@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from samestep._data.rows import Rows
+from samestep._data.rows import NumberedRows
 
 
-def puzzle_rows(count: int, seed: int, stream: int) -> Rows:
+def puzzle_rows(count: int, seed: int, stream: int) -> NumberedRows:
     """Each stream has its own range of seeds, which more rows only extend."""
     first = int(np.random.default_rng(seed).integers(1 << 52)) + (stream << 32)
     for index in range(count):

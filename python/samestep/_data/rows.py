@@ -8,7 +8,8 @@ from typing import Any
 from samestep._errors import InputError
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[int, Row]]  # Each row with its line in a text file, or else its number.
+# Each row with its line in a text file, or else with its number.
+NumberedRows = Iterator[tuple[int, Row]]
 
 MAX_COLUMNS = 16_384  # As in Excel. Every row is given each column that any other has.
 _MAX_DEPTH = 128  # Pickling and copying recurse.

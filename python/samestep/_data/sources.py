@@ -2,23 +2,21 @@
 
 import re
 from array import array
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep._core.files import read_text
-from samestep._data.doubts import Doubts
-from samestep._data.examples import Example, Layout, read_prompt_format
+from samestep._core.paths import Locate
+from samestep._data.examples import Example, RowFormat, read_prompt_format
 from samestep._data.files import SUFFIXES, Opened, read_rows
-from samestep._data.gym import GymLayout
+from samestep._data.gym import GymRowFormat
 from samestep._data.puzzles import puzzle_rows
 from samestep._data.row_store import RowStore
-from samestep._data.rows import MAX_COLUMNS, Row, Rows, is_blank, refuse_depth
+from samestep._data.row_warnings import RowWarnings
+from samestep._data.rows import MAX_COLUMNS, NumberedRows, Row, is_blank, refuse_depth
 from samestep._errors import InputError, NotFound
 from samestep._models.hub import is_hub_name
 from samestep._text import MAX_TEMPLATE_CHARS
-
-Locate = Callable[[str], Path | None]
 
 _OTHER_SPLIT = re.compile(r"(?<![a-z])(test|val|dev|eval)", re.IGNORECASE)
 
@@ -46,7 +44,7 @@ _NAMED = {
     "DAPOMathAIME2024": _Named("BytedTsinghua-SIA/AIME-2024", *_DAPO_COLUMNS),
     "GSM8K": _Named("openai/gsm8k", ("question",), ("answer",), "main", answer_marker="####"),
     "AIME2024": _Named("HuggingFaceH4/aime_2024", ("problem",), ("answer",)),
-    "NemoGymDataset": _Named(None, GymLayout.question_keys, ()),
+    "NemoGymDataset": _Named(None, GymRowFormat.question_keys, ()),
     "sliding_puzzle": _PUZZLES,
 }
 DATASET_NAMES = tuple(_NAMED)
@@ -61,15 +59,15 @@ class Source:
 
     def __init__(self, entry: dict[str, Any], locate: Locate, seed: int, stream: int) -> None:
         named = _look_up(entry.get("dataset_name") or "ResponseDataset")
-        is_gym = entry.get("env_name") == GymLayout.env_name
-        self.layout = GymLayout() if is_gym else _layout(entry, named, locate)
+        is_gym = entry.get("env_name") == GymRowFormat.env_name
+        self.row_format = GymRowFormat() if is_gym else _row_format(entry, named, locate)
         if named is _PUZZLES and not entry.get("data_path"):
             self.name = "sliding_puzzle"
             opened = Opened("row", puzzle_rows(entry["rows"], seed, stream))
         else:
-            self.name, opened = _open(entry, named, self.layout.question_keys, locate)
+            self.name, opened = _open(entry, named, self.row_format.question_keys, locate)
         self._unit = opened.unit
-        self._doubts = Doubts(opened.is_table)
+        self._warnings = RowWarnings(opened.is_table)
         self._blank_row: dict[str, None] = {}
         self._rows = RowStore()
         self._numbers = array("q")
@@ -79,7 +77,7 @@ class Source:
         return len(self._numbers)
 
     def example(self, index: int) -> Example:
-        return self.layout.example(self._blank_row | self.row(index))
+        return self.row_format.example(self._blank_row | self.row(index))
 
     def row(self, index: int) -> Row:
         """As its file has it."""
@@ -89,9 +87,9 @@ class Source:
         return f"{self.name}, {self._unit} {self._numbers[index]}"
 
     def notices(self) -> list[str]:
-        return self._doubts.notices(self.place)
+        return self._warnings.notices(self.place)
 
-    def _read(self, rows: Rows, output_key: str | None) -> None:
+    def _read(self, rows: NumberedRows, output_key: str | None) -> None:
         answered = False
         for number, row in rows:
             if all(map(is_blank, row.values())):
@@ -111,16 +109,16 @@ class Source:
 
     def _keep(self, row: Row) -> Example:
         refuse_depth(row)
-        example = self.layout.example(row)
+        example = self.row_format.example(row)
         self._rows.append(row)
-        if isinstance(self.layout, Layout):  # Gym tells a null from an absent field.
+        if isinstance(self.row_format, RowFormat):  # Gym tells a null from an absent field.
             self._blank_row |= dict.fromkeys(row)
             if len(self._blank_row) > MAX_COLUMNS:
                 raise InputError(
                     f"the rows have more than {MAX_COLUMNS:,} columns between them. "
                     "Put a row's own keys inside one column."
                 )
-            self._doubts.consider(len(self) - 1, row, self.layout, example)
+            self._warnings.check(len(self) - 1, row, self.row_format, example)
         return example
 
 
@@ -134,7 +132,7 @@ def _look_up(dataset_name: str) -> _Named:
     )
 
 
-def _layout(entry: dict[str, Any], named: _Named, locate: Locate) -> Layout:
+def _row_format(entry: dict[str, Any], named: _Named, locate: Locate) -> RowFormat:
     if entry.get("processor") not in (None, *PROCESSORS):
         raise InputError(f"processor {entry['processor']!r} is not supported. Remove the key.")
 
@@ -147,7 +145,7 @@ def _layout(entry: dict[str, Any], named: _Named, locate: Locate) -> Layout:
     input_key, output_key = entry.get("input_key"), entry.get("output_key")
     answer_keys = (output_key,) if output_key else named.answer_keys
     prompt_file, system_file = file("prompt_file"), file("system_prompt_file")
-    return Layout(
+    return RowFormat(
         question_keys=(input_key, "messages") if input_key else named.question_keys,
         answer_keys=answer_keys,
         answer_marker=named.answer_marker if answer_keys == named.answer_keys else None,

@@ -8,14 +8,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep._data.examples import Layout
+from samestep._core.paths import Locate
+from samestep._data.examples import RowFormat
 from samestep._data.messages import read_messages
 from samestep._data.prompts import PromptSet, Selection
-from samestep._data.sources import Locate, Source
+from samestep._data.sources import Source
 from samestep._errors import InputError
 from samestep._text import Text
 
-Rows = NDArray[np.int64]
+RowIndices = NDArray[np.int64]
 Questions = NDArray[np.uint64]  # For each row, a digest that rows with one question share.
 # What is drawn for validation. Runs that began in format 1 drew rows, and keep those.
 SplitBy = Literal["question", "row"]
@@ -39,18 +40,18 @@ def load_splits(
     """Reads and checks every row of `data["train"]` and `data["validation"]`."""
     if not data["train"]:
         raise InputError("data.train is not set. Give it a data_path or a dataset_name.")
-    division = _Division(data.get("hidden_state", ()), split_by)
+    hold_out = _HoldOut(data.get("hidden_state", ()), split_by)
     for index, entry in enumerate(data["train"]):
         own_seed = _seed_of(entry, seed)
-        division.add_train(Source(entry, locate, own_seed, stream=2 * index), entry, own_seed)
+        hold_out.add_train(Source(entry, locate, own_seed, stream=2 * index), entry, own_seed)
     for index, entry in enumerate(data["validation"]):
-        division.add_validation(Source(entry, locate, _seed_of(entry, seed), 2 * index + 1), entry)
-    train, held_out = division.finish()
+        hold_out.add_validation(Source(entry, locate, _seed_of(entry, seed), 2 * index + 1), entry)
+    train, held_out = hold_out.finish()
 
     sources = dict.fromkeys(selection.source for selection in train + held_out)
     prompts = PromptSet(train, text, max_prompt_tokens)
     notices = [notice for source in sources for notice in source.notices()]
-    notices += division.notices + prompts.notices
+    notices += hold_out.notices + prompts.notices
     if not held_out:
         return Splits(prompts, None, notices)
     validation = PromptSet(held_out, text, max_prompt_tokens)
@@ -58,7 +59,7 @@ def load_splits(
     return Splits(prompts, validation, notices)
 
 
-def draw_rows(count: int, size: float, seed: int) -> Rows:
+def draw_rows(count: int, size: float, seed: int) -> RowIndices:
     """The draw of `datasets`' train_test_split, so that NeMo RL holds out the same rows."""
     drawn = math.ceil(size * count) if size < 1 else int(size)
     return np.random.default_rng(seed).permutation(count)[:drawn]
@@ -68,7 +69,7 @@ def _seed_of(entry: dict[str, Any], run_seed: int) -> int:
     return run_seed if entry.get("seed") is None else int(entry["seed"])
 
 
-class _Division:
+class _HoldOut:
     """It comes before lengths are known, so that no limit or tokenizer moves a row across.
 
     In the environments of `hidden_state` any column may pose the problem, so there two rows have
@@ -103,7 +104,7 @@ class _Division:
             self._note_overlap(held_out)
         return self._train, held_out
 
-    def _draw(self, source: Source, size: float, seed: int) -> Rows:
+    def _draw(self, source: Source, size: float, seed: int) -> RowIndices:
         candidates = np.arange(len(source))
         if self._split_by == "question":
             candidates = np.sort(np.unique(self._questions_of(source), return_index=True)[1])
@@ -144,16 +145,18 @@ class _Division:
 
     def _questions_of(self, source: Source) -> Questions:
         if source not in self._questions:
-            by_columns = source.layout.env_name in self._hidden_state
+            by_columns = source.row_format.env_name in self._hidden_state
             self._questions[source] = _find_questions(source, by_columns)
         return self._questions[source]
 
 
 def _find_questions(source: Source, by_columns: bool) -> Questions:
-    rows, layout = map(source.row, range(len(source))), source.layout
-    if by_columns or not isinstance(layout, Layout):
+    rows, row_format = map(source.row, range(len(source))), source.row_format
+    if by_columns or not isinstance(row_format, RowFormat):
         return np.fromiter(map(_digest, rows), np.uint64)
-    questions = np.fromiter((_digest(_wording(layout.question(row))) for row in rows), np.uint64)
+    questions = np.fromiter(
+        (_digest(_wording(row_format.question(row))) for row in rows), np.uint64
+    )
     # If all rows have one prompt, it must be their other columns that tell them apart.
     all_alike = len(questions) > 1 and (questions == questions[0]).all()
     return _find_questions(source, by_columns=True) if all_alike else questions

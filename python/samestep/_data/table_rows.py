@@ -7,26 +7,28 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from samestep._core.files import MAX_ROW_SIZE
-from samestep._data.rows import MAX_COLUMNS, Rows
+from samestep._data.rows import MAX_COLUMNS, NumberedRows
+from samestep._data.table_filter import AmbiguousLine, RowFilter
 from samestep._data.table_header import MAX_TITLE_LINES, Line, find_header, trimmed
-from samestep._data.table_notes import DoubtfulLine, Sieve
 from samestep._errors import InputError
 
 
-def table_rows(path: Path, lines: Iterator[str], question_keys: Collection[str]) -> Rows:
+def table_rows(path: Path, lines: Iterator[str], question_keys: Collection[str]) -> NumberedRows:
     """The header must name one of `question_keys`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     head = list(itertools.islice(lines, MAX_TITLE_LINES))
     header = find_header(path, head, question_keys)
     records = _Records(itertools.chain(head[header.place :], lines), header)
     try:
-        sieve = Sieve(header, _headings(next(records)), head[: header.place], question_keys)
+        row_filter = RowFilter(
+            header, _headings(next(records)), head[: header.place], question_keys
+        )
         for cells in records:
-            if sieve.admits(records.number, records.first_line, cells):
-                yield records.number, _row(sieve.names, trimmed(cells))
-        sieve.end_table()
-    except DoubtfulLine as doubt:
-        raise InputError(f"{path}, {doubt}") from None
+            if row_filter.admits(records.number, records.first_line, cells):
+                yield records.number, _row(row_filter.names, trimmed(cells))
+        row_filter.end_table()
+    except AmbiguousLine as error:
+        raise InputError(f"{path}, {error}") from None
     except csv.Error as error:
         raise InputError(
             f"{path}, line {records.number}: {error}. Give each column its own heading, put cells "

@@ -5,18 +5,15 @@ A name that is not a folder is downloaded from the hub.
 
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from samestep._core.files import read_text
-from samestep._core.paths import find_path
+from samestep._core.paths import Locate, find_path
 from samestep._errors import InputError, NotFound
 from samestep._models.download import WEIGHT_FILES, download, without_config
 from samestep._text import has_tokenizer
-
-Locate = Callable[[str], Path | None]
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _CONFIG_FILES = ["config.json", _ADAPTER_CONFIG, "base_config.json"]

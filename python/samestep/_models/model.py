@@ -3,14 +3,13 @@
 import json
 import operator
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal
 
 from samestep._core.paths import find_path
-from samestep._core.terminal import printable
+from samestep._core.terminal import print_notice
 from samestep._errors import InputError
 from samestep._models.hub import find_model
 from samestep._native import engine
@@ -92,7 +91,7 @@ class Model:
 
 @cache
 def _say_once(line: str) -> None:
-    print(printable(f"samestep: {line}"), file=sys.stderr)
+    print_notice(f"samestep: {line}")
 
 
 def _token_ids(sequence: Sequence[int]) -> list[int]:

@@ -1,24 +1,19 @@
 """Asks the engine whether a run will fit in memory."""
 
 import json
+import shlex
 from typing import Any
 
 import numpy as np
 
-from samestep._commands.plan_text import describe_fit
 from samestep._data import Splits
 from samestep._errors import InputError
 from samestep._models.hub import ModelSource, find_shape
 from samestep._recipe import Recipe
-from samestep._run.environments import plays_episodes
-from samestep._run.preparation import Preparation, engine_config, resumes
+from samestep._run.environments import has_episodes
+from samestep._run.preparation import PreparedRun, engine_config, resumes
 
 _MARGIN = 1.15  # A prediction may be this much too high, so only one beyond it refuses a run.
-
-
-def fetch_shape(recipe: Recipe) -> ModelSource:
-    """The model, of which only the config has been fetched."""
-    return find_shape(recipe.model_name, recipe.locate)
 
 
 def predict(
@@ -27,7 +22,7 @@ def predict(
     from samestep._native import engine
 
     facts: dict[str, Any] = {
-        "episodes": plays_episodes(recipe),
+        "episodes": has_episodes(recipe),
         "memory_bytes_per_rank": _memory_bytes(recipe, device),
         **_keys_for_remedies(recipe),
     }
@@ -76,9 +71,22 @@ def _keys_for_remedies(recipe: Recipe) -> dict[str, str]:
     return {"micro_batch_key": f"policy.{micro_batch}", "lora_section": f"policy.{trainer}.{lora}"}
 
 
-def check_memory(recipe: Recipe, ready: Preparation, on_host: int) -> None:
+def describe_fit(fit: dict[str, Any]) -> str:
+    lines = [fit["summary"], *["Each of these would fit:"] * bool(fit["remedies"])]
+    for remedy in fit["remedies"]:
+        lines.append(f"  {shlex.join(remedy['overrides'])}")
+        lines.append(f"    That needs {in_units(remedy['needed_bytes'])}. {remedy['note']}")
+    return "\n".join(lines)
+
+
+def in_units(count: float) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def check_memory(recipe: Recipe, prepared: PreparedRun, on_host: int) -> None:
     """Refuses a run that clearly will not fit, and warns of one that may not."""
-    fit = predict(recipe, fetch_shape(recipe), ready.device, on_host, ready.splits)["fit"]
+    model = find_shape(recipe.model_name, recipe.locate)
+    fit = predict(recipe, model, prepared.device, on_host, prepared.splits)["fit"]
     if fit["verdict"] in ("fits", "unknown"):
         return
     certain = fit["needed_bytes" if _is_held_to_the_longest(recipe) else "least_bytes"]
@@ -87,7 +95,7 @@ def check_memory(recipe: Recipe, ready: Preparation, on_host: int) -> None:
             f"{describe_fit(fit)}\n`samestep plan` shows the parts. "
             "To train regardless, set cluster.check_memory=false."
         )
-    ready.progress.notice(describe_fit(fit))
+    prepared.progress.notice(describe_fit(fit))
 
 
 def _is_held_to_the_longest(recipe: Recipe) -> bool:

@@ -1,6 +1,5 @@
 """From a recipe to the engine's inputs. train, plan and eval share it, and so see the same ids."""
 
-import argparse
 import json
 import signal
 from collections.abc import Callable
@@ -13,15 +12,14 @@ from samestep._core.paths import expand_home
 from samestep._data import Splits, load_splits
 from samestep._data.splits import SplitBy
 from samestep._data_plane import Store
-from samestep._errors import InputError
 from samestep._logs import Progress
 from samestep._models.hub import ModelSource, fetch_tokenizer, find_model
 from samestep._ranks.devices import choose_device, is_choice_urgent
-from samestep._ranks.seat import Seat, describe_unused_launcher
+from samestep._ranks.seat import describe_unused_launcher, find_seat
 from samestep._recipe import Recipe
 from samestep._recipe.cuts import describe_cuts
-from samestep._run.edge import Reporter, Task
-from samestep._run.environments import Players
+from samestep._run.callbacks import Reporter, Task
+from samestep._run.environments import EnvironmentRouter
 from samestep._run.identity import split_of_saved_run
 from samestep._text import Text
 
@@ -29,36 +27,25 @@ if TYPE_CHECKING:
     from samestep._ranks.ranks import Ranks
 
 
-def add_recipe_flags(parser: argparse.ArgumentParser, *, with_json: bool = False) -> None:
-    parser.usage = "%(prog)s [--config] RECIPE [OVERRIDE ...]" + " [--json]" * with_json
-    parser.add_argument("--config", metavar="RECIPE", help="a YAML file; the flag is optional")
-    parser.add_argument("words", nargs="*", metavar="OVERRIDE", help="such as grpo.seed=1")
-    if with_json:
-        parser.add_argument("--json", action="store_true", help="print one JSON object")
-
-
-def recipe_and_overrides(flags: argparse.Namespace) -> tuple[str, list[str]]:
-    if flags.config is None and not flags.words:
-        raise InputError("name a recipe, and then any overrides: RECIPE [OVERRIDE ...]")
-    recipe, *overrides = flags.words if flags.config is None else [flags.config, *flags.words]
-    return recipe, overrides
-
-
 def on_ranks(
-    recipe: Recipe, seat: Seat | None, lead: Callable[["Ranks | None"], Any], owns_process: bool
-) -> Any:
-    """Rank 0 calls `lead`, and the others follow it. All get its result, which must suit JSON."""
+    recipe: Recipe, lead: Callable[["Ranks | None"], Any], owns_process: bool
+) -> tuple[Any, int]:
+    """Rank 0 calls `lead` while the others obey its commands.
+
+    Every rank returns the result of `lead`, which must suit JSON, and its own number.
+    """
+    seat = find_seat(recipe.cluster["gpus_per_node"], recipe.cluster["num_nodes"])
     if seat is None:
-        return lead(None)
+        return lead(None), 0
 
     from samestep._ranks.ranks import Ranks
     from samestep._run.follower import follow
 
     with Ranks(seat, recipe.cluster["timeout_s"], owns_process=owns_process) as ranks:
         if ranks.rank > 0:
-            return follow(ranks)
+            return follow(ranks), ranks.rank
         ranks.result = lead(ranks)
-        return ranks.result
+        return ranks.result, 0
 
 
 def raise_if_signalled(number: int) -> None:
@@ -103,10 +90,10 @@ def resumes(recipe: Recipe) -> bool:
     return has_checkpoints and recipe.engine["checkpointing"]["enabled"] and not recipe.fresh
 
 
-def tasks_of(splits: Splits, players: Players, text: Text) -> tuple[Task, Task | None]:
+def tasks_of(splits: Splits, router: EnvironmentRouter, text: Text) -> tuple[Task, Task | None]:
     """For training and for validation."""
-    validation = Task(splits.validation, players, text) if splits.validation else None
-    return Task(splits.train, players, text), validation
+    validation = Task(splits.validation, router, text) if splits.validation else None
+    return Task(splits.train, router, text), validation
 
 
 def engine_config(recipe: Recipe, model: ModelSource, device: str) -> dict[str, Any]:
@@ -123,7 +110,7 @@ def checkpoint_dir(recipe: Recipe) -> Path:
     return expand_home(recipe.engine["checkpointing"]["checkpoint_dir"]).resolve()
 
 
-class Preparation:
+class PreparedRun:
     """All that rank 0 needs but the weights, checked. What it opens lasts as long as `stack`."""
 
     def __init__(
@@ -133,7 +120,7 @@ class Preparation:
         # Choosing imports torch, which a refusal of anything else should not have to wait for.
         early = self._choose_device() if is_choice_urgent(recipe.cluster["device"]) else None
         self.progress = stack.enter_context(Progress())
-        self.players = Players(stack, recipe, reward, self.progress.notice)
+        self.router = EnvironmentRouter(stack, recipe, reward, self.progress.notice)
         alone = [] if ranks else describe_unused_launcher()
         for notice in [*_describe_ignored(recipe.ignored), *recipe.notices, *alone]:
             self.progress.notice(notice)
@@ -141,9 +128,9 @@ class Preparation:
         self.splits = load_data(recipe, self.text)
         for notice in self.splits.notices:
             self.progress.notice(notice)
-        self.players.open_dialogues(self.text)
-        self.players.open_server(self.text, self.progress)
-        self.players.check(self.splits)
+        self.router.open_multi_turn(self.text)
+        self.router.open_server(self.text, self.progress)
+        self.router.check(self.splits)
         self.device = early or self._choose_device()
 
     def fetch_weights(self) -> dict[str, Any]:
@@ -154,7 +141,7 @@ class Preparation:
         generation["stop_token_ids"] = [*(generation["stop_token_ids"] or []), *self.text.eos_ids]
         return config
 
-    def hand_over(
+    def share_config(
         self, config: dict[str, Any], store: Store | None
     ) -> tuple[str, Task, Task | None, Reporter]:
         """Gives the other ranks their orders, and returns the engine's first arguments."""
@@ -164,7 +151,7 @@ class Preparation:
             names = self._recipe.model_name, tokenizer_name(self._recipe)
             self._ranks.orders = orders_for(config, *names, self.text, store)
         reporter = Reporter(self.progress, self.splits.train, self.text, self._ranks, store)
-        return json.dumps(config), *tasks_of(self.splits, self.players, self.text), reporter
+        return json.dumps(config), *tasks_of(self.splits, self.router, self.text), reporter
 
     def _choose_device(self) -> str:
         wanted = self._recipe.cluster["device"]

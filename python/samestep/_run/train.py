@@ -14,14 +14,13 @@ from samestep._data_plane import Store, open_store
 from samestep._errors import InputError
 from samestep._logs import Progress, RunFolder
 from samestep._logs.gates import Verdict, judge
-from samestep._ranks.seat import find_seat
 from samestep._recipe import Recipe
 from samestep._recipe.opening import open_recipe
-from samestep._run.edge import Reporter
+from samestep._run.callbacks import Reporter
 from samestep._run.identity import Provenance, digest_inputs
 from samestep._run.prediction import check_memory
 from samestep._run.preparation import (
-    Preparation,
+    PreparedRun,
     checkpoint_dir,
     on_ranks,
     raise_if_signalled,
@@ -60,10 +59,10 @@ def train(
     every rank calls it, and gets the same answer.
     """
     overrides = [overrides] if isinstance(overrides, str) else overrides
-    return take_part(Path(recipe), overrides, reward, fresh=fresh, owns_process=False)
+    return train_on_this_rank(Path(recipe), overrides, reward, fresh=fresh, owns_process=False)
 
 
-def take_part(
+def train_on_this_rank(
     path: str | Path,
     overrides: Sequence[str],
     reward: Reward | None,
@@ -74,11 +73,11 @@ def take_part(
     started = time.monotonic()
     with open_recipe(path, overrides, reward_given=reward is not None) as recipe:
         _refuse_model_among_checkpoints(recipe)
-        seat = find_seat(recipe.cluster["gpus_per_node"], recipe.cluster["num_nodes"])
         lead = partial(_lead, replace(recipe, fresh=fresh), reward, started)
-        metrics, checkpoint, log_dir, finished = on_ranks(recipe, seat, lead, owns_process)
-    # If a follower's command failed a gate, its launcher would kill rank 0 before that said which.
-    judges = finished and not (owns_process and seat and seat.rank > 0)
+        (metrics, checkpoint, log_dir, finished), rank = on_ranks(recipe, lead, owns_process)
+    # If another rank exited with a failure, the launcher would kill rank 0 before it had printed
+    # which gate failed. So in the command only rank 0 judges.
+    judges = finished and not (owns_process and rank > 0)
     gates = judge(recipe.gates, metrics) if judges else {}
     return Run(metrics, Path(checkpoint) if checkpoint else None, Path(log_dir), finished, gates)
 
@@ -97,28 +96,30 @@ def _refuse_model_among_checkpoints(recipe: Recipe) -> None:
 
 def _lead(recipe: Recipe, reward: Reward | None, started: float, ranks: "Ranks | None") -> _Result:
     with ExitStack() as stack:
-        ready = Preparation(stack, recipe, ranks, reward)
-        digests = digest_inputs(recipe, reward, ready.players.files_read, ready.text.folder)
-        provenance = Provenance(recipe, digests, ready.splits.train, ready.text, split_by(recipe))
-        check_memory(recipe, ready, ranks.on_host if ranks else 1)
+        prepared = PreparedRun(stack, recipe, ranks, reward)
+        digests = digest_inputs(recipe, reward, prepared.router.files_read, prepared.text.folder)
+        provenance = Provenance(
+            recipe, digests, prepared.splits.train, prepared.text, split_by(recipe)
+        )
+        check_memory(recipe, prepared, ranks.on_host if ranks else 1)
         store = None
         if recipe.data_plane:
             timeout_s = recipe.cluster["timeout_s"]
             store = stack.enter_context(open_store(recipe.data_plane, timeout_s, ranks))
-        config = ready.fetch_weights()
+        config = prepared.fetch_weights()
 
         from samestep._native import engine
 
         if config["checkpointing"]["must_save_by_seconds"] is not None:
             config["checkpointing"]["must_save_by_seconds"] -= time.monotonic() - started
-        inputs = ready.hand_over(config, store)
+        inputs = prepared.share_config(config, store)
         engine_run = engine.Run(
-            *inputs, ready.text, ranks, ready.players.service, store, provenance
+            *inputs, prepared.text, ranks, prepared.router.service, store, provenance
         )
         stack.callback(engine_run.close)
         if ranks:
             stack.enter_context(ranks.outliving_samplers(lambda: engine_run.saved_step))
-        return _train_and_log(engine_run, recipe, inputs[-1], ready.progress, store)
+        return _train_and_log(engine_run, recipe, inputs[-1], prepared.progress, store)
 
 
 def _train_and_log(

@@ -1,6 +1,5 @@
 """An OpenAI-compatible server in front of the engine, alone or inside a training run."""
 
-from samestep._server.server import Server
-from samestep._server.settings import ServerSettings
+from samestep._server.server import Server, ServerSettings, serving
 
-__all__ = ["Server", "ServerSettings"]
+__all__ = ["Server", "ServerSettings", "serving"]

@@ -12,12 +12,11 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from samestep._errors import InputError
-from samestep._server.answers import Answer
+from samestep._server.body_reader import BodyReader
 from samestep._server.broker import Broker
 from samestep._server.choices import ChatChoice, Choice, CompletionChoice, Json
 from samestep._server.errors import ApiError, as_api_error, refuse
 from samestep._server.guards import check_key, check_token_count, check_value_count
-from samestep._server.intake import Intake
 from samestep._server.jobs import Job
 from samestep._server.prompts import encode_conversation, encode_plain, too_long
 from samestep._server.requests import (
@@ -31,7 +30,8 @@ from samestep._server.requests import (
     validate,
     without_prompt,
 )
-from samestep._server.settings import ServerSettings
+from samestep._server.responses import Responder
+from samestep._server.server import ServerSettings
 from samestep._text import Text
 from samestep._text.replies import ReplyReader, opens_thought
 
@@ -68,7 +68,7 @@ class _Routes:
         self._broker = broker
         self._text = text
         self._settings = settings
-        self._intake = Intake(settings.max_body_bytes)
+        self._bodies = BodyReader(settings.max_body_bytes)
         self._started = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()  # The loop itself holds tasks weakly.
 
@@ -94,16 +94,16 @@ class _Routes:
 
     async def tokenize(self, http: Request) -> Response:
         return Response(
-            await self._intake.take(http, self._tokens_of), media_type="application/json"
+            await self._bodies.take(http, self._tokens_of), media_type="application/json"
         )
 
     async def complete(self, http: Request) -> Response:
-        request, prompt = await self._intake.take(http, partial(self._encode, CompletionRequest))
+        request, prompt = await self._bodies.take(http, partial(self._encode, CompletionRequest))
         choices = [CompletionChoice(request, self._text) for _ in range(request.n)]
         return await self._sample(http, request, prompt, request.max_tokens, choices)
 
     async def chat(self, http: Request) -> Response:
-        request, prompt = await self._intake.take(http, partial(self._encode, ChatRequest))
+        request, prompt = await self._bodies.take(http, partial(self._encode, ChatRequest))
         readers = self._readers(request, prompt)
         choices = [ChatChoice(request, self._text, prompt, reader) for reader in readers]
         wanted = request.max_completion_tokens or request.max_tokens
@@ -170,7 +170,7 @@ class _Routes:
         watcher = asyncio.create_task(self._end_with_exchange(http, job))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        return await Answer(request, prompt, choices, self._settings.model_name).respond(job)
+        return await Responder(request, prompt, choices, self._settings.model_name).respond(job)
 
     async def _end_with_exchange(self, http: Request, job: Job) -> None:
         """ASGI reports a disconnect when the client goes, and also once it has been answered."""

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from samestep._text import Text
-from samestep._text.replies import Seeker
+from samestep._text.replies import MarkerScanner
 
 
 class Decoder:
@@ -13,7 +13,7 @@ class Decoder:
     def __init__(self, text: Text, stops: Sequence[str], *, continues_prompt: bool) -> None:
         self._text = text
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stop = Seeker(stops)
+        self._stop = MarkerScanner(stops)
         self._at_start = not continues_prompt
         self.stopped = False
         self.length = 0  # Characters decoded so far, with those held back.

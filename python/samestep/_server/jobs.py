@@ -51,7 +51,7 @@ class Job:
         self.size = samples
         self._samples = [_Sample(index) for index in range(samples)]
         self._unfinished = samples
-        self._with_news: deque[_Sample] = deque()
+        self._with_unread: deque[_Sample] = deque()
         self._failure: ApiError | None = None
         self._changed = asyncio.Event()
 
@@ -61,7 +61,7 @@ class Job:
             return
         sample = self._samples[update.index]
         if not sample.unread:
-            self._with_news.append(sample)
+            self._with_unread.append(sample)
         sample.token_ids.extend(update.token_ids)
         sample.logprobs.extend(update.logprobs)
         sample.finish_reason = update.finish_reason
@@ -79,14 +79,14 @@ class Job:
 
     async def tokens(self) -> AsyncIterator[Update]:
         """Of each sample in turn."""
-        while self._unfinished or self._with_news:
-            if not self._with_news:
+        while self._unfinished or self._with_unread:
+            if not self._with_unread:
                 await self._next_change()
-            for _ in range(min(len(self._with_news), _TOKENS_A_TURN)):
-                sample = self._with_news.popleft()
+            for _ in range(min(len(self._with_unread), _TOKENS_A_TURN)):
+                sample = self._with_unread.popleft()
                 update = sample.read(1)
                 if sample.unread:
-                    self._with_news.append(sample)
+                    self._with_unread.append(sample)
                 yield update
             await asyncio.sleep(0)
 

@@ -43,19 +43,21 @@ def encode_conversation(
     if not request.add_generation_prompt:
         raise refuse("add_generation_prompt", "it must be true when a message carries token ids.")
     at, prompt, sampled = earlier
-    news = _with_names(messages[at + 1 :], messages[at].get("tool_calls", []))
-    new = text.encode_reply_to(messages[:at], sampled, news, tools, variables, tool_format)
+    new_messages = _with_names(messages[at + 1 :], messages[at].get("tool_calls", []))
+    new = text.encode_reply_to(messages[:at], sampled, new_messages, tools, variables, tool_format)
     return prompt + sampled + new
 
 
-def _with_names(news: list[dict[str, Any]], calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_names(
+    new_messages: list[dict[str, Any]], calls: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
     """Some templates head a result with its tool's name, which the API gives only in the call."""
     names = {call.get("id"): call["function"]["name"] for call in calls}
     return [
         {"name": names[message.get("tool_call_id")], **message}
         if message["role"] == "tool" and message.get("tool_call_id") in names
         else message
-        for message in news
+        for message in new_messages
     ]
 
 

@@ -1,12 +1,15 @@
 """The listening socket and the thread that answers it."""
 
 import asyncio
+import secrets
 import socket
 import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
 from samestep._errors import InputError
-from samestep._server.settings import ServerSettings
 from samestep._text import Text
 
 if TYPE_CHECKING:
@@ -15,6 +18,29 @@ if TYPE_CHECKING:
 _GRACE_S = 2  # For clients to read their last answer.
 _KEEP_ALIVE_S = 75  # Longer than clients keep theirs, or they would reuse one as it closes.
 _STALLED_S = 120  # A client that takes nothing of its answer for so long is dropped.
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: str = "127.0.0.1"
+    port: int = 8000  # 0 is any free port.
+    api_key: str | None = field(default=None, repr=False)
+    model_name: str = "samestep"
+    tool_format: str | None = "hermes"
+    reasoning: bool = False
+    max_queue: int = 1024  # Unanswered samples. The engine's service must be given the same.
+    max_body_bytes: int = 32 << 20  # Gym repeats every earlier turn's ids in each request.
+
+
+@contextmanager
+def serving(text: Text, settings: ServerSettings) -> Iterator[tuple["Service", str]]:
+    """Starts a server. Yields the queue of requests for the engine to answer, and the URL."""
+    from samestep._native import engine
+
+    # The seed is random so that a resumed run does not repeat the samples of its first requests.
+    service = engine.Service(settings.max_queue, secrets.randbits(63))
+    with closing(service), Server(service, text, settings) as server:
+        yield service, server.url
 
 
 class Server:

@@ -1,6 +1,6 @@
 """Text to token ids and back. Every command goes through here, so all see the same ids."""
 
-from samestep._text.chats import Chat, Messages, Prefill, Prompt, Worded
+from samestep._text.chats import Chat, Message, Prefill, Prompt, TrustedText
 from samestep._text.files import MAX_TEMPLATE_CHARS, has_tokenizer
 from samestep._text.template import NOT_VARIABLES
 from samestep._text.text import Text
@@ -9,10 +9,10 @@ __all__ = [
     "MAX_TEMPLATE_CHARS",
     "NOT_VARIABLES",
     "Chat",
-    "Messages",
+    "Message",
     "Prefill",
     "Prompt",
     "Text",
-    "Worded",
+    "TrustedText",
     "has_tokenizer",
 ]

@@ -4,8 +4,7 @@ import secrets
 from typing import Any, NamedTuple, Self
 
 Message = dict[str, Any]
-Messages = list[Message]
-Prompt = str | Messages
+Prompt = str | list[Message]
 Variables = dict[str, Any]
 
 # Begins each stand-in that is passed through a template. No text can guess it, and digits survive
@@ -19,24 +18,24 @@ def mark(index: int) -> str:
 
 
 class Chat(NamedTuple):
-    messages: Messages
+    messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     variables: Variables | None = None
     opens_reply: bool = True  # Whether the template adds its generation prompt.
 
 
-class Worded(str):
+class TrustedText(str):
     """A message's content with the recipe's own words in it, whose control tokens stay tokens."""
 
     own: tuple[range, ...]  # Where those words are.
 
     def __new__(cls, before: str, data: str = "", after: str = "") -> Self:
-        worded = super().__new__(cls, before + data + after)
-        worded.own = range(len(before)), range(len(before) + len(data), len(worded))
-        return worded
+        text = super().__new__(cls, before + data + after)
+        text.own = range(len(before)), range(len(before) + len(data), len(text))
+        return text
 
-    def __add__(self, data: str) -> "Worded":
-        longer = Worded("", str.__add__(self, data))
+    def __add__(self, data: str) -> "TrustedText":
+        longer = TrustedText("", str.__add__(self, data))
         longer.own = self.own
         return longer
 
@@ -45,6 +44,6 @@ class Prefill(str):
     """The content of a last assistant message, which the model is to continue."""
 
 
-def prefill_of(messages: Messages) -> str:
+def prefill_of(messages: list[Message]) -> str:
     content = messages[-1].get("content") if messages else None
     return content if isinstance(content, Prefill) else ""

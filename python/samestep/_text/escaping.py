@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from samestep._errors import InputError
-from samestep._text.chats import NONCE, Chat, Message, Prefill, Worded
+from samestep._text.chats import NONCE, Chat, Message, Prefill, TrustedText
 from samestep._text.tokens import AddedTokens
 from samestep._text.tool_messages import calls_of, function_of
 
@@ -81,7 +81,7 @@ def _escape(value: Any, tokens: re.Pattern[str]) -> Any:
 
 
 def _escape_text(text: str, tokens: re.Pattern[str]) -> str:
-    own = text.own if isinstance(text, Worded) else ()
+    own = text.own if isinstance(text, TrustedText) else ()
     pieces, kept_from, at = [], 0, 0
     while token := tokens.search(text, at):
         start = token.start()

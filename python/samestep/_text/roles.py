@@ -7,13 +7,13 @@ from functools import lru_cache, reduce
 from typing import Any, Literal
 
 from samestep._errors import InputError
-from samestep._text.chats import Chat, Message, Messages, mark
+from samestep._text.chats import Chat, Message, mark
 from samestep._text.escaping import Escaper, unescaped
 from samestep._text.template import ChatTemplate
 from samestep._text.tool_messages import calls_of, text_of
 
 Place = Literal["first", "later", "after_system"]
-Fate = Literal["shown", "dropped", "refused"]
+Treatment = Literal["shown", "dropped", "refused"]
 
 _FIRST: Place = "first"
 _USUAL = ("user", "assistant", "tool")  # tool_fitting.py sees to the last.
@@ -24,23 +24,23 @@ _SYNONYMS = {  # OpenAI's, ShareGPT's and Llama's.
 }
 
 
-class Roles:
+class RoleAdapter:
     def __init__(self, template: ChatTemplate, escaper: Escaper) -> None:
         self._template = template
         self._escaper = escaper
-        self._fate = lru_cache(maxsize=256)(self._probe)
+        self._treatment = lru_cache(maxsize=256)(self._probe)
 
-    def fit(self, messages: Messages, earlier: Sequence[Message] = ()) -> Messages:
+    def fit(self, messages: list[Message], earlier: Sequence[Message] = ()) -> list[Message]:
         """For escaped messages, which follow `earlier`."""
         if not self._template.sources:
             return messages
-        fitted: Messages = []
+        fitted: list[Message] = []
         place = reduce(_place_after, earlier, _FIRST)
         awaits_question = False  # The last message is a system message, recast as the user's.
         for given in messages:
             message = self._renamed(self._with_tool_calls(given), place)
             role, last = message.get("role"), fitted[-1].get("role") if fitted else None
-            is_lost = role == "system" and self._fate(role, place) == "dropped"
+            is_lost = role == "system" and self._treatment(role, place) == "dropped"
             if (is_lost and last in ("system", "user")) or (awaits_question and role == "user"):
                 fitted[-1] = _joined(fitted[-1], message)
                 awaits_question &= is_lost
@@ -54,12 +54,12 @@ class Roles:
         role = message.get("role")
         if not isinstance(role, str) or role in (*_USUAL, "system"):
             return message
-        fate = self._fate(role, place)
-        if fate != "shown" and role in _SYNONYMS:
+        treatment = self._treatment(role, place)
+        if treatment != "shown" and role in _SYNONYMS:
             call = _call_in(message) if role == "function_call" else None
             renamed = message | {"role": _SYNONYMS[role]}
             return self._calling(renamed | {"content": ""}, call) if call else renamed
-        if fate == "dropped":
+        if treatment == "dropped":
             raise InputError(
                 f"the chat template leaves out messages with the role {unescaped(role)!r:.60}. "
                 "Use system, user, assistant or tool."
@@ -76,7 +76,7 @@ class Roles:
         calls = self._escaper.message({"tool_calls": [{"type": "function", "function": call}]})
         return {"content": "", **message, **calls}
 
-    def _probe(self, role: str, place: Place) -> Fate:
+    def _probe(self, role: str, place: Place) -> Treatment:
         """Some templates write only a first system message, and some only the last."""
         asked, answered = {"role": "user", "content": "?"}, {"role": "assistant", "content": "."}
         system = [{"role": "system", "content": mark(1)}] if place == "after_system" else []

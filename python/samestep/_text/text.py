@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from samestep._errors import InputError
-from samestep._text.chats import Chat, Messages, Prompt, Variables, prefill_of
+from samestep._text.chats import Chat, Message, Prompt, Variables, prefill_of
 from samestep._text.encoder import Encoder
 from samestep._text.escaping import Escaper, unescaped
 from samestep._text.files import TokenizerFiles, has_tokenizer, read_template
 from samestep._text.renderer import RENDERER
 from samestep._text.replies.thoughts import open_tag
-from samestep._text.roles import Roles
+from samestep._text.roles import RoleAdapter
 from samestep._text.template import ChatTemplate
 from samestep._text.tokens import AddedTokens
 from samestep._text.tool_fitting import fit_tools, uses_tools
@@ -35,8 +35,9 @@ class Text:
     """`chat_template` is "default" for the tokenizer's own, None for plain text, Jinja source, or
     the path of a .jinja file. `tool_format` is taught to a model whose template has no tools.
 
-    Control tokens that a conversation spells stay text, but for those in `Worded` content and the
-    tags in an assistant's message. A prompt that goes through no template keeps all its tokens.
+    A control token that appears in a message is encoded as ordinary text, unless it is in
+    `TrustedText` or is a tag such as <think> in an assistant's message. A prompt that goes through
+    no template keeps all its tokens.
     """
 
     def __init__(
@@ -83,8 +84,8 @@ class Text:
 
     def encode_chat(
         self,
-        messages: Messages,
-        tools: Messages | None = None,
+        messages: list[Message],
+        tools: list[Message] | None = None,
         template_kwargs: Variables | None = None,
         add_generation_prompt: bool = True,
         tool_format: str | None = None,
@@ -106,10 +107,10 @@ class Text:
 
     def encode_reply_to(
         self,
-        history: Messages,
+        history: list[Message],
         sampled_ids: Sequence[int],
-        new_messages: Messages,
-        tools: Messages | None = None,
+        new_messages: list[Message],
+        tools: list[Message] | None = None,
         template_kwargs: Variables | None = None,
         tool_format: str | None = None,
     ) -> list[int]:
@@ -119,12 +120,12 @@ class Text:
         turns, or that sampled ids are not those that their text would get.
         """
         chat = self._prepared(Chat(history, tools, template_kwargs))
-        news = self._roles.fit([*map(self._escaper.message, new_messages)], chat.messages)
-        text = text_after_turn(chat, news, self._template, tool_format or self._tool_format)
+        new_messages = self._roles.fit([*map(self._escaper.message, new_messages)], chat.messages)
+        text = text_after_turn(chat, new_messages, self._template, tool_format or self._tool_format)
         ids = self._encoder.encode_after(sampled_ids, text)
         return self._without_sampled_ending(ids, sampled_ids)
 
-    def open_thought(self, prompt: Sequence[int], messages: Messages) -> str:
+    def open_thought(self, prompt: Sequence[int], messages: list[Message]) -> str:
         """The tag of a thought that the prompt leaves open, or "". `messages` are what it holds."""
         prefill = prefill_of(messages)
         ending = prompt if prefill else prompt[-_ENDING_TOKENS:]
@@ -143,7 +144,7 @@ class Text:
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         """Tags such as <think> are part of a reply, even where they are special tokens."""
-        kept = ids if keep_special else [id_ for id_ in ids if id_ not in self._tokens.silent]
+        kept = ids if keep_special else [id_ for id_ in ids if id_ not in self._tokens.hidden]
         text: str = self._backend.decode(kept, skip_special_tokens=False)
         return text
 
@@ -212,8 +213,8 @@ class Text:
         return Escaper(self._tokens)
 
     @cached_property
-    def _roles(self) -> Roles:
-        return Roles(self._template, self._escaper)
+    def _roles(self) -> RoleAdapter:
+        return RoleAdapter(self._template, self._escaper)
 
     @cached_property
     def _is_byte_level(self) -> bool:

@@ -30,7 +30,7 @@ class AddedTokens:
             if token.content.strip() and (token.special or _is_markup(token.content, source))
         }
         self.tags = _tags({*self.control.values()}) - {*map(str, named)}
-        self.silent = {  # Left out of a reply's text.
+        self.hidden = {  # Left out of a reply's text.
             id_
             for id_, token in self.by_id.items()
             if token.special and token.content not in self.tags

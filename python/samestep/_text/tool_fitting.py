@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samestep._text import tool_messages as forms
-from samestep._text.chats import NONCE, Chat, Messages, mark
+from samestep._text.chats import NONCE, Chat, Message, mark
 from samestep._text.replies.calls import FORMATS
 from samestep._text.template import ChatTemplate
 from samestep._text.tool_messages import calls_of, function_of, is_result, with_function
@@ -36,7 +36,7 @@ def marks_in(text: str) -> set[str]:
     return {NONCE + rest[:7] for rest in text.split(NONCE)[1:]}
 
 
-def _forms(messages: Messages, tool_format: str) -> Iterator[Messages]:
+def _forms(messages: list[Message], tool_format: str) -> Iterator[list[Message]]:
     if (parsed := forms.with_arguments_parsed(messages)) != messages:
         yield parsed
     yield messages
@@ -47,7 +47,7 @@ def _forms(messages: Messages, tool_format: str) -> Iterator[Messages]:
     yield forms.calls_written_out(messages, tool_format)
 
 
-def _written_out(messages: Messages, tool_format: str) -> Messages:
+def _written_out(messages: list[Message], tool_format: str) -> list[Message]:
     return forms.results_from_user(forms.calls_written_out(messages, tool_format))
 
 
@@ -99,7 +99,7 @@ def _shows_system_message(template: ChatTemplate, chat: Chat) -> bool:
     return mark(0) in template.attempt(Chat(messages, None, chat.variables))
 
 
-def _opening(messages: Messages) -> Messages:
+def _opening(messages: list[Message]) -> list[Message]:
     """Up to the first question."""
     asked = (at for at, message in enumerate(messages) if message.get("role") == "user")
     return messages[: next(asked, 0) + 1]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from samestep._text.chats import Message, Messages
+from samestep._text.chats import Message
 from samestep._text.replies import ToolCall
 from samestep._text.replies.calls import FORMATS
 
@@ -41,9 +41,9 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
 
 
-def paired(messages: Messages) -> Messages:
+def paired(messages: list[Message]) -> list[Message]:
     """Gives each result a call, and the two an id of nine characters, as Mistral's must be."""
-    fitted: Messages = []
+    fitted: list[Message] = []
     for turn, results in _exchanges(messages):
         waiting = [*calls_of(turn)]
         if turn.get("role") != "assistant" or not (waiting or results):
@@ -59,7 +59,7 @@ def paired(messages: Messages) -> Messages:
     return fitted
 
 
-def with_arguments_parsed(messages: Messages) -> Messages:
+def with_arguments_parsed(messages: list[Message]) -> list[Message]:
     """OpenAI's API has them as JSON text, which most templates would encode a second time."""
 
     def parsed(call: Call) -> Call:
@@ -69,16 +69,16 @@ def with_arguments_parsed(messages: Messages) -> Messages:
     return [m | {"tool_calls": [*map(parsed, calls_of(m))]} if calls_of(m) else m for m in messages]
 
 
-def with_arguments_as_text(messages: Messages) -> Messages:
+def with_arguments_as_text(messages: list[Message]) -> list[Message]:
     def spelt(call: Call) -> Call:
         return with_function(call, arguments=json.dumps(_arguments(call), ensure_ascii=False))
 
     return [m | {"tool_calls": [*map(spelt, calls_of(m))]} if calls_of(m) else m for m in messages]
 
 
-def one_call_a_turn(messages: Messages) -> Messages:
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
     """For paired messages. Llama's template refuses a second call, and gpt-oss's drops it."""
-    fitted: Messages = []
+    fitted: list[Message] = []
     for turn, results in _exchanges(messages):
         if not calls_of(turn):
             fitted += [turn, *results]
@@ -88,7 +88,7 @@ def one_call_a_turn(messages: Messages) -> Messages:
     return fitted
 
 
-def calls_written_out(messages: Messages, tool_format: str) -> Messages:
+def calls_written_out(messages: list[Message], tool_format: str) -> list[Message]:
     """Each turn's calls become part of its text, as the model would have written them."""
 
     def written(turn: Message) -> Message:
@@ -99,8 +99,8 @@ def calls_written_out(messages: Messages, tool_format: str) -> Messages:
     return [written(message) if calls_of(message) else message for message in messages]
 
 
-def results_from_user(messages: Messages) -> Messages:
-    fitted: Messages = []
+def results_from_user(messages: list[Message]) -> list[Message]:
+    fitted: list[Message] = []
     follows_result = False
     for message in messages:
         if not is_result(message):
@@ -113,7 +113,7 @@ def results_from_user(messages: Messages) -> Messages:
     return fitted
 
 
-def _exchanges(messages: Messages) -> Iterator[tuple[Message, Messages]]:
+def _exchanges(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
     """Each message, with the results that follow it."""
     starts = [at for at, message in enumerate(messages) if not at or not is_result(message)]
     for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):

@@ -10,7 +10,7 @@ from os.path import commonprefix
 
 from samestep._errors import InputError
 from samestep._text import tool_messages as forms
-from samestep._text.chats import Chat, Message, Messages, Prefill, mark
+from samestep._text.chats import Chat, Message, Prefill, mark
 from samestep._text.template import ChatTemplate
 from samestep._text.tool_fitting import fit_tools, marks_in
 from samestep._text.tool_messages import is_result
@@ -21,39 +21,43 @@ _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _TAG_OR_CHARACTER = re.compile(rf"{_TAG.pattern}|.", re.DOTALL)
 
 
-def text_after_turn(chat: Chat, news: Messages, template: ChatTemplate, tool_format: str) -> str:
+def text_after_turn(
+    chat: Chat, new_messages: list[Message], template: ChatTemplate, tool_format: str
+) -> str:
     """`chat` is the conversation before the turn."""
     history = [m for m in chat.messages if not isinstance(m.get("content"), Prefill)]
     fitted = fit_tools(chat._replace(messages=history), template, tool_format)
-    after = _After(fitted, template)
+    ending = _TurnEnding(fitted, template)
     takes_tools = fitted.tools or not chat.tools
-    if takes_tools and any(map(is_result, news)):
-        for turn, *following in _exchanges(news):
-            if after.shows_results(turn, following):
+    if takes_tools and any(map(is_result, new_messages)):
+        for turn, *following in _exchanges(new_messages):
+            if ending.shows_results(turn, following):
                 return (
-                    after.plain(following) if turn is _PLAIN_TURN else after.calls(turn, following)
+                    ending.plain(following)
+                    if turn is _PLAIN_TURN
+                    else ending.calls(turn, following)
                 )
-    return after.plain(forms.results_from_user(forms.calls_written_out(news, tool_format)))
+    return ending.plain(forms.results_from_user(forms.calls_written_out(new_messages, tool_format)))
 
 
-def _exchanges(news: Messages) -> Iterator[Messages]:
-    """Stand-ins for the turn, each followed by the news, beginning with the most faithful.
+def _exchanges(new_messages: list[Message]) -> Iterator[list[Message]]:
+    """Stand-ins for the turn, each followed by the new messages, with the most faithful first.
 
     Some templates write a result only after its call, and name it after the call. Gemma 4's also
     writes the turn's text after the results, so the mark goes in a call's arguments if it can.
     """
-    results = [*takewhile(is_result, news)]
+    results = [*takewhile(is_result, new_messages)]
     calls = [_call_for(result) for result in results]
     turn = {"role": "assistant", "content": "", "tool_calls": calls}
     if len(results) == 1 or (results and all("tool_call_id" in each for each in results)):
-        yield [turn, *news]
+        yield [turn, *new_messages]
     if results:
-        turn, *following = forms.paired([turn, *news])
+        turn, *following = forms.paired([turn, *new_messages])
         yield [turn, *following]
         yield forms.with_arguments_as_text([turn, *following])
         yield [turn | {"tool_calls": turn["tool_calls"][:1]}, *following]
         yield [turn | {"content": _HERE}, *following]
-    yield [_PLAIN_TURN, *news]
+    yield [_PLAIN_TURN, *new_messages]
 
 
 def _call_for(result: Message) -> Message:
@@ -66,28 +70,30 @@ def _through_first_tag(text: str) -> str:
     return text[: tag.end()] if (tag := _TAG.search(text)) else text
 
 
-class _After:
+class _TurnEnding:
     def __init__(self, chat: Chat, template: ChatTemplate) -> None:
         self._chat = chat
         self._template = template
 
-    def shows_results(self, turn: Message, news: Messages) -> bool:
-        marks = {at: mark(at + 1) for at, message in enumerate(news) if is_result(message)}
-        marked = [m | {"content": marks[at]} if at in marks else m for at, m in enumerate(news)]
+    def shows_results(self, turn: Message, new_messages: list[Message]) -> bool:
+        marks = {at: mark(at + 1) for at, message in enumerate(new_messages) if is_result(message)}
+        marked = [
+            m | {"content": marks[at]} if at in marks else m for at, m in enumerate(new_messages)
+        ]
         _, found, text = self._template.attempt(self._with(turn, *marked)).rpartition(_HERE)
         return bool(found) and marks_in(text).issuperset(marks.values())
 
-    def plain(self, news: Messages, turn: Message = _PLAIN_TURN) -> str:
-        _, found, text = self._template.render(self._with(turn, *news)).rpartition(_HERE)
+    def plain(self, new_messages: list[Message], turn: Message = _PLAIN_TURN) -> str:
+        _, found, text = self._template.render(self._with(turn, *new_messages)).rpartition(_HERE)
         if not found:
             raise InputError(
                 "the chat template leaves out earlier turns, so it cannot continue one."
             )
         return text
 
-    def calls(self, turn: Message, news: Messages) -> str:
+    def calls(self, turn: Message, new_messages: list[Message]) -> str:
         """Less the rest of the stand-in's call, such as `"}}</tool_call>`."""
-        text = self.plain(news, turn)
+        text = self.plain(new_messages, turn)
         renderings = [_TAG_OR_CHARACTER.findall(each) for each in (text, self._if_last(turn))]
         rest_of_turn = "".join(commonprefix(renderings))  # noqa: RUF071 (these are no paths)
         return text[self._start_of_ending(text, len(rest_of_turn)) :]

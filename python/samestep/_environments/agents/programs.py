@@ -39,7 +39,7 @@ class Program:
         return in_this_process(lambda: awaited(function(*args, **kwargs), self._runner))
 
 
-class Environment(Program):
+class EnvironmentProgram(Program):
     def __init__(self, loader: Loader, options: dict[str, Any]) -> None:
         self.name = loader.name
         self._loader = loader
@@ -87,7 +87,7 @@ class Tool(NamedTuple):
     parameters: dict[str, Any]  # JSON Schema.
 
 
-class Toolbox(Program):
+class ToolProgram(Program):
     name = "a tool"
 
     def __init__(self, loaders: list[Loader]) -> None:

@@ -13,14 +13,15 @@ from typing import Any, Self
 
 import httpx
 
+from samestep._core.paths import Locate
 from samestep._data import Example
 from samestep._environments.episodes import Episode, Trajectory
 from samestep._environments.gym.effort import Effort
 from samestep._environments.gym.penalties import Penalties
-from samestep._environments.gym.process import GymProcess, Locate, find_venv
+from samestep._environments.gym.process import GymProcess, find_venv
+from samestep._environments.gym.registry import NotAnswering, ServerRegistry
 from samestep._environments.gym.results import read_result
 from samestep._environments.gym.seats import reserve_seats
-from samestep._environments.gym.servers import NotAnswering, Servers
 from samestep._errors import InputError
 from samestep._text import Text
 
@@ -52,7 +53,7 @@ class Gym:
         self._log = log
         self._is_sampling = is_sampling
         self._effort = Effort(**settings.get("effort_levels", {}))
-        self._playing: dict[int, Future[None]] = {}
+        self._running: dict[int, Future[None]] = {}
         self._finished: queue.SimpleQueue[Trajectory] = queue.SimpleQueue()
         stated = settings.get("num_samples_in_parallel")
         seats = reserve_seats(settings.get("most_open", _USUAL_SEATS), is_stated=bool(stated))
@@ -64,13 +65,13 @@ class Gym:
         self._penalties = Penalties(config, self._settings["reward_penalties"] or {}, self._text)
         with ExitStack() as stack:
             if url := self._settings["url"]:
-                self._servers = self._wait_for_servers(url.rstrip("/"), None)
-                self._servers.check_settings(config)
+                self._registry = self._wait_for_servers(url.rstrip("/"), None)
+                self._registry.check_settings(config)
             else:
                 process = self._start_gym()
                 stack.callback(process.stop)
-                self._servers = self._wait_for_servers(process.url, process)
-            self._servers.check_policy(self._policy[0])
+                self._registry = self._wait_for_servers(process.url, process)
+            self._registry.check_policy(self._policy[0])
             self._start_loop(stack)
             self._stack = stack.pop_all()
         return self
@@ -82,15 +83,15 @@ class Gym:
         limit = example.columns[_PARAMS].get("max_output_tokens")
         if limit is not None and not (type(limit) is int and limit > 0):
             raise InputError(f"A NeMo Gym row's max_output_tokens is {limit!r}. Give a count.")
-        self._servers.run_url(example.columns)
+        self._registry.run_url(example.columns)
 
     def begin(self, episode: Episode) -> None:
-        future = asyncio.run_coroutine_threadsafe(self._play(episode), self._loop)
-        self._playing[episode.ticket] = future
+        future = asyncio.run_coroutine_threadsafe(self._run_episode(episode), self._loop)
+        self._running[episode.ticket] = future
 
     def abandon_all(self) -> None:
-        while self._playing:
-            self._playing.popitem()[1].cancel()
+        while self._running:
+            self._running.popitem()[1].cancel()
 
     def poll(self, wait_s: float) -> list[Trajectory]:
         finished = []
@@ -98,7 +99,7 @@ class Gym:
             finished.append(self._finished.get(timeout=wait_s))
             while True:
                 finished.append(self._finished.get_nowait())
-        return [each for each in finished if self._playing.pop(each.ticket, None)]
+        return [each for each in finished if self._running.pop(each.ticket, None)]
 
     def _start_gym(self) -> GymProcess:
         venv = find_venv(self._settings["venv"], self._locate)
@@ -108,7 +109,7 @@ class Gym:
         self._log(f"Starting NeMo Gym from {venv}")
         return GymProcess(venv, config, *self._policy)
 
-    def _wait_for_servers(self, url: str, process: GymProcess | None) -> Servers:
+    def _wait_for_servers(self, url: str, process: GymProcess | None) -> ServerRegistry:
         limit_s = self._settings["config"].get(_START_TIMEOUT, 600 if process else 60)
         if not isinstance(limit_s, int | float):
             raise InputError(f"env.nemo_gym.{_START_TIMEOUT} must be a number, not {limit_s!r}.")
@@ -116,7 +117,7 @@ class Gym:
         with httpx.Client(trust_env=False) as client:
             while True:
                 try:
-                    return Servers.ask(client, url)
+                    return ServerRegistry.ask(client, url)
                 except NotAnswering as silence:
                     problem = f"NeMo Gym is not ready after {limit_s:g} s: {silence}."
                 if process and process.has_ended():
@@ -141,12 +142,12 @@ class Gym:
         stack.callback(thread.join)
         stack.callback(self._loop.call_soon_threadsafe, closing.set)
 
-    async def _play(self, episode: Episode) -> None:
+    async def _run_episode(self, episode: Episode) -> None:
         timeout_s, where = self._settings["timeout_s"], "NeMo Gym's agent"
-        run = self._run if timeout_s else self._run_patiently
+        run = self._post if timeout_s else self._post_until_idle
         try:
             self.check(episode.example)
-            where += f" {self._servers.agent_for(episode.example.columns)}"
+            where += f" {self._registry.agent_for(episode.example.columns)}"
             async with self._seats, asyncio.timeout(timeout_s):
                 result = await run(episode)
             mask_flagged = self._settings["mask_flagged"]
@@ -161,9 +162,9 @@ class Gym:
             trajectory = Trajectory(episode.ticket, error=problem)
         self._finished.put(trajectory)
 
-    async def _run_patiently(self, episode: Episode) -> Any:
+    async def _post_until_idle(self, episode: Episode) -> Any:
         """A limit that counted sampling would fail just the episodes with the longest replies."""
-        running, idle_s = asyncio.create_task(self._run(episode)), 0.0
+        running, idle_s = asyncio.create_task(self._post(episode)), 0.0
         try:
             while idle_s < _PATIENCE_S:
                 await asyncio.wait([running], timeout=_TICK_S)
@@ -174,12 +175,12 @@ class Gym:
         finally:
             running.cancel()
 
-    async def _run(self, episode: Episode) -> Any:
+    async def _post(self, episode: Episode) -> Any:
         row = episode.example.columns
         # A client for each episode: Gym keeps an environment's state under a cookie.
         async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client:
             reply = await client.post(
-                self._servers.run_url(row),
+                self._registry.run_url(row),
                 content=json.dumps({**row, _PARAMS: _with_sampling(row[_PARAMS], episode)}),
                 headers={"Content-Type": "application/json"},
             )

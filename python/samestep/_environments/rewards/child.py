@@ -16,8 +16,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from samestep._core.paths import LIBRARIES
 from samestep._core.terminal import escape_prints, printable
-from samestep._environments.rewards.files_read import LIBRARIES, record_files_read
+from samestep._environments.rewards.files_read import record_files_read
 from samestep._environments.rewards.forks import in_this_process
 from samestep._environments.rewards.loaders import Loader
 from samestep._errors import InputError

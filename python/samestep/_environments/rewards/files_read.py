@@ -2,18 +2,13 @@
 
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-LIBRARIES = (
-    str(Path(__file__).parents[2]) + os.sep,
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-)
-_NOT_DATA = ("/proc/", "/sys/", "/dev/", *LIBRARIES)
+from samestep._core.paths import is_library
 
 
 @contextmanager
@@ -45,5 +40,5 @@ def record_files_read() -> Iterator[set[str]]:
 
 
 def _is_own(path: str) -> bool:
-    is_other = path.startswith(_NOT_DATA) or "site-packages" in path
+    is_other = path.startswith(("/proc/", "/sys/", "/dev/")) or is_library(path)
     return not is_other and Path(path).is_file()

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from samestep._core.paths import Locate
 from samestep._errors import InputError
 
 
@@ -17,7 +18,7 @@ class Loader(NamedTuple):
     load: Callable[[], Any]  # Picklable; returns the function.
 
 
-def loader_for(code: Any, key: str, locate: Callable[[str], Path | None]) -> Loader:
+def loader_for(code: Any, key: str, locate: Locate) -> Loader:
     """`code` is a function, "file.py:name" or "module:name". `key` is the recipe's, for errors."""
     if callable(code):
         return _by_value(code)
@@ -25,15 +26,24 @@ def loader_for(code: Any, key: str, locate: Callable[[str], Path | None]) -> Loa
     if not place or not name:
         raise InputError(f"{key}: write {code!r} as file.py:name or module:name.")
     if not place.endswith(".py"):
-        package = place.partition(".")[0]
-        nearby = locate(f"{package}.py") or locate(package)
-        folder = nearby and nearby.absolute().parent
+        folder = folder_of_module(place, locate)
         return Loader(code, functools.partial(_from_module, place, folder, name))
     path = locate(place)
     if path is None or not path.is_file():
         raise InputError(f"{key}: there is no file {place}. Check the path.")
     # Read once, so that an edit during the run cannot reach a worker that replaces another.
     return Loader(code, functools.partial(_from_file, path.absolute(), path.read_bytes(), name))
+
+
+def folder_of_module(module: str, locate: Locate) -> Path | None:
+    """The folder to import from, if the module lies beside the recipe and is not installed."""
+    package = module.partition(".")[0]
+    nearby = locate(f"{package}.py") or locate(package)
+    return nearby and nearby.absolute().parent
+
+
+def as_list(code: Any) -> list[Any]:
+    return [code] if isinstance(code, str) or callable(code) else [*(code or ())]
 
 
 def _by_value(function: Any) -> Loader:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from multiprocessing.connection import Pipe
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
 from samestep._core.cores import count_cores
+from samestep._core.paths import Locate
 from samestep._environments.rewards.child import Loaded, Signature, serve_rewards
 from samestep._environments.rewards.failure_log import FailureLog, Notify
-from samestep._environments.rewards.judging import Function, Group, Judge, Verdict
-from samestep._environments.rewards.loaders import Loader, loader_for
+from samestep._environments.rewards.loaders import Loader, as_list, loader_for
+from samestep._environments.rewards.weighted_sum import Function, Group, GroupResult, WeightedSum
 from samestep._environments.rewards.worker import Closing, Worker
 from samestep._errors import InputError
 
@@ -41,7 +41,7 @@ class _Environment:
 class Scorer:
     """The workers of the environments in `env_names`, which run while this context is entered.
 
-    Verdicts wait for `collect`, unless `deliver` is given, which other threads then call with each.
+    Results wait for `collect`, unless `deliver` is given, which other threads then call with each.
     They also tell `notify` of failures.
     """
 
@@ -50,9 +50,9 @@ class Scorer:
         env: dict[str, Any],
         env_names: set[str],
         *,
-        locate: Callable[[str], Path | None],
+        locate: Locate,
         reward: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
-        deliver: Callable[[Verdict], None] | None = None,
+        deliver: Callable[[GroupResult], None] | None = None,
         notify: Notify | None = None,
     ) -> None:
         if reward is not None and not env_names & _USERS_OWN:
@@ -62,7 +62,7 @@ class Scorer:
             name: _configure(name, env.get(name) or {}, reward, cores, locate)
             for name in sorted(env_names)
         }
-        self._finished: SimpleQueue[Verdict] = SimpleQueue()
+        self._finished: SimpleQueue[GroupResult] = SimpleQueue()
         self._deliver = deliver or self._finished.put
         self._threads: list[threading.Thread] = []
         self.failures = FailureLog(notify)
@@ -126,15 +126,15 @@ class Scorer:
         """The queued groups are not scored. Those that have begun still are."""
         self._wanted.clear()
 
-    def collect(self, wait_s: float) -> list[Verdict]:
+    def collect(self, wait_s: float) -> list[GroupResult]:
         """The groups that have finished, in any order. Waits at most `wait_s` for the first."""
-        verdicts = []
+        results = []
         try:
-            verdicts.append(self._finished.get(timeout=max(wait_s, 0)))
+            results.append(self._finished.get(timeout=max(wait_s, 0)))
             while True:
-                verdicts.append(self._finished.get_nowait())
+                results.append(self._finished.get_nowait())
         except Empty:
-            return verdicts
+            return results
 
     def _adopt(self, environment: _Environment, loaded: Loaded) -> None:
         environment.signatures = loaded.signatures
@@ -159,11 +159,11 @@ class Scorer:
             while group := environment.waiting.get():
                 if group.ticket in self._wanted:
                     self._wanted.discard(group.ticket)
-                    judge = Judge(group, worker.call, self.failures)
-                    self._deliver(judge.verdict(environment.functions))
+                    total = WeightedSum(group, worker.call, self.failures)
+                    self._deliver(total.result(environment.functions))
         except Closing:
             pass
-        except Exception as error:  # Only from the start: Judge turns the others into verdicts.
+        except Exception as error:  # Only starting can fail here. Later failures are results.
             started.set_exception(error)
         finally:
             worker.stop()
@@ -201,7 +201,7 @@ def _configure(
     settings: dict[str, Any],
     reward: Any,
     cores: int,
-    locate: Callable[[str], Path | None],
+    locate: Locate,
 ) -> _Environment:
     if name == "math":
         checker = settings.get("math_verify_impl") or "hf_math_verify"
@@ -214,7 +214,7 @@ def _configure(
         reward = reward or settings.get("reward")
         if not reward:
             raise InputError(f"env.{name}.reward is not set. Name a function, as rewards.py:score.")
-        rewards = [reward] if isinstance(reward, str) or callable(reward) else reward
+        rewards = as_list(reward)
         loaders = [loader_for(each, f"env.{name}.reward", locate) for each in rewards]
     else:
         raise InputError(f"There is no environment {name!r}. Set env_name to math or python.")

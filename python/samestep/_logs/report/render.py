@@ -12,15 +12,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep._logs.report.rollouts import Rollouts, choose
-from samestep._logs.report.runs import Run
+from samestep._errors import InputError
+from samestep._logs.report.rollouts import ChosenGroups, choose
+from samestep._logs.report.runs import LoggedRun, read_runs
 
 ROLLOUT_BYTES = 20_000_000
+_OPENING = b'<!doctype html>\n<html lang="en" data-generator="samestep">'
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = "dom", "series", "chart", "steering", "phases", "curves", "tables", "rollouts", "main"
 
 
-def render(runs: list[Run]) -> bytes:
+def write_report(paths: list[Path], output: Path) -> tuple[list[str], int]:
+    """Returns the runs' names and the page's size. It overwrites no file but an earlier report."""
+    try:
+        if output.is_file():
+            with output.open("rb") as file:
+                if file.read(len(_OPENING)) not in (_OPENING, b""):
+                    raise InputError(f"{output} exists and is not a report. Name another with -o.")
+        runs = read_runs(paths)
+        page = _render(runs)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        return [run.name for run in runs], output.write_bytes(page)
+    except OSError as error:
+        raise InputError(f"{error.filename or output}: {error.strerror}") from None
+
+
+def _render(runs: list[LoggedRun]) -> bytes:
     rollouts = _share_room(runs)
     data = _encode([_describe(run, rollouts[run.folder]) for run in runs])
     # Each run's groups are a block of their own, which the page parses when they are shown.
@@ -37,7 +54,7 @@ def render(runs: list[Run]) -> bytes:
     return page.encode()
 
 
-def _share_room(runs: list[Run]) -> dict[Path, Rollouts]:
+def _share_room(runs: list[LoggedRun]) -> dict[Path, ChosenGroups]:
     """Equal shares, smallest file first, so that what one leaves goes to the others."""
     paths = [run.folder / "rollouts.jsonl" for run in runs]
     paths.sort(key=lambda path: path.exists() and path.stat().st_size)
@@ -48,7 +65,7 @@ def _share_room(runs: list[Run]) -> dict[Path, Rollouts]:
     return chosen
 
 
-def _describe(run: Run, rollouts: Rollouts) -> dict[str, Any]:
+def _describe(run: LoggedRun, rollouts: ChosenGroups) -> dict[str, Any]:
     axes: dict[bytes, int] = {}  # Most metrics have the same steps.
     metrics = []
     for name, pairs in run.metrics.items():

@@ -18,16 +18,16 @@ Line = tuple[int, int]  # Its number, and its offset in the file.
 
 
 @dataclass
-class Rollouts:
+class ChosenGroups:
     groups: list[bytes] = field(default_factory=list)  # Encoded, in the order of the file.
     logged_groups: int = 0
     logged_steps: int = 0
 
 
-def choose(path: Path, room: int, encode: Callable[[Any], bytes]) -> Rollouts:
+def choose(path: Path, room: int, encode: Callable[[Any], bytes]) -> ChosenGroups:
     """Takes a group from every step before a second from any, with the steps evenly spread."""
     if not path.exists():
-        return Rollouts()
+        return ChosenGroups()
     chosen, misses = {}, 0
     with path.open("rb") as file:  # Once, as a run that resumes replaces the file.
         steps = _index(file, path)
@@ -39,7 +39,9 @@ def choose(path: Path, room: int, encode: Callable[[Any], bytes]) -> Rollouts:
                 chosen[number], room = group, room - len(group) - 1
             elif (misses := misses + 1) == _MISSES:
                 break
-    return Rollouts([chosen[n] for n in sorted(chosen)], sum(map(len, steps.values())), len(steps))
+    return ChosenGroups(
+        [chosen[n] for n in sorted(chosen)], sum(map(len, steps.values())), len(steps)
+    )
 
 
 def _index(file: BinaryIO, path: Path) -> dict[int, list[Line]]:

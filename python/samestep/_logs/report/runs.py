@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from samestep._core.terminal import printable
+from samestep._core.files import open_text
+from samestep._core.terminal import print_notice
 from samestep._errors import InputError
 from samestep._logs.gates import Verdict, judge_one
 from samestep._logs.sharing import without_secrets
@@ -21,7 +21,7 @@ _METRICS = "metrics.jsonl"
 
 
 @dataclass
-class Run:
+class LoggedRun:
     folder: Path
     name: str = ""
     # By name, steps and values in turn. A dict of them would take ten times the memory.
@@ -31,7 +31,7 @@ class Run:
     notes: list[str] = field(default_factory=list)
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
+def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
     folders = {folder.resolve(): folder for path in paths for folder in _run_folders(path)}
     runs = [_read_run(folder) for folder in folders.values()]
     empty = ", ".join(str(run.folder) for run in runs if not run.metrics)
@@ -39,7 +39,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     if not runs:
         raise InputError(f"{empty}: no step is logged yet. Try again after the first.")
     if empty:
-        print(printable(f"Leaving out {empty}: no step is logged yet."), file=sys.stderr)
+        print_notice(f"Leaving out {empty}: no step is logged yet.")
     for run, name in zip(runs, _names([run.folder.resolve().parts for run in runs]), strict=True):
         run.name = name
     return runs
@@ -79,8 +79,8 @@ def _names(paths: list[tuple[str, ...]]) -> list[str]:
     return ["/".join(path) for path in paths]
 
 
-def _read_run(folder: Path) -> Run:
-    run = Run(folder)
+def _read_run(folder: Path) -> LoggedRun:
+    run = LoggedRun(folder)
     _read_metrics(run, folder / _METRICS)
     path = folder / "recipe.yaml"
     if not path.exists():
@@ -97,11 +97,9 @@ def _read_run(folder: Path) -> Run:
     return run
 
 
-def _read_metrics(run: Run, path: Path) -> None:
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))
+def _read_metrics(run: LoggedRun, path: Path) -> None:
     metrics: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    with path.open(encoding=encoding, errors="replace") as file:
+    with open_text(path, errors="replace") as file:  # A torn last line may end inside a character.
         for number, line in enumerate(file, 1):
             if line.isspace():
                 continue
@@ -117,7 +115,7 @@ def _read_metrics(run: Run, path: Path) -> None:
     run.metrics = dict(metrics)
 
 
-def _judge(gate: str, run: Run) -> Verdict:
+def _judge(gate: str, run: LoggedRun) -> Verdict:
     named = {name: pairs if name in gate else [] for name, pairs in run.metrics.items()}
     series = {
         name: {f"{step:.0f}": value for step, value in zip(pairs[::2], pairs[1::2], strict=True)}

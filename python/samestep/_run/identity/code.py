@@ -3,25 +3,16 @@
 import ast
 import hashlib
 import importlib.util
-import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
-from site import getusersitepackages
 from typing import Any
+
+from samestep._core.paths import is_library
 
 _MOST_FILES = 200  # The nearest. More than these are a library's that is installed from source.
 _OWN_PACKAGE = Path(__file__).parents[2]
-_LIBRARIES = [
-    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
-    Path(getusersitepackages()),
-    _OWN_PACKAGE,
-]
-
-
-def _is_library(path: Path) -> bool:
-    return "site-packages" in path.parts or any(map(path.is_relative_to, _LIBRARIES))
 
 
 def digest_file(path: Path) -> dict[str, str]:
@@ -37,7 +28,7 @@ def digest_module(name: str, folder: Path | None = None) -> dict[str, str]:
 
 def digest_own_module(name: str) -> dict[str, str]:
     """Nothing for a library."""
-    files = {label: path for label, path in _find(name, None) if not _is_library(path)}
+    files = {label: path for label, path in _find(name, None) if not is_library(path)}
     return _digest_all(files, None, package=None)
 
 
@@ -61,7 +52,7 @@ def _digest_all(files: dict[str, Path], folder: Path | None, package: str | None
         digests[label] = _digest_tree(tree)
         for name in _imports(tree, label):
             is_own = name.partition(".")[0] == package
-            waiting += [each for each in _find(name, folder) if is_own or not _is_library(each[1])]
+            waiting += [each for each in _find(name, folder) if is_own or not is_library(each[1])]
     return digests
 
 

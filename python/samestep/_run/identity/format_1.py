@@ -19,13 +19,13 @@ import numpy as np
 from samestep._core.files import read_text
 from samestep._core.secrets import HIDDEN
 from samestep._data import Example, PromptSet
-from samestep._data.examples import Layout
+from samestep._data.examples import RowFormat
 from samestep._data.messages import read_messages
 from samestep._data.sources import Source
 from samestep._data.splits import draw_rows
 from samestep._recipe import Recipe
 from samestep._run.identity.rows import Origins
-from samestep._text import MAX_TEMPLATE_CHARS, Messages, Text
+from samestep._text import MAX_TEMPLATE_CHARS, Message, Text
 
 # Keys that can have another value in effect than they had, although the recipe is the same.
 _DERIVED = re.compile(
@@ -171,7 +171,7 @@ class _Encoder:
         self._options: dict[str, Any] = {"add_generation_prompt": True}
         self._options |= saved.get("policy.tokenizer.chat_template_kwargs") or {}
 
-    def encode(self, messages: Messages) -> list[int]:
+    def encode(self, messages: list[Message]) -> list[int]:
         if self._template:
             rendered = self._tokenizer.apply_chat_template(
                 messages, chat_template=self._template, tokenize=False, **self._options
@@ -197,17 +197,17 @@ def _prompts_of(
             yield row, example, ids
 
 
-def _conversation(source: Source, example: Example) -> Messages:
+def _conversation(source: Source, example: Example) -> list[Message]:
     """Of the assistant's messages that end a row, the last alone was left out."""
-    layout = source.layout
-    messages = layout.conversation(example.prompt)
-    if not isinstance(layout, Layout) or not layout.last_reply(example.columns):
+    row_format = source.row_format
+    messages = row_format.conversation(example.prompt)
+    if not isinstance(row_format, RowFormat) or not row_format.last_reply(example.columns):
         return messages
-    written = read_messages(layout.question(example.columns))
+    written = read_messages(row_format.question(example.columns))
     return messages[: _before_replies(messages)] + written[_before_replies(written) : -1]
 
 
-def _before_replies(messages: Messages) -> int:
+def _before_replies(messages: list[Message]) -> int:
     return max(count for count, each in enumerate(messages, 1) if each["role"] != "assistant")
 
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from samestep._core.files import read_text
 from samestep._core.secrets import is_secret_variable
+from samestep._environments.rewards.loaders import as_list, folder_of_module
 from samestep._recipe import Recipe
+from samestep._run.environments import env_names
 from samestep._run.identity.code import digest_file, digest_module, digest_source
 from samestep._run.identity.objects import digest_object
 from samestep._text import MAX_TEMPLATE_CHARS
@@ -35,15 +37,14 @@ def digest_inputs(
 
 
 def _code(recipe: Recipe, reward: Any) -> Iterator[tuple[str, str]]:
-    for number, function in enumerate(_as_list(reward), 1):
+    for number, function in enumerate(as_list(reward), 1):
         label = f"the reward passed to train, function {number}"
         yield label, digest_object(function)
         if isinstance(function, str):
             yield from _named_code(label, function, recipe)
-    used = {dataset["env_name"] for dataset in recipe.data["train"] + recipe.data["validation"]}
-    for env_name in sorted(used & {*_CODE_KEYS}):
+    for env_name in sorted(env_names(recipe) & {*_CODE_KEYS}):
         for key in _CODE_KEYS[env_name]:
-            for code in _as_list(recipe.env[env_name][key]):
+            for code in as_list(recipe.env[env_name][key]):
                 yield from _named_code(f"env.{env_name}.{key}", code, recipe)
 
 
@@ -53,9 +54,7 @@ def _named_code(label: str, code: str, recipe: Recipe) -> Iterator[tuple[str, st
     if place.endswith(".py"):
         digests = digest_file(_locate(recipe, place).absolute())
     else:
-        package = place.partition(".")[0]
-        nearby = recipe.locate(f"{package}.py") or recipe.locate(package)
-        digests = digest_module(place, nearby and nearby.absolute().parent)
+        digests = digest_module(place, folder_of_module(place, recipe.locate))
     return ((f"{label} ({name})", digest) for name, digest in digests.items())
 
 
@@ -102,10 +101,6 @@ def _tokenizer(recipe: Recipe, folder: Path) -> Iterator[tuple[str, str]]:
 
 def _locate(recipe: Recipe, name: str) -> Path:
     return recipe.locate(name) or Path(name)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [value] if isinstance(value, str) or callable(value) else [*(value or ())]
 
 
 def _digest_text(path: Path) -> str:

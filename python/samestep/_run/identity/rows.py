@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from samestep._data import PromptSet
-from samestep._data.splits import Rows
+from samestep._data.splits import RowIndices
 
 # For each dataset, the row of each of its prompts. Rows that are held out or too long have none,
 # and under `repeat` the list comes several times over.
-Origins = list[Rows]
+Origins = list[RowIndices]
 
 
 def digest_rows(prompts: PromptSet) -> str:
@@ -56,7 +56,7 @@ def renumber(before: Origins, now: Origins) -> list[int]:
     return numbers
 
 
-def _names(rows: Rows) -> list[tuple[int, int]]:
+def _names(rows: RowIndices) -> list[tuple[int, int]]:
     """Which row each prompt is, and which copy of it."""
     distinct = len(np.unique(rows))
     return [(row, index // distinct) for index, row in enumerate(rows.tolist())]

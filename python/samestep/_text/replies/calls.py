@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from samestep._text.replies.schemas import Tools, parameter_names, parameter_types
+from samestep._text.replies.schemas import ToolSchemas, parameter_names, parameter_types
 
 # As far as JSON can go. A tag inside one of its strings is text.
 _JSON = re.compile(r'\s*+[{\[](?:[^"<\\]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
@@ -43,7 +43,7 @@ class Format(NamedTuple):
     opener: str
     closer: str
     end: Callable[[str, int], int]  # Of the call that starts there. A closer before it is text.
-    parse: Callable[[str, Tools], list[ToolCall]]
+    parse: Callable[[str, ToolSchemas], list[ToolCall]]
     write: Callable[[list[ToolCall]], str]
     sample: str  # For a model that has to be taught.
 
@@ -59,11 +59,11 @@ def _end_of_function(text: str, start: int) -> int:
     return end.end() if end else start
 
 
-def _hermes(block: str, _: Tools) -> list[ToolCall]:
+def _hermes(block: str, _: ToolSchemas) -> list[ToolCall]:
     return [_from_object(_load(block))]
 
 
-def _nemotron_json(block: str, _: Tools) -> list[ToolCall]:
+def _nemotron_json(block: str, _: ToolSchemas) -> list[ToolCall]:
     # NVIDIA's own parser supplies missing brackets, so models were never pressed to write them.
     block = block.strip()
     listed = block.removeprefix("[").removesuffix("]")
@@ -73,7 +73,7 @@ def _nemotron_json(block: str, _: Tools) -> list[ToolCall]:
     return calls
 
 
-def _qwen3_coder(block: str, tools: Tools) -> list[ToolCall]:
+def _qwen3_coder(block: str, tools: ToolSchemas) -> list[ToolCall]:
     function, block = _FUNCTION.match(block), block.rstrip()
     if not function or not function[1].strip() or not block.endswith("</function>"):
         raise ValueError("not one whole function")
@@ -184,7 +184,7 @@ FORMATS = {
 TOOL_FORMATS = tuple(FORMATS)
 
 
-def take_calls(text: str, form: Format, tools: Tools) -> tuple[str, list[ToolCall], bool]:
+def take_calls(text: str, form: Format, tools: ToolSchemas) -> tuple[str, list[ToolCall], bool]:
     """The text without its calls, the calls, and whether a broken one stayed in the text.
 
     The last call needs no closer, which a stop string may have taken. An opener that another

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from samestep._text.replies.calls import FORMATS, ToolCall, take_calls
-from samestep._text.replies.schemas import Tools
-from samestep._text.replies.seeker import Seeker
+from samestep._text.replies.scanner import MarkerScanner
+from samestep._text.replies.schemas import ToolSchemas
 from samestep._text.replies.thoughts import END_THINK, THINK
 
 
@@ -18,7 +18,7 @@ class Reply(NamedTuple):
 def parse_reply(
     text: str,
     tool_format: str | None,
-    tools: Tools,
+    tools: ToolSchemas,
     *,
     reasoning: bool = False,
     in_thought: bool = False,
@@ -35,13 +35,13 @@ class ReplyReader:
     """
 
     def __init__(
-        self, tool_format: str | None, tools: Tools, *, reasoning: bool, in_thought: bool
+        self, tool_format: str | None, tools: ToolSchemas, *, reasoning: bool, in_thought: bool
     ) -> None:
         self._format = FORMATS[tool_format] if tool_format else None
         self._tools = tools
         self._reasoning = reasoning
         self._thought = _Thought(in_thought, verbatim=not reasoning)
-        self._first_call = Seeker([self._format.opener] if self._format else [])
+        self._first_call = MarkerScanner([self._format.opener] if self._format else [])
         self._from_first_call: list[str] = []
         self._content = _Trimmer(leading=False)
 
@@ -99,7 +99,7 @@ class _Thought:
         self._state = "start"
         self._leading_spaces: list[str] = []
         self._opening = ""
-        self._end = Seeker([END_THINK])
+        self._end = MarkerScanner([END_THINK])
         self._trimmer = _Trimmer(leading=True)
 
     def split(self, piece: str, last: bool) -> tuple[str, str]:

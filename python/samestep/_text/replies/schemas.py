@@ -2,23 +2,23 @@
 
 from typing import Any
 
-Tools = list[dict[str, Any]] | None
+ToolSchemas = list[dict[str, Any]] | None
 
 _NAMED_BY_VALUE = {bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
-def parameter_names(tools: Tools, tool_name: str) -> set[str]:
+def parameter_names(tools: ToolSchemas, tool_name: str) -> set[str]:
     properties = _child(_parameters(tools, tool_name), "properties")
     return {*properties} if isinstance(properties, dict) else set()
 
 
-def parameter_types(tools: Tools, tool_name: str, parameter: str) -> set[str]:
+def parameter_types(tools: ToolSchemas, tool_name: str, parameter: str) -> set[str]:
     """JSON Schema's names for them. Empty if the tool, the parameter or its type is not given."""
     root = _parameters(tools, tool_name)
     return _types(_child(root, "properties", parameter), root)
 
 
-def _parameters(tools: Tools, tool_name: str) -> Any:
+def _parameters(tools: ToolSchemas, tool_name: str) -> Any:
     for tool in tools or []:
         function = _child(tool, "function") or tool
         if _child(function, "name") == tool_name:

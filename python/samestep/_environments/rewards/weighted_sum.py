@@ -18,7 +18,7 @@ class Score(float):
         return score
 
 
-class Verdict(NamedTuple):
+class GroupResult(NamedTuple):
     ticket: int
     scores: list[Score | None]  # None is an unscored sample.
     error: str | None  # The first failure that cost a score, or else the first that a retry mended.
@@ -37,7 +37,7 @@ class Function(NamedTuple):
     scores_samples_apart: bool = False
 
 
-class Judge:
+class WeightedSum:
     """Scores one group. `call` gives a function's replies, or raises."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Judge:
         self._samples = range(len(group.per_sample["completions"]))
         self._first_failure: str | None = None
 
-    def verdict(self, functions: Sequence[Function]) -> Verdict:
+    def result(self, functions: Sequence[Function]) -> GroupResult:
         given: list[dict[Function, float]] = [{} for _ in self._samples]
         lost: dict[int, str] = {}
         for number, function in enumerate(functions):
@@ -64,7 +64,9 @@ class Judge:
             if not given[i]:
                 lost.setdefault(i, "every reward function returned None for a sample")
         scores = [None if i in lost else _weigh(given[i]) for i in self._samples]
-        return Verdict(self._group.ticket, scores, next(iter(lost.values()), self._first_failure))
+        return GroupResult(
+            self._group.ticket, scores, next(iter(lost.values()), self._first_failure)
+        )
 
     def _replies(self, number: int, function: Function) -> list[Reply]:
         replies = self._attempt(number, function, self._samples)

@@ -17,7 +17,7 @@ _BODY_TIMEOUT_S = 60
 _Prepared = TypeVar("_Prepared")
 
 
-class _Lane:
+class _SizeBucket:
     """For the bodies above some size. A smaller one never waits behind them."""
 
     def __init__(self, above_bytes: int, in_memory: int) -> None:
@@ -26,10 +26,10 @@ class _Lane:
         self.thread = asyncio.Semaphore(1)  # Parsing and encoding take many times a body's size.
 
 
-class Intake:
+class BodyReader:
     def __init__(self, max_body_bytes: int) -> None:
         self._limit = max_body_bytes
-        self._lanes = _Lane(64 << 10, in_memory=16), _Lane(2 << 20, in_memory=2)
+        self._buckets = _SizeBucket(64 << 10, in_memory=16), _SizeBucket(2 << 20, in_memory=2)
         self._threads_for_small = asyncio.Semaphore(4)
 
     async def take(self, http: Request, prepare: Callable[[bytearray], _Prepared]) -> _Prepared:
@@ -37,36 +37,40 @@ class Intake:
         body = bytearray()
         async with AsyncExitStack() as held:
             held.callback(body.clear)  # An error's traceback would keep it.
-            lane = await self._read(http, body, held)
-            async with lane.thread if lane else self._threads_for_small:
+            bucket = await self._read(http, body, held)
+            async with bucket.thread if bucket else self._threads_for_small:
                 prepared = await run_in_threadpool(_attempt, prepare, body)
         if isinstance(prepared, ApiError):
             raise prepared
         return prepared
 
-    async def _read(self, http: Request, body: bytearray, held: AsyncExitStack) -> _Lane | None:
-        """While a body waits for its lane it is not read, so the rest stays with the client."""
+    async def _read(
+        self, http: Request, body: bytearray, held: AsyncExitStack
+    ) -> _SizeBucket | None:
+        """While a body waits for its turn it is not read, so the rest stays with the client."""
         declared = int(http.headers.get("content-length", 0))
         self._check_size(declared)
-        lane, now = None, asyncio.get_running_loop().time
+        bucket, now = None, asyncio.get_running_loop().time
         try:
             async with asyncio.timeout(_BODY_TIMEOUT_S) as timeout:
                 async for chunk in http.stream():
                     body += chunk
                     self._check_size(len(body))  # A chunked body declares no length.
-                    if (needed := self._lane_for(len(body), declared)) and needed is not lane:
+                    if (needed := self._bucket_for(len(body), declared)) and needed is not bucket:
                         left_s = (timeout.when() or 0) - now()
                         timeout.reschedule(None)  # That wait is not the client's fault.
-                        await held.enter_async_context((lane := needed).memory)
+                        await held.enter_async_context((bucket := needed).memory)
                         timeout.reschedule(now() + left_s)
         except (TimeoutError, ClientDisconnect) as error:
             raise ApiError(408, f"The body did not arrive within {_BODY_TIMEOUT_S} s.") from error
-        return lane
+        return bucket
 
-    def _lane_for(self, arrived: int, declared: int) -> _Lane | None:
-        if arrived <= self._lanes[0].above_bytes:
+    def _bucket_for(self, arrived: int, declared: int) -> _SizeBucket | None:
+        if arrived <= self._buckets[0].above_bytes:
             return None
-        return [lane for lane in self._lanes if max(arrived, declared) > lane.above_bytes][-1]
+        return [bucket for bucket in self._buckets if max(arrived, declared) > bucket.above_bytes][
+            -1
+        ]
 
     def _check_size(self, size: int) -> None:
         if size > self._limit:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from samestep._data.examples import Example, Layout
+from samestep._data.examples import Example, RowFormat
 from samestep._data.messages import is_written_out
 from samestep._data.rows import Row, cell, fold
 from samestep._data.tools import has_other_tools
@@ -18,21 +18,23 @@ _FORMATS = {
 }
 
 
-class Doubts:
+class RowWarnings:
     def __init__(self, is_table: bool) -> None:
         self._is_table = is_table
         self._spellings: dict[str, str] = {}  # The first of each column, by its folded name.
         self._first_rows: dict[str, int] = {}
         self._counts: Counter[str] = Counter()
 
-    def consider(self, index: int, row: Row, layout: Layout, example: Example) -> None:
-        for doubt in (*self._about(layout.question(row), example), *_unseen(row, layout)):
-            self._first_rows.setdefault(doubt, index)
-            self._counts[doubt] += 1
+    def check(self, index: int, row: Row, row_format: RowFormat, example: Example) -> None:
+        for warning in (*self._about(row_format.question(row), example), *_unseen(row, row_format)):
+            self._first_rows.setdefault(warning, index)
+            self._counts[warning] += 1
 
     def notices(self, place: Callable[[int], str]) -> list[str]:
-        more = {doubt: f" and {n - 1:,} more" * (n > 1) for doubt, n in self._counts.items()}
-        return [f"{place(row)}{more[doubt]}: {doubt}" for doubt, row in self._first_rows.items()]
+        more = {warning: f" and {n - 1:,} more" * (n > 1) for warning, n in self._counts.items()}
+        return [
+            f"{place(row)}{more[warning]}: {warning}" for warning, row in self._first_rows.items()
+        ]
 
     def _about(self, question: object, example: Example) -> Iterator[str]:
         if is_written_out(question):
@@ -48,15 +50,15 @@ class Doubts:
                     yield f"rewards get {name!r} and {first!r} as two columns. Spell them alike."
 
 
-def _unseen(row: Row, layout: Layout) -> Iterator[str]:
+def _unseen(row: Row, row_format: RowFormat) -> Iterator[str]:
     """Parts of a row that the model is not shown, though the user may expect it to be."""
-    fate = layout.last_reply(row)
-    if fate == "hidden":
+    use = row_format.last_reply(row)
+    if use == "hidden":
         yield (
             "the last message is the assistant's and may be the solution, so the model never sees "
             "it. To have the model continue it, put the messages in a column called prompt."
         )
-    if fate == "answer" and layout.question(row) is cell(row, "prompt"):
+    if use == "answer" and row_format.question(row) is cell(row, "prompt"):
         yield (
             "the last message is the assistant's, and is taken as the answer since the row has no "
             "other. To have the model continue it, give the row an answer, or set output_key."

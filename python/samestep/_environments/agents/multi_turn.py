@@ -4,16 +4,21 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Self
 
+from samestep._core.paths import Locate
 from samestep._data import Example
+from samestep._environments.agents.agent_loops import (
+    AgentLoop,
+    EnvironmentLoop,
+    EpisodeCoroutine,
+    ToolLoop,
+)
 from samestep._environments.agents.episode_process import Answer
-from samestep._environments.agents.games import EnvironmentGame, Game, Play, ToolGame
-from samestep._environments.agents.group_scoring import GroupScoring
+from samestep._environments.agents.group_barrier import GroupBarrier
 from samestep._environments.agents.host import Host
-from samestep._environments.agents.programs import Environment, Program, Toolbox
+from samestep._environments.agents.programs import EnvironmentProgram, Program, ToolProgram
 from samestep._environments.agents.tool_schemas import schema_of
 from samestep._environments.episodes import Episode, Observation
 from samestep._environments.rewards import Scorer
@@ -25,12 +30,12 @@ _PUZZLE = "sliding_puzzle_game"
 _PUZZLE_OPTIONS = ("size", "shuffle_moves", "max_moves")
 
 
-class _Open(NamedTuple):
+class _OpenEpisode(NamedTuple):
     episode: Episode
-    play: Play
+    coroutine: EpisodeCoroutine
 
 
-class Dialogues:
+class MultiTurnRunner:
     """Plays the episodes of the environments in `env_names` while this context is entered.
 
     `begin`, `step` and `finish` are each answered by one Observation from `poll`. One thread calls
@@ -43,7 +48,7 @@ class Dialogues:
         env_names: set[str],
         text: Text,
         *,
-        locate: Callable[[str], Path | None],
+        locate: Locate,
         reward: Any = None,
         notify: Callable[[str], None] | None = None,
     ) -> None:
@@ -53,15 +58,15 @@ class Dialogues:
         self._reward = reward
         self._notify = notify
         self._answers: SimpleQueue[Answer] = SimpleQueue()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenEpisode] = {}
         self._ready: list[Observation] = []
-        self._scoring: list[GroupScoring] = []
+        self._barriers: list[GroupBarrier] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self._games = {name: self._start(name, stack) for name in self._settings}
+            self._loops = {name: self._start(name, stack) for name in self._settings}
             self._workers = stack.pop_all()
-        self.files_read = {path for game in self._games.values() for path in game.files_read}
+        self.files_read = {path for loop in self._loops.values() for path in loop.files_read}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -69,11 +74,11 @@ class Dialogues:
         self._workers.close()
 
     def check(self, example: Example) -> None:
-        self._games[example.env_name].check(example)
+        self._loops[example.env_name].check(example)
 
     def begin(self, episode: Episode) -> None:
-        play = self._games[episode.example.env_name].play(episode)
-        self._open[episode.ticket] = _Open(episode, play)
+        coroutine = self._loops[episode.example.env_name].run_episode(episode)
+        self._open[episode.ticket] = _OpenEpisode(episode, coroutine)
         self._advance(episode.ticket, None)
 
     def step(self, ticket: int, token_ids: list[int]) -> None:
@@ -87,8 +92,8 @@ class Dialogues:
             self._drop(ticket)
 
     def abandon_all(self) -> None:
-        for scoring in self._scoring:
-            scoring.abandon_all()
+        for barrier in self._barriers:
+            barrier.abandon_all()
         for ticket in list(self._open):
             self._drop(ticket)
         self._ready.clear()
@@ -98,8 +103,8 @@ class Dialogues:
         deadline = time.monotonic() + wait_s
         with suppress(Empty):
             while True:
-                patience = 0 if self._ready else max(deadline - time.monotonic(), 0)
-                self._take(self._answers.get(timeout=patience))
+                timeout = 0 if self._ready else max(deadline - time.monotonic(), 0)
+                self._take(self._answers.get(timeout=timeout))
         ready, self._ready = self._ready, []
         return ready
 
@@ -113,7 +118,7 @@ class Dialogues:
 
     def _advance(self, ticket: int, value: Any) -> None:
         try:
-            if observation := self._open[ticket].play.send(value):
+            if observation := self._open[ticket].coroutine.send(value):
                 self._ready.append(observation)
         except StopIteration as end:
             self._end(ticket, reward=end.value)
@@ -126,11 +131,11 @@ class Dialogues:
         self._ready.append(Observation(ticket, reward=reward, done=True, error=error))
 
     def _drop(self, ticket: int) -> None:
-        episode, play = self._open.pop(ticket)
-        play.close()
-        self._games[episode.example.env_name].host.release(episode)
+        episode, coroutine = self._open.pop(ticket)
+        coroutine.close()
+        self._loops[episode.example.env_name].host.release(episode)
 
-    def _start(self, name: str, stack: ExitStack) -> Game:
+    def _start(self, name: str, stack: ExitStack) -> AgentLoop:
         settings = self._settings[name]
         if name == _PUZZLE:
             settings = settings | {
@@ -143,16 +148,18 @@ class Dialogues:
         start = self._start_tools if settings.get("tools") else self._start_environment
         return start(name, settings, stack)
 
-    def _start_environment(self, name: str, settings: dict[str, Any], stack: ExitStack) -> Game:
+    def _start_environment(
+        self, name: str, settings: dict[str, Any], stack: ExitStack
+    ) -> AgentLoop:
         key = f"env.{name}.environment"
         loader = loader_for(settings["environment"], key, self._locate)
-        host = self._host(key, Environment(loader, settings.get("options") or {}), settings)
+        host = self._host(key, EnvironmentProgram(loader, settings.get("options") or {}), settings)
         stops = settings.get("stop_strings") or []
-        return EnvironmentGame(host, stack.enter_context(host), self._text, stops)
+        return EnvironmentLoop(host, stack.enter_context(host), self._text, stops)
 
-    def _start_tools(self, name: str, settings: dict[str, Any], stack: ExitStack) -> Game:
+    def _start_tools(self, name: str, settings: dict[str, Any], stack: ExitStack) -> AgentLoop:
         key = f"env.{name}.tools"
-        toolbox = Toolbox([loader_for(tool, key, self._locate) for tool in settings["tools"]])
+        program = ToolProgram([loader_for(tool, key, self._locate) for tool in settings["tools"]])
         new_scorer = partial(
             Scorer,
             {name: settings},
@@ -161,12 +168,12 @@ class Dialogues:
             reward=self._reward,
             notify=self._notify,
         )
-        self._scoring.append(scoring := GroupScoring(new_scorer, self._answers.put))
-        host = self._host(key, toolbox, settings)
+        self._barriers.append(barrier := GroupBarrier(new_scorer, self._answers.put))
+        host = self._host(key, program, settings)
         schemas = [schema_of(tool) for tool in stack.enter_context(host)]
         self._text.encode_chat([{"role": "user", "content": "Hello"}], schemas)  # Fails early.
-        stack.enter_context(scoring.scorer)
-        return ToolGame(host, schemas, scoring, self._text, settings)
+        stack.enter_context(barrier.scorer)
+        return ToolLoop(host, schemas, barrier, self._text, settings)
 
     def _host(self, key: str, program: Program, settings: dict[str, Any]) -> Host:
         return Host(key, program, settings.get("timeout_s", 60), self._answers.put)

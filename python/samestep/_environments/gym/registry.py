@@ -17,13 +17,13 @@ class NotAnswering(Exception):
     """Some server of a Gym is not up, or not yet."""
 
 
-class Servers:
+class ServerRegistry:
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         self.agents = self._of_kind("responses_api_agents")
 
     @classmethod
-    def ask(cls, client: httpx.Client, head_url: str) -> "Servers":
+    def ask(cls, client: httpx.Client, head_url: str) -> "ServerRegistry":
         """Raises NotAnswering unless the head and every server that it lists answer."""
         reply = _get(client, "head server", f"{head_url}/global_config_dict_yaml")
         try:

@@ -1,7 +1,8 @@
-"""How an episode goes, with an environment or with tools, each written as one generator.
+"""The course of an episode, with a user's environment or with tools, each written as a generator.
 
-A play yields an Observation and is resumed with the policy's turn, or with None at a limit. Or it
-asks something of a worker, yields None, and is resumed with the result. It returns a last reward.
+To have the policy take a turn, the generator yields an Observation. It is resumed with the sampled
+ids, or with None if the episode has reached a limit. To wait for a worker process, it yields None
+and is resumed with the worker's result. It returns the episode's last reward.
 """
 
 from collections.abc import Generator
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 
 from samestep._data import Example
 from samestep._data.tools import read_tools
-from samestep._environments.agents.group_scoring import GroupScoring
+from samestep._environments.agents.group_barrier import GroupBarrier
 from samestep._environments.agents.host import Host
 from samestep._environments.episodes import Episode, Observation
 from samestep._environments.rewards.child import Signature
@@ -19,22 +20,22 @@ from samestep._text.chats import Message
 from samestep._text.replies import Reply, opens_thought, parse_reply, with_open_tag
 from samestep._text.tool_messages import function_of
 
-Play = Generator[Observation | None, Any, float]
-Tools = list[dict[str, Any]]
+EpisodeCoroutine = Generator[Observation | None, Any, float]
+ToolSchemas = list[dict[str, Any]]
 
 _MALFORMED = "Error: a tool call could not be read. Write it in the form that was described."
 
 
-class Game(Protocol):
+class AgentLoop(Protocol):
     host: Host
     files_read: set[str]  # By the user's code, as it loaded.
 
     def check(self, example: Example) -> None: ...
 
-    def play(self, episode: Episode) -> Play: ...
+    def run_episode(self, episode: Episode) -> EpisodeCoroutine: ...
 
 
-class EnvironmentGame:
+class EnvironmentLoop:
     def __init__(self, host: Host, reset: Signature, text: Text, stops: list[str]) -> None:
         self.host = host
         self.files_read = host.files_read
@@ -45,7 +46,7 @@ class EnvironmentGame:
     def check(self, example: Example) -> None:
         self._reset.check("environment's", {"seed", *_columns_of(example)})
 
-    def play(self, episode: Episode) -> Play:
+    def run_episode(self, episode: Episode) -> EpisodeCoroutine:
         self.host.ask(episode, "reset", {"seed": episode.seed, **_columns_of(episode.example)})
         history = _with_opening(episode.messages, (yield None))
         tools = read_tools(episode.example.columns)
@@ -56,9 +57,9 @@ class EnvironmentGame:
             observation, reward, done = yield None
             if done:
                 return float(reward)
-            news = [{"role": "user", "content": observation}]
-            ids = self._text.encode_reply_to(history, turn, news, tools)
-            history = [*history, {"role": "assistant", "content": action}, *news]
+            new_messages = [{"role": "user", "content": observation}]
+            ids = self._text.encode_reply_to(history, turn, new_messages, tools)
+            history = [*history, {"role": "assistant", "content": action}, *new_messages]
         return 0.0
 
 
@@ -76,36 +77,36 @@ def _with_opening(messages: list[Message], opening: str) -> list[Message]:
     return [*messages[:last], extended, *messages[last + 1 :]]
 
 
-class ToolGame:
+class ToolLoop:
     def __init__(
         self,
         host: Host,
-        schemas: Tools,
-        scoring: GroupScoring,
+        schemas: ToolSchemas,
+        barrier: GroupBarrier,
         text: Text,
         settings: dict[str, Any],
     ) -> None:
         self.host = host
-        self.files_read = host.files_read | scoring.scorer.files_read
+        self.files_read = host.files_read | barrier.scorer.files_read
         self._schemas = schemas
         self._format = settings.get("tool_format") or "hermes"
-        self._scoring = scoring
+        self._barrier = barrier
         self._text = text
         self._stops = settings.get("stop_strings") or []
         self._reasoning = settings.get("reasoning", False)
 
     def check(self, example: Example) -> None:
-        self._scoring.scorer.check(example)
+        self._barrier.scorer.check(example)
 
-    def play(self, episode: Episode) -> Play:
-        self._scoring.join(episode)
+    def run_episode(self, episode: Episode) -> EpisodeCoroutine:
+        self._barrier.join(episode)
         try:
             completion, sampled = yield from self._converse(episode)
             self.host.release(episode)  # Others of its group may be waiting for a process.
-            self._scoring.end(episode, completion, sampled)
+            self._barrier.end(episode, completion, sampled)
             reward: float = yield None
-        finally:  # Reached too when the play is dropped.
-            self._scoring.leave(episode)
+        finally:  # Reached too when the coroutine is dropped.
+            self._barrier.leave(episode)
         return reward
 
     def _converse(
@@ -128,13 +129,13 @@ class ToolGame:
             history = [*history, said, *results]
         return completion, sampled
 
-    def _tools_for(self, example: Example) -> Tools:
+    def _tools_for(self, example: Example) -> ToolSchemas:
         """The recipe's, then any others that the row lists."""
         names = {function_of(tool)["name"] for tool in self._schemas}
         listed = read_tools(example.columns) or []
         return self._schemas + [tool for tool in listed if function_of(tool)["name"] not in names]
 
-    def _read(self, turn: list[int], tools: Tools, open_tag: str) -> Reply:
+    def _read(self, turn: list[int], tools: ToolSchemas, open_tag: str) -> Reply:
         written = with_open_tag(self._text.decode(turn), open_tag)
         in_thought = opens_thought(open_tag)
         return parse_reply(

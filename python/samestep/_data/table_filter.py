@@ -8,7 +8,7 @@ from samestep._data.table_header import DETAIL, SEPARATOR_LINE, Line, is_spaced
 
 _ANSWER_NAMES = {"answer", "output"}
 # What no one asks a model: a rule, a code fence, DOS's end of file, a count of rows or of pages.
-_FURNITURE = re.compile(
+_DECORATION = re.compile(
     r"[-=_*+:|~\s]*[-=_*]{3}[-=_*+:|~\s]*|```\w*|\x1a|\(\d+ rows?( affected)?\)|"
     r"\d+ (rows?|records?) (selected|affected|exported|returned)\.?|page \d+( ?(of|/) ?\d+)|"
     r"\W*end of (file|report|data|export|table|list)\W*",
@@ -35,15 +35,15 @@ _USUAL_ROWS = 3  # So many rows show what a table's rows are like.
 _OR_JSONL = "Remove the line or, if it is a row, save the file as JSONL"
 
 
-class DoubtfulLine(Exception):
+class AmbiguousLine(Exception):
     """A line may not be a row, and only the user can tell."""
 
     def __init__(self, number: int, text: str, kind: str, remedy: str = _OR_JSONL) -> None:
         super().__init__(f"line {number}: {text.strip()[:80]!r} looks like {kind}. {remedy}.")
 
 
-class Sieve:
-    """Is shown each record below the header in turn, and raises DoubtfulLine where it must."""
+class RowFilter:
+    """Is shown each record below the header in turn, and raises AmbiguousLine where it must."""
 
     def __init__(
         self, header: Line, names: list[str], titles: list[str], keys: Collection[str]
@@ -60,7 +60,7 @@ class Sieve:
         self._blanks = 0  # Empty lines since the last row.
         self._spacing = 1  # Those before every row: CR CR LF reads as two line ends.
         self._is_parted = self._lists_words = False
-        self._if_last: DoubtfulLine | None = None
+        self._if_last: AmbiguousLine | None = None
         self._previous: tuple[int, str] | None = None  # The record before, if it was a row.
 
     def admits(self, number: int, text: str, cells: list[str]) -> bool:
@@ -77,11 +77,11 @@ class Sieve:
         self._spacing = min(self._spacing, self._blanks)
         self._is_parted |= self._rows > 0 and self._blanks > self._spacing
         if not self._rows and len(values) > 1 and all(map(_TYPE.fullmatch, values)):
-            raise DoubtfulLine(number, text, "the columns' types")
+            raise AmbiguousLine(number, text, "the columns' types")
         if self._asked(values):  # Without a question, the row is refused for that.
-            self._doubt_comment(number, text)
-            self._doubt_footer(number, text, values)
-            self._doubt_detail(number, text, values)
+            self._refuse_comment(number, text)
+            self._refuse_footer(number, text, values)
+            self._refuse_detail(number, text, values)
         self._rows += 1
         self._gaps += self._blanks > self._spacing
         self._blanks = 0
@@ -113,7 +113,7 @@ class Sieve:
         if sorted(filter(None, folded)) == sorted(map(fold, filter(None, self.names))):
             self.end_table()
             if self._previous and self._has_title and len(self.names) == 1:
-                raise DoubtfulLine(*self._previous, "the title of another table")
+                raise AmbiguousLine(*self._previous, "the title of another table")
             self.names = [spellings.get(name, "") for name in folded]
             while not self.names[-1]:
                 self.names.pop()
@@ -121,7 +121,7 @@ class Sieve:
             return True
         if len(self._known.intersection(folded)) > 1 and set(self._keys).intersection(folded):
             remedy = "Give the file one header, with the same columns for all its rows"
-            raise DoubtfulLine(number, text, "another header", remedy)
+            raise AmbiguousLine(number, text, "another header", remedy)
         return False
 
     def _is_note(self, text: str, values: list[str]) -> bool:
@@ -130,7 +130,7 @@ class Sieve:
         if text.startswith("#") and len(self.names) > 1 and self._is_prose(text, values):
             return len(values) != len(self.names) or self._has_comments
         filled = filter(None, values)
-        return all(len(each) <= _LONGEST_NOTE and _FURNITURE.fullmatch(each) for each in filled)
+        return all(len(each) <= _LONGEST_NOTE and _DECORATION.fullmatch(each) for each in filled)
 
     def _is_total(self, number: int, text: str, values: list[str]) -> bool:
         label, *figures = filter(None, values)
@@ -140,45 +140,45 @@ class Sieve:
         if not self._asked(values):
             return True
         if found["total"] or (figures and self._asked(values) == label):
-            raise DoubtfulLine(number, text, "a row of totals")
+            raise AmbiguousLine(number, text, "a row of totals")
         return False
 
-    def _doubt_comment(self, number: int, text: str) -> None:
+    def _refuse_comment(self, number: int, text: str) -> None:
         marks = ("#",) if self._has_comments else ("# ", "##")
         alone = len(self.names) == 1 or is_spaced(text, self._header.delimiter)
         if text.startswith(marks) and (alone or self._has_comments):
             remedy = "Remove the line or, if it is a row, put its first cell in quotes"
-            raise DoubtfulLine(number, text, "a comment", remedy)
+            raise AmbiguousLine(number, text, "a comment", remedy)
 
-    def _doubt_footer(self, number: int, text: str, values: list[str]) -> None:
+    def _refuse_footer(self, number: int, text: str, values: list[str]) -> None:
         """A note fills fewer cells than a row, and most often stands apart or comes last."""
         width, first = len(self.names), values[0]
         apart = self._blanks > self._spacing and not self._gaps and self._rows > 0
         if len(values) < width and (apart or self._is_prose(text, values)):
             remedy = f"Remove the line or, if it is a row, give it all {width} cells"
-            raise DoubtfulLine(number, text, "a title or a footer", remedy)
+            raise AmbiguousLine(number, text, "a title or a footer", remedy)
         is_bare = width > 1 and not any(values[1:])
         is_note = len(first) <= _LONGEST_NOTE and not first.endswith("?")
         footer = _FOOTER.match(first) if is_note else None
         is_odd = is_bare or width == 1 or apart or len(values) < width
         if (footer and (is_odd or footer[0] == first)) or (is_bare and self._is_footnote(first)):
-            raise DoubtfulLine(number, text, "a footer")
+            raise AmbiguousLine(number, text, "a footer")
         if not (is_bare and is_note):
             self._if_last = None
         elif not self._bare_rows and (apart or (self._rows >= _USUAL_ROWS and " " in first)):
-            self._if_last = DoubtfulLine(number, text, "a title or a footer")
+            self._if_last = AmbiguousLine(number, text, "a title or a footer")
             if apart:
                 self.end_table()
         self._bare_rows += is_bare
 
-    def _doubt_detail(self, number: int, text: str, values: list[str]) -> None:
+    def _refuse_detail(self, number: int, text: str, values: list[str]) -> None:
         """Below an empty line, `Author,Ann Smith` is a footer though it fills every cell."""
         label, asked = values[0], self._asked(values)
         is_pair = self._question == 0 or not any(values[2:])
         is_entry = self._lists_words and asked.isalpha()  # As in a glossary.
         is_row = is_entry or asked.endswith("?") or asked.count(" ") > 3
         if self._is_parted and is_pair and DETAIL.fullmatch(label) and not is_row:
-            raise DoubtfulLine(number, text, "a footer")
+            raise AmbiguousLine(number, text, "a footer")
         self._lists_words = asked.isalpha() and (self._lists_words or not self._rows)
 
     def _is_footnote(self, cell: str) -> bool:

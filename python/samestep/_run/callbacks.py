@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from samestep._data import PromptSet
 from samestep._environments.episodes import Episode, Observation, Trajectory
-from samestep._environments.rewards.judging import Score
 from samestep._environments.rewards.scorer import answer_of
+from samestep._environments.rewards.weighted_sum import Score
 from samestep._logs import Progress, RunFolder
-from samestep._run.environments import Players
+from samestep._run.environments import EnvironmentRouter
 from samestep._text import Text
 from samestep._text.replies import with_open_tag
 
@@ -21,29 +21,29 @@ if TYPE_CHECKING:
 class Task:
     """A set of prompts, and the means to answer and score what is sampled from them."""
 
-    def __init__(self, prompts: PromptSet, players: Players, text: Text) -> None:
+    def __init__(self, prompts: PromptSet, router: EnvironmentRouter, text: Text) -> None:
         self.tokens = prompts.tokens
         self.offsets = prompts.offsets
-        self.has_counterpart = bool(players.dialogues or players.gym)
+        self.has_counterpart = bool(router.multi_turn or router.gym)
         self._prompts = prompts
-        self._players = players
+        self._router = router
         self._text = text
 
     def submit(self, ticket: int, group: "Group") -> None:
         ids = [sample.token_ids for sample in group.samples]
         tag = self._text.open_thought(group.prompt, self._prompts.messages(group.row))
         completions = [with_open_tag(self._text.decode(each), tag) for each in ids]
-        self._players.scorer.submit(ticket, self._prompts.example(group.row), completions, ids)
+        self._router.scorer.submit(ticket, self._prompts.example(group.row), completions, ids)
 
     def collect(self, wait_s: float) -> list[tuple[int, list[Score | None], bytes]]:
-        verdicts = self._players.scorer.collect(wait_s)
+        results = self._router.scorer.collect(wait_s)
         return [
             (ticket, scores, (error or "" if None in scores else "").encode(errors="replace"))
-            for ticket, scores, error in verdicts
+            for ticket, scores, error in results
         ]
 
     def plays(self, row: int) -> bool:
-        return self._players.counterpart(self._prompts.example(row)) is not None
+        return self._router.runner_for(self._prompts.example(row)) is not None
 
     def begin(
         self,
@@ -56,37 +56,35 @@ class Task:
         limit: int,
     ) -> None:
         example, messages = self._prompts.example(row), self._prompts.messages(row)
-        counterpart = self._players.counterpart(example)
-        assert counterpart
-        counterpart.begin(
-            Episode(ticket, group, example, messages, seed, temperature, top_p, limit)
-        )
+        runner = self._router.runner_for(example)
+        assert runner
+        runner.begin(Episode(ticket, group, example, messages, seed, temperature, top_p, limit))
 
     def step(self, ticket: int, token_ids: list[int]) -> None:
-        assert self._players.dialogues
-        self._players.dialogues.step(ticket, token_ids)
+        assert self._router.multi_turn
+        self._router.multi_turn.step(ticket, token_ids)
 
     def finish(self, ticket: int) -> None:
-        assert self._players.dialogues
-        self._players.dialogues.finish(ticket)
+        assert self._router.multi_turn
+        self._router.multi_turn.finish(ticket)
 
     def abandon(self, ticket: int) -> None:
-        if self._players.dialogues:  # Gym's episodes have ended by the time the engine sees them.
-            self._players.dialogues.abandon(ticket)
+        if self._router.multi_turn:  # Gym's episodes have ended when the engine gets them.
+            self._router.multi_turn.abandon(ticket)
 
     def abandon_all(self) -> None:
-        self._players.scorer.abandon_all()
-        for counterpart in (self._players.dialogues, self._players.gym):
-            if counterpart:
-                counterpart.abandon_all()
+        self._router.scorer.abandon_all()
+        for runner in (self._router.multi_turn, self._router.gym):
+            if runner:
+                runner.abandon_all()
 
     def poll(self, wait_s: float) -> tuple[list[Observation], list[Trajectory]]:
-        dialogues, gym = self._players.dialogues, self._players.gym
-        observations = dialogues.poll(0 if gym else wait_s) if dialogues else []
+        multi_turn, gym = self._router.multi_turn, self._router.gym
+        observations = multi_turn.poll(0 if gym else wait_s) if multi_turn else []
         trajectories = gym.poll(0 if observations else wait_s) if gym else []
         answers: list[Observation | Trajectory] = [*observations, *trajectories]
         for error in (answer.error for answer in answers if answer.error):
-            self._players.scorer.failures.add(error, "That episode is unscored.")
+            self._router.scorer.failures.add(error, "That episode is unscored.")
         return observations, trajectories
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-class Seeker:
+class MarkerScanner:
     """Passes text on up to the first marker, and holds back whatever may be the start of one."""
 
     def __init__(self, markers: Sequence[str]) -> None:

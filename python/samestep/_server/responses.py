@@ -17,7 +17,7 @@ from samestep._server.requests import ChatRequest, Sampling
 _PIECE_BYTES = 1 << 16
 
 
-class Answer:
+class Responder:
     def __init__(
         self, request: Sampling, prompt: list[int], choices: Sequence[Choice], model_name: str
     ) -> None:
