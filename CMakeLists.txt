@@ -27,7 +27,7 @@ add_library(samestep_options INTERFACE)
 target_include_directories(samestep_options INTERFACE src)
 # The parity contract rests on every FMA being one that the source asks for.
 target_compile_options(samestep_options INTERFACE -ffp-contract=off -Wall -Wextra)
-target_link_libraries(samestep_options INTERFACE json)
+target_link_libraries(samestep_options INTERFACE header_libraries)
 
 include(cmake/Kernels.cmake)
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bindings.h"
-#include "rl/evaluation.h"
+#include "objectives/evaluation.h"
 
 // The findings of `samestep eval`, under the keys of its JSON.
 namespace samestep {

@@ -1,14 +1,14 @@
-#include "run/inference.h"
+#include "commands/inference.h"
 
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
 #include "bindings.h"
+#include "checkpoint/model_fingerprint.h"
 #include "core/files.h"
 #include "core/json_fields.h"
-#include "model/model_export.h"
+#include "model/files/model_export.h"
 #include "ops/backends.h"
-#include "run/model_fingerprint.h"
 
 namespace py = pybind11;
 

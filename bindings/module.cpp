@@ -3,7 +3,7 @@
 
 #include "bindings.h"
 #include "core/error.h"
-#include "rl/sample.h"
+#include "objectives/sample.h"
 
 namespace py = pybind11;
 

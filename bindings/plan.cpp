@@ -1,4 +1,4 @@
-#include "plan/plan.h"
+#include "commands/plan/plan.h"
 
 #include "bindings.h"
 

@@ -4,10 +4,10 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "bindings.h"
+#include "commands/evaluate.h"
 #include "evaluation.h"
 #include "ops/buffers.h"
 #include "rollout/service.h"
-#include "run/evaluate.h"
 #include "store.h"
 #include "task.h"
 

@@ -20,8 +20,8 @@ std::vector<FunctionScore> function_scores_of(py::handle score) {
   return scores;
 }
 
-Verdict verdict_of(const py::tuple& item) {
-  Verdict verdict{item[0].cast<int64_t>(), {}, item[2].cast<std::string>()};
+GroupScores verdict_of(const py::tuple& item) {
+  GroupScores verdict{item[0].cast<int64_t>(), {}, item[2].cast<std::string>()};
   for (const py::handle score : item[1]) {
     verdict.scores.push_back(score.cast<std::optional<double>>());
     verdict.function_scores.push_back(function_scores_of(score));
@@ -71,11 +71,11 @@ PythonTask::PythonTask(py::object task)
     : task_(std::move(task)),
       tokens_(task_.attr("tokens")),
       offsets_(task_.attr("offsets")),
-      has_counterpart_(field<bool>(task_, "has_counterpart")) {}
+      is_multi_turn_(field<bool>(task_, "has_counterpart")) {}
 
-std::vector<Verdict> PythonTask::collect(double wait_seconds) {
+std::vector<GroupScores> PythonTask::collect(double wait_seconds) {
   const py::gil_scoped_acquire gil;
-  std::vector<Verdict> verdicts;
+  std::vector<GroupScores> verdicts;
   for (const py::handle item : task_.attr("collect")(wait_seconds))
     verdicts.push_back(verdict_of(item.cast<py::tuple>()));
   return verdicts;
@@ -86,13 +86,13 @@ void PythonTask::begin(const EpisodeStart& start) {
        start.filter.top_p, start.max_new_tokens);
 }
 
-News PythonTask::poll(double wait_seconds) {
+EnvironmentEvents PythonTask::poll(double wait_seconds) {
   const py::gil_scoped_acquire gil;
   const py::tuple answers = task_.attr("poll")(wait_seconds);
-  News news;
-  read_all(answers[0], observation_of, news.observations);
-  read_all(answers[1], trajectory_of, news.trajectories);
-  return news;
+  EnvironmentEvents events;
+  read_all(answers[0], observation_of, events.observations);
+  read_all(answers[1], trajectory_of, events.trajectories);
+  return events;
 }
 
 }  // namespace samestep

@@ -3,16 +3,16 @@
 #include <pybind11/numpy.h>
 
 #include "bindings.h"
-#include "rollout/environment.h"
+#include "rollout/task.h"
 
 namespace samestep {
 
 // Wraps a samestep._run.edge.Task. It is made and destroyed with the GIL held.
-class PythonTask final : public PromptSource, public Environment, public Counterpart {
+class PythonTask final : public PromptSource, public Scorer, public Environment {
  public:
   explicit PythonTask(pybind11::object task);
 
-  Task task() { return {this, this, has_counterpart_ ? this : nullptr}; }
+  Task task() { return {this, this, is_multi_turn_ ? this : nullptr}; }
 
   int64_t size() const override { return offsets_.size() - 1; }
   std::span<const Token> prompt(int64_t row) const override {
@@ -20,9 +20,9 @@ class PythonTask final : public PromptSource, public Environment, public Counter
   }
 
   void submit(int64_t ticket, const Group& group) override { call(task_, "submit", ticket, group); }
-  std::vector<Verdict> collect(double wait_seconds) override;
+  std::vector<GroupScores> collect(double wait_seconds) override;
 
-  bool plays(int64_t row) const override { return call<bool>(task_, "plays", row); }
+  bool is_multi_turn(int64_t row) const override { return call<bool>(task_, "plays", row); }
   void begin(const EpisodeStart& start) override;
   void step(int64_t ticket, std::span<const Token> turn) override {
     call(task_, "step", ticket, Tokens(turn.begin(), turn.end()));
@@ -30,13 +30,13 @@ class PythonTask final : public PromptSource, public Environment, public Counter
   void finish(int64_t ticket) override { call(task_, "finish", ticket); }
   void abandon(int64_t ticket) override { call(task_, "abandon", ticket); }
   void abandon_all() override { call(task_, "abandon_all"); }
-  News poll(double wait_seconds) override;
+  EnvironmentEvents poll(double wait_seconds) override;
 
  private:
   pybind11::object task_;
   pybind11::array_t<Token, pybind11::array::c_style> tokens_;
   pybind11::array_t<int64_t, pybind11::array::c_style> offsets_;
-  bool has_counterpart_;
+  bool is_multi_turn_;
 };
 
 }  // namespace samestep

@@ -1,4 +1,4 @@
-#include "run/tune.h"
+#include "commands/tune.h"
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>

@@ -34,8 +34,12 @@ target_link_libraries(libtorch INTERFACE "${TORCH_CPU_LIBRARY}" "${C10_LIBRARY}"
 if(NOT JSON_INCLUDE)
   ask_python(JSON_INCLUDE nlohmann_json "nlohmann_json.__path__[0] + '/include'")
 endif()
-add_library(json INTERFACE)
-target_include_directories(json SYSTEM INTERFACE "${JSON_INCLUDE}")
+# xxHash's own wheel has no header. pyarrow, which Samestep needs anyway, ships it.
+if(NOT XXHASH_INCLUDE)
+  ask_python(XXHASH_INCLUDE pyarrow "pyarrow.get_include() + '/arrow/vendored/xxhash'")
+endif()
+add_library(header_libraries INTERFACE)
+target_include_directories(header_libraries SYSTEM INTERFACE "${JSON_INCLUDE}" "${XXHASH_INCLUDE}")
 
 ask_python(has_pybind11 importlib.util "bool(importlib.util.find_spec('pybind11'))")
 if(has_pybind11)

@@ -6,12 +6,12 @@ if(NOT GTest_FOUND)
   return()
 endif()
 
-set(shared_by_threads "(rollout|run)")
+set(shared_by_threads "(rollout|workers|run)")
 set(threaded_sources ${sources})
 list(FILTER threaded_sources INCLUDE REGEX "/src/${shared_by_threads}/[^/]+$")
 set(thread_test_sources ${test_sources})
 list(FILTER thread_test_sources INCLUDE REGEX
-  "/(threads_test|lane_test|sanitizers_test|thread_ranks|tiny_model)\\.cpp$")
+  "/(threads_test|background_loop_test|sanitizers_test|thread_ranks|tiny_model)\\.cpp$")
 
 add_executable(thread_tests EXCLUDE_FROM_ALL ${threaded_sources} ${thread_test_sources})
 add_dependencies(thread_tests engine_objects)

@@ -40,7 +40,7 @@ void train(const char* model_folder, const char* checkpoint_folder) {
       {.from = 3e-3}};  // For a tiny model. Lower it for a real one.
 
   const PromptList prompts({{1, 2, 3}, {4, 5}, {6, 7, 8, 9}, {10}});
-  FunctionEnvironment environment(share_of_low_ids);
+  FunctionScorer environment(share_of_low_ids);
   PrintReward observer;
   Edge edge;
   edge.train = {&prompts, &environment};

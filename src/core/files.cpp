@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/xxh64.h"
 
 namespace samestep {
 namespace {
@@ -168,20 +167,6 @@ void sync_to_disk(const fs::path& path) {
     if (errno == EINVAL || errno == ENOTSUP) return;  // This file system has nothing to offer.
     if (errno != EINTR) fail_to_write(path);
   }
-}
-
-uint64_t file_checksum(const fs::path& path) {
-  constexpr int64_t kPiece = int64_t{1} << 18;  // Whole stripes, and small enough to stay in cache.
-  const FileReader file(path);
-  std::vector<std::byte> piece;
-  std::span<const std::byte> rest;
-  Xxh64 hash;
-  for (int64_t offset = 0; offset < file.size(); offset += kPiece) {
-    piece.resize(static_cast<size_t>(std::min(kPiece, file.size() - offset)));
-    file.read(offset, piece);
-    rest = hash.absorb(piece);
-  }
-  return hash.finish(rest);
 }
 
 std::string last_system_error() { return std::generic_category().message(errno); }

@@ -73,9 +73,6 @@ nlohmann::json read_json(const std::filesystem::path& path);
 // Returns once a file's contents, or a folder's list of names, would survive a power cut.
 void sync_to_disk(const std::filesystem::path& path);
 
-// XXH64, as `xxhsum` prints it. It finds damage, not tampering, and reads a piece at a time.
-uint64_t file_checksum(const std::filesystem::path& path);
-
 // What errno says.
 std::string last_system_error();
 

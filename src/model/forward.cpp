@@ -5,7 +5,7 @@
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/tensor.h>
 
-#include "model/rope.h"
+#include "model/families/rope_config.h"
 #include "model/vocabulary.h"
 #include "ops/autograd.h"
 #include "ops/buffers.h"
@@ -14,24 +14,24 @@
 
 namespace samestep {
 
-Tensor rope_turns(const Architecture& architecture, const Batch& batch) {
+Tensor rope_table(const Architecture& architecture, const Batch& batch) {
   if (architecture.rope_frequencies.empty()) return {};
   const int64_t width = architecture.attention.head_dim;
-  Tensor turns = at::empty({batch.rows(), width}, at::kFloat);
+  Tensor table = at::empty({batch.rows(), width}, at::kFloat);
   for (const Segment& segment : batch.attention.segments) {
     for (int64_t i = 0; i < segment.rows; ++i) {
-      write_rope_turns(architecture.rope_frequencies, segment.position + i,
-                       turns.data_ptr<float>() + (segment.row + i) * width);
+      write_rope_row(architecture.rope_frequencies, segment.position + i,
+                     table.data_ptr<float>() + (segment.row + i) * width);
     }
   }
-  return turns;
+  return table;
 }
 
 namespace {
 
-Tensor uploaded_turns(const Model& model, const Batch& batch) {
-  const Tensor turns = rope_turns(model.architecture(), batch);
-  return turns.defined() ? model.backend().upload(turns) : turns;
+Tensor uploaded_rope_table(const Model& model, const Batch& batch) {
+  const Tensor table = rope_table(model.architecture(), batch);
+  return table.defined() ? model.backend().upload(table) : table;
 }
 
 // A lone product or sum rounds the same in ATen's vector and tail code, so it may stand in forward.
@@ -66,7 +66,7 @@ class Pass {
         trace_(settings.trace),
         as_reference_(settings.as_reference),
         staged_(settings.staged),
-        turns_(staged_ != nullptr ? staged_->turns() : uploaded_turns(model, batch)) {}
+        rope_table_(staged_ != nullptr ? staged_->rope_table() : uploaded_rope_table(model, batch)) {}
 
   Tensor norm(const Tensor& x, ParameterId weight, int64_t groups = 1) const {
     return ops_.rms_norm(x, model_.weight(weight), groups, model_.architecture().norm_eps);
@@ -134,12 +134,13 @@ class Pass {
 
   Tensor norm_and_turn(const AttentionMixer& mixer, const Tensor& qkv) const {
     const AttentionShape& shape = shard_.attention;
-    if (!mixer.head_norms) return turns_.defined() ? ops_.rope(qkv, shape, turns_) : qkv;
+    if (!mixer.head_norms) return rope_table_.defined() ? ops_.rope(qkv, shape, rope_table_) : qkv;
     const Weight& queries = model_.weight(mixer.head_norms->queries);
     const Weight& keys = model_.weight(mixer.head_norms->keys);
     const float eps = model_.architecture().norm_eps;
-    return turns_.defined() ? ops_.head_norm_and_rope(qkv, shape, queries, keys, eps, turns_)
-                            : ops_.head_norm(qkv, shape, queries, keys, eps);
+    return rope_table_.defined()
+               ? ops_.head_norm_and_rope(qkv, shape, queries, keys, eps, rope_table_)
+               : ops_.head_norm(qkv, shape, queries, keys, eps);
   }
 
   Tensor add_mixed(const AttentionMixer& mixer, const Tensor& x, const Tensor& residual) const {
@@ -227,7 +228,7 @@ class Pass {
   RoutingTrace* trace_;
   bool as_reference_;
   const DecodeBuffers* staged_;
-  Tensor turns_;
+  Tensor rope_table_;
 };
 
 // Backward reaches this only after all that the unit computed from `x`.

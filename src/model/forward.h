@@ -23,7 +23,7 @@ struct PassSettings {
 };
 
 // On the host, as Backend::rope takes them. Undefined if attention sees no positions.
-Tensor rope_turns(const Architecture& architecture, const Batch& batch);
+Tensor rope_table(const Architecture& architecture, const Batch& batch);
 
 // The one forward pass, from tokens to the head's input at the batch's head rows. A pipeline stage
 // before the last gives the residual stream.

@@ -3,8 +3,8 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
+#include "model/files/model_weights.h"
 #include "model/forward.h"
-#include "model/model_weights.h"
 #include "model/vocabulary.h"
 #include "ops/buffers.h"
 #include "ops/tuning/look_up.h"

@@ -7,7 +7,7 @@
 
 #include "model/architecture.h"
 #include "model/batch.h"
-#include "model/model_source.h"
+#include "model/files/model_source.h"
 #include "model/quantisation.h"
 #include "model/shard.h"
 #include "moe/dispatcher.h"

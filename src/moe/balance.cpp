@@ -51,7 +51,7 @@ Tensor BalanceLoss::choices(const Tensor& logits) const {
   return one_hot(ops_.route(logits, shape_.routing, {}).ids, logits);
 }
 
-ExpertLoad BalanceLoss::favourites(const RoutingTrace& trace, const Tensor& members) const {
+ExpertLoad BalanceLoss::router_choices(const RoutingTrace& trace, const Tensor& members) const {
   return count_choices(trace, members, shape_.experts,
                        [&](const LayerRouting& layer) { return choices(layer.logits); });
 }
@@ -60,8 +60,8 @@ ExpertLoad BalanceLoss::favourites(const RoutingTrace& trace, const Tensor& memb
 Tensor BalanceLoss::prices(int64_t layer, const Tensor& logits, const Tensor& members) const {
   const bool whole_batch = terms_.scope == BalanceScope::kBatch;
   const auto of_batch = [&] {
-    return ops_.upload(
-        at::tensor(at::ArrayRef<double>(terms_.favourites.of_layer(layer).data(), shape_.experts)));
+    return ops_.upload(at::tensor(
+        at::ArrayRef<double>(terms_.router_choices.of_layer(layer).data(), shape_.experts)));
   };
   const Tensor counts = whole_batch ? of_batch().expand({members.size(0), -1})
                                     : members.matmul(choices(logits)).to(at::kDouble);

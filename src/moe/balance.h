@@ -21,7 +21,7 @@ class BalanceLoss {
       : ops_(ops), shape_(shape), terms_(terms) {}
 
   // A micro-batch's part of BalanceTerms::favourites.
-  ExpertLoad favourites(const RoutingTrace& trace, const Tensor& members) const;
+  ExpertLoad router_choices(const RoutingTrace& trace, const Tensor& members) const;
 
   // Leaves the loss's gradient in the trace. Returns this micro-batch's part of the layers' mean.
   double differentiate(RoutingTrace& trace, const Tensor& members) const;

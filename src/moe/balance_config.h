@@ -30,12 +30,12 @@ struct BalanceConfig {
 struct BalanceTerms {
   BalanceScope scope = BalanceScope::kNone;
   int64_t samples = 0;
-  double weight = 0;           // Of the sum of the layers' losses, in the gradient.
-  ExpertLoad favourites = {};  // For kBatch: the routers' own choices.
+  double weight = 0;               // Of the sum of the layers' losses, in the gradient.
+  ExpertLoad router_choices = {};  // For kBatch: the routers' own choices.
 };
 
 inline auto fields(BalanceTerms& terms) {
-  return std::tie(terms.scope, terms.samples, terms.weight, terms.favourites);
+  return std::tie(terms.scope, terms.samples, terms.weight, terms.router_choices);
 }
 
 }  // namespace samestep

@@ -128,11 +128,11 @@ class Backend {
                            const Weight& keys, float eps) const = 0;
   // A row of `turns` holds head_dim / 2 cosines, then as many sines.
   virtual Tensor rope(const Tensor& qkv, const AttentionShape& shape,
-                      const Tensor& turns) const = 0;
+                      const Tensor& rope_table) const = 0;
   virtual Tensor head_norm_and_rope(const Tensor& qkv, const AttentionShape& shape,
                                     const Weight& queries, const Weight& keys, float eps,
-                                    const Tensor& turns) const {
-    return rope(head_norm(qkv, shape, queries, keys, eps), shape, turns);
+                                    const Tensor& rope_table) const {
+    return rope(head_norm(qkv, shape, queries, keys, eps), shape, rope_table);
   }
   // With SwiGLU a row holds its gates, then as many other values.
   virtual Tensor activate(const Tensor& x, Activation activation) const = 0;

@@ -21,7 +21,7 @@ struct DecodeLimits {
 // A step that adds one row to each of its sequences.
 struct DecodeInputs {
   std::span<const int64_t> tokens;
-  Tensor turns;  // On the host, as Backend::rope takes them. Undefined without RoPE.
+  Tensor rope_table;  // On the host, as Backend::rope takes them. Undefined without RoPE.
   const AttentionLayout& attention;
   const RecurrentLayout& recurrence;
   std::span<const Draw> draws;
@@ -43,7 +43,7 @@ class DecodeBuffers {
   virtual bool stage(const DecodeInputs& inputs) = 0;
 
   virtual Tensor tokens() const = 0;
-  virtual Tensor turns() const = 0;
+  virtual Tensor rope_table() const = 0;
   // As Backend's, on the staged layouts.
   virtual Tensor attention(const Tensor& qkv, const Tensor& kv_store) const = 0;
   virtual Tensor mamba(const Tensor& projected, const MambaWeights& weights,

@@ -142,13 +142,13 @@ class Trial {
     const Weight& queries = held({shape.head_dim});
     const Weight& keys = held({shape.head_dim});
     differentiate("head_norm", ops_.head_norm(input(shape.width()), shape, queries, keys, kEps));
-    const Tensor turns = random({rows_, shape.head_dim});
-    differentiate("rope", ops_.rope(input(shape.width()), shape, turns));
+    const Tensor rope_table = random({rows_, shape.head_dim});
+    differentiate("rope", ops_.rope(input(shape.width()), shape, rope_table));
     const Weight& fused_queries = held({shape.head_dim});
     const Weight& fused_keys = held({shape.head_dim});
     differentiate("head_norm_and_rope",
                   ops_.head_norm_and_rope(input(shape.width()), shape, fused_queries, fused_keys,
-                                          kEps, turns));
+                                          kEps, rope_table));
   }
 
   void activate() {

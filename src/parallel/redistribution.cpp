@@ -88,13 +88,13 @@ void land(const Tensor& values, const Tensor& target, Arrival arrival) {
 }
 
 // What stays on this rank goes in stacks that are even on both sides.
-void keep(const Shipment& shipment, int64_t rank, Arrival arrival) {
-  std::span<const Patch> arriving = shipment.move->received[rank];
-  for (const Stack& leaving : stacks_of(shipment.move->sent[rank])) {
-    const Tensor values = leaving.in(shipment.from);
+void keep(const Transfer& transfer, int64_t rank, Arrival arrival) {
+  std::span<const Patch> arriving = transfer.move->received[rank];
+  for (const Stack& leaving : stacks_of(transfer.move->sent[rank])) {
+    const Tensor values = leaving.in(transfer.from);
     for (int64_t done = 0; const Stack& stack : stacks_of(arriving.first(leaving.count))) {
       land(values.narrow(0, std::exchange(done, done + stack.count), stack.count),
-           stack.in(shipment.to), arrival);
+           stack.in(transfer.to), arrival);
     }
     arriving = arriving.subspan(leaving.count);
   }
@@ -105,12 +105,12 @@ int64_t floats_for(const Patch& patch, at::ScalarType wire) {
   return ceil_div(patch.box.values() * static_cast<int64_t>(c10::elementSize(wire)), sizeof(float));
 }
 
-Counts message_sizes(const RankGroup& group, std::span<const Shipment> shipments,
+Counts message_sizes(const RankGroup& group, std::span<const Transfer> transfers,
                      Move::ByPeer Move::* side) {
   Counts sizes(group.size());
   for (int64_t peer = 0; peer < group.size(); ++peer) {
     if (peer == group.rank()) continue;
-    for (const Shipment& each : shipments) {
+    for (const Transfer& each : transfers) {
       for (const Patch& patch : (each.move->*side)[peer])
         sizes[peer] += floats_for(patch, each.wire);
     }
@@ -143,20 +143,20 @@ Move::Move(std::span<const Boxes> from, std::span<const Boxes> to, int64_t rank)
   }
 }
 
-void ship(const RankGroup& group, std::span<const Shipment> shipments, Arrival arrival) {
-  if (shipments.empty()) return;
-  const Counts sent = message_sizes(group, shipments, &Move::sent);
-  Cursor out{recycled_beside(shipments[0].to, {total(sent)})};
+void send_all(const RankGroup& group, std::span<const Transfer> transfers, Arrival arrival) {
+  if (transfers.empty()) return;
+  const Counts sent = message_sizes(group, transfers, &Move::sent);
+  Cursor out{recycled_beside(transfers[0].to, {total(sent)})};
   for (int64_t peer = 0; peer < group.size(); ++peer) {
     if (peer == group.rank()) continue;
-    for (const auto& [move, from, to, wire] : shipments) {
+    for (const auto& [move, from, to, wire] : transfers) {
       for (const Stack& stack : stacks_of(move->sent[peer]))
         out.next(stack, wire).copy_(stack.in(from));
     }
   }
-  Cursor in{group.exchange(out.buffer, sent, message_sizes(group, shipments, &Move::received))};
+  Cursor in{group.exchange(out.buffer, sent, message_sizes(group, transfers, &Move::received))};
   for (int64_t peer = 0; peer < group.size(); ++peer) {
-    for (const Shipment& each : shipments) {
+    for (const Transfer& each : transfers) {
       if (peer == group.rank()) {
         keep(each, peer, arrival);
         continue;
@@ -167,7 +167,8 @@ void ship(const RankGroup& group, std::span<const Shipment> shipments, Arrival a
   }
 }
 
-Delivery::Delivery(RankGroup group, std::span<const Placement> from, std::span<const Placement> to)
+Redistribution::Redistribution(RankGroup group, std::span<const Placement> from,
+                               std::span<const Placement> to)
     : group_(std::move(group)), buckets_(1) {
   Counts loads(group_.size());
   for (size_t matrix = 0; matrix < to.size(); ++matrix) {
@@ -189,43 +190,43 @@ Delivery::Delivery(RankGroup group, std::span<const Placement> from, std::span<c
   }
 }
 
-std::vector<std::pair<size_t, Tensor>> Delivery::fetch(size_t bucket, const Source& source,
-                                                       at::Device device) const {
+std::vector<std::pair<size_t, Tensor>> Redistribution::fetch(size_t bucket, const Source& source,
+                                                             at::Device device) const {
   std::vector<std::pair<size_t, Tensor>> arrived;
-  std::vector<Shipment> shipments;
+  std::vector<Transfer> transfers;
   std::vector<const Item*> shipped;
   for (const Item& item : buckets_[bucket]) {
     const auto [from, wire] = source(item.matrix);
     const Tensor to = item.move ? recycled_on(device, {values_in(item.boxes)}) : from;
     if (!item.boxes.empty()) arrived.emplace_back(item.matrix, to.view(-1));
     if (!item.move) continue;
-    shipments.push_back({&*item.move, from, to, wire});
+    transfers.push_back({&*item.move, from, to, wire});
     shipped.push_back(&item);
   }
-  if (shipments.empty()) return arrived;
-  ship(group_, shipments, Arrival::kCopy);
-  verify(shipments, shipped);
+  if (transfers.empty()) return arrived;
+  send_all(group_, transfers, Arrival::kCopy);
+  verify(transfers, shipped);
   return arrived;
 }
 
 // The receiver goes by its own boxes and not by the plan, so a value that went astray shows too.
-void Delivery::verify(std::span<const Shipment> shipments,
-                      std::span<const Item* const> items) const {
+void Redistribution::verify(std::span<const Transfer> transfers,
+                            std::span<const Item* const> items) const {
   // A row for what went to each peer, and a last one for what is here.
-  const auto count = std::ssize(shipments);
+  const auto count = std::ssize(transfers);
   const int64_t peers = group_.size();
   Checksums checksums((peers + 1) * count);
   for (int64_t i = 0; i < count; ++i) {
-    const Shipment& shipment = shipments[i];
+    const Transfer& transfer = transfers[i];
     const auto add = [&](int64_t row, std::span<const Patch> patches, const Tensor& storage) {
       for (const Stack& stack : stacks_of(patches)) {
         checksums.add_stack(row * count + i, stack.in(storage), stack.first.box, stack.row_step,
-                            shipment.wire);
+                            transfer.wire);
       }
     };
     for (int64_t peer = 0; peer < peers; ++peer)
-      add(peer, shipment.move->sent[peer], shipment.from);
-    add(peers, whole_patches(items[i]->boxes), shipment.to);
+      add(peer, transfer.move->sent[peer], transfer.from);
+    add(peers, whole_patches(items[i]->boxes), transfer.to);
   }
   const std::vector<int64_t> sums = std::move(checksums).read();
   const Tensor expected =

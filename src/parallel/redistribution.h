@@ -30,7 +30,7 @@ struct Move {
   ByPeer received;
 };
 
-struct Shipment {
+struct Transfer {
   const Move* move;
   Tensor from;  // Contiguous FP32. Undefined where the rank has nothing.
   Tensor to;    // Likewise, but then empty.
@@ -41,19 +41,19 @@ struct Shipment {
 enum class Arrival : uint8_t { kCopy, kAdd };
 
 // In one exchange.
-void ship(const RankGroup& group, std::span<const Shipment> shipments, Arrival arrival);
+void send_all(const RankGroup& group, std::span<const Transfer> transfers, Arrival arrival);
 
 // Copies a list of matrices to another placement, a bucket at a time, so that the memory it takes
 // is bounded by the larger of a bucket and one matrix's shard. What arrives is checked against the
 // senders' checksums, and a mismatch is a FatalError.
-class Delivery {
+class Redistribution {
  public:
   static constexpr int64_t kBucketValues = 4 << 20;
 
   // Gives a matrix's values here, and the type that they may travel as.
   using Source = std::function<std::pair<Tensor, at::ScalarType>(size_t matrix)>;
 
-  Delivery(RankGroup group, std::span<const Placement> from, std::span<const Placement> to);
+  Redistribution(RankGroup group, std::span<const Placement> from, std::span<const Placement> to);
 
   size_t buckets() const { return buckets_.size(); }
   // Every rank fetches every bucket, in order. Gives the matrices that this rank has a part of, as
@@ -68,7 +68,7 @@ class Delivery {
     std::optional<Move> move;  // None if it is in place already, on every rank.
   };
 
-  void verify(std::span<const Shipment> shipments, std::span<const Item* const> items) const;
+  void verify(std::span<const Transfer> transfers, std::span<const Item* const> items) const;
 
   RankGroup group_;
   std::vector<std::vector<Item>> buckets_;

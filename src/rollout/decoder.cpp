@@ -23,7 +23,7 @@ bool Decoder::stage(const Work& work) {
   const bool decodes =
       rows > 0 && std::ssize(batch.head_rows) == rows && std::ssize(work.draws) == rows;
   return buffers_ && decodes &&
-         buffers_->stage({batch.tokens, rope_turns(model_.architecture(), batch), batch.attention,
+         buffers_->stage({batch.tokens, rope_table(model_.architecture(), batch), batch.attention,
                           batch.recurrence, own_draws(model_, rows, work.draws)});
 }
 

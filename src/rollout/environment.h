@@ -1,78 +1,77 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
-#include <optional>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "rl/sample.h"
-#include "rollout/counterpart.h"
+#include "core/types.h"
+#include "kernels/arguments.h"
+#include "objectives/sample.h"
 
-// What the edge supplies: prompts as token ids, and scores for what was sampled from them.
+// What the edge supplies for episodes of several turns. In a dialogue, the engine takes turns with
+// it, and hears observations. As an agent it plays the whole episode itself, through the service,
+// and hands in a trajectory.
 namespace samestep {
 
-class PromptSource {
- public:
-  virtual ~PromptSource() = default;
-  virtual int64_t size() const = 0;
-  virtual std::span<const Token> prompt(int64_t row) const = 0;
+struct EpisodeStart {
+  int64_t ticket = 0;  // Never used again.
+  int64_t group = 0;   // The ticket of its group's first episode.
+  int64_t row = 0;
+  int64_t seed = 0;  // The same for a group's episodes.
+  SamplingFilter filter;
+  int64_t max_new_tokens = 0;
 };
 
-struct Verdict {
+// In this and a Trajectory, an error leaves the episode unscored.
+struct Observation {
   int64_t ticket = 0;
-  std::vector<std::optional<double>> scores;  // One for each sample; empty where it is unscored.
-  std::string error;                          // Why the first of those is.
-  std::vector<std::vector<FunctionScore>> function_scores = {};  // For each sample, or for none.
+  Tokens tokens = {};  // The whole first prompt, and after that only what is new.
+  double reward = 0;   // An episode's add up.
+  bool done = false;
+  std::string error = {};
+  std::vector<std::string> stop_strings = {};       // Those of the first hold for the episode.
+  std::vector<FunctionScore> function_scores = {};  // In the last, if functions gave the reward.
 };
 
-// Scores groups, perhaps in the background while sampling goes on.
+struct AgentTurn {
+  Tokens prompt;  // It begins with all earlier turns' prompts and tokens.
+  Tokens tokens;
+  std::vector<float> logprobs;
+  bool invalid_tool_call = false;
+  bool malformed_thinking = false;
+};
+
+struct Trajectory {
+  int64_t ticket = 0;
+  std::vector<AgentTurn> turns = {};
+  double reward = 0;
+  bool masked = false;
+  bool truncated = false;
+  std::string error = {};
+};
+
+struct EnvironmentEvents {
+  std::vector<Observation> observations;
+  std::vector<Trajectory> trajectories;
+};
+
+// Only `poll` may wait. It answers each call of begin, step and finish once, in bounded time.
 class Environment {
  public:
   virtual ~Environment() = default;
-  // Must not wait for the scores.
-  virtual void submit(int64_t ticket, const Group& group) = 0;
-  // The verdicts that are ready, in any order. Waits at most this long for the first.
-  virtual std::vector<Verdict> collect(double wait_seconds) = 0;
-  // No verdict that is still to come is wanted.
-  virtual void abandon_all() {}
-};
+  // If not, the row has one turn, which an Environment scores.
+  virtual bool is_multi_turn(int64_t row) const = 0;
 
-struct Task {
-  const PromptSource* prompts = nullptr;
-  Environment* environment = nullptr;
-  Counterpart* counterpart = nullptr;  // Without one, every row is scored after one turn.
-};
-
-class PromptList final : public PromptSource {
- public:
-  explicit PromptList(std::vector<Tokens> prompts) : prompts_(std::move(prompts)) {}
-  int64_t size() const override { return std::ssize(prompts_); }
-  std::span<const Token> prompt(int64_t row) const override { return prompts_[row]; }
-
- private:
-  std::vector<Tokens> prompts_;
-};
-
-// Scores each sample at once, with a function.
-class FunctionEnvironment final : public Environment {
- public:
-  using Score = std::function<std::optional<double>(const Group&, const Sample&)>;
-  explicit FunctionEnvironment(Score score) : score_(std::move(score)) {}
-
-  void submit(int64_t ticket, const Group& group) override {
-    Verdict& verdict = ready_.emplace_back(Verdict{ticket, {}, {}});
-    for (const Sample& sample : group.samples) verdict.scores.push_back(score_(group, sample));
-  }
-  std::vector<Verdict> collect(double /*wait_seconds*/) override {
-    return std::exchange(ready_, {});
-  }
-
- private:
-  Score score_;
-  std::vector<Verdict> ready_;
+  virtual void begin(const EpisodeStart& start) = 0;
+  // Gives a dialogue the policy's turn.
+  virtual void step(int64_t ticket, std::span<const Token> turn) = 0;
+  // A limit has ended a dialogue. The answer may hold a last reward.
+  virtual void finish(int64_t ticket) = 0;
+  // The engine has given the episode up. It may have ended already.
+  virtual void abandon(int64_t ticket) = 0;
+  virtual void abandon_all() = 0;
+  virtual EnvironmentEvents poll(double wait_seconds) = 0;
 };
 
 }  // namespace samestep

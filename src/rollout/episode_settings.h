@@ -20,7 +20,7 @@ struct EpisodeSettings {
 };
 
 // One row's group of episodes, before, while and after they are played.
-struct Play {
+struct PendingGroup {
   Group group;  // To begin with, only its id and its row.
   RandomKey key;
   RandomKey environment_key;     // For the seed that its episodes share.
@@ -36,6 +36,6 @@ struct Play {
 };
 
 // Hears at once that some of a play's samples will have no score. It may throw.
-using OnUnscored = std::function<void(const Play& play, int64_t samples)>;
+using OnUnscored = std::function<void(const PendingGroup& pending, int64_t samples)>;
 
 }  // namespace samestep

@@ -11,7 +11,7 @@
 #include "core/random.h"
 #include "core/types.h"
 #include "kernels/arguments.h"
-#include "rl/sample.h"
+#include "objectives/sample.h"
 
 namespace samestep {
 
@@ -36,9 +36,9 @@ struct Request {
   int64_t max_new_tokens = 1;
   SamplingFilter filter;
   StopRule stop;
-  bool may_continue = false;  // A later prompt may go on from its samples, so their cache is kept.
-  bool streams = false;       // Each token then comes in a completion of its own.
-  bool takes_turns = false;   // With a server's others. The engine's own are served in order.
+  bool may_continue = false;   // A later prompt may go on from its samples, so their cache is kept.
+  bool streams = false;        // Each token then comes in a completion of its own.
+  bool shares_fairly = false;  // With a server's others. The engine's own are served in order.
 };
 
 // Throws an InputError, in the words of Model.generate and the server, for settings out of range.
@@ -54,10 +54,10 @@ struct Completion {
 
 // For core/wire.h. A request's detokenizer stays behind.
 inline auto fields(Request& request) {
-  auto& [id, prompt, keys, max_new_tokens, filter, stop, may_continue, streams, takes_turns] =
+  auto& [id, prompt, keys, max_new_tokens, filter, stop, may_continue, streams, shares_fairly] =
       request;
   return std::tie(id, prompt, keys, max_new_tokens, filter, stop.ids, stop.strings, may_continue,
-                  streams, takes_turns);
+                  streams, shares_fairly);
 }
 
 inline auto fields(Completion& completion) {
@@ -66,9 +66,9 @@ inline auto fields(Completion& completion) {
 }
 
 // Whatever turns requests into completions: one rank's sampler, or all the ranks' together.
-class Sampling {
+class Generator {
  public:
-  virtual ~Sampling() = default;
+  virtual ~Generator() = default;
   virtual void submit(Request request) = 0;
   virtual bool idle() const = 0;
   // Does a little work, and returns the samples that it finished. If it throws, every request is

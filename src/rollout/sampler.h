@@ -10,7 +10,7 @@ namespace samestep {
 
 // Runs the scheduler's plans on a model. A sample depends on its request and the weights alone.
 // Tensor ranks are given the same requests, and make the same plans.
-class Sampler final : public Sampling {
+class Sampler final : public Generator {
  public:
   Sampler(const Model& model, const SamplerLimits& limits, const SamplerOptions& options = {});
 

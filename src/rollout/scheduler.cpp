@@ -43,7 +43,8 @@ void Scheduler::submit(Request request) {
   const auto shared = std::make_shared<const Request>(std::move(request));
   auto sequence = std::make_unique<Sequence>(
       Sequence{shared, std::move(samples), shared->prompt, {}, 0, PageTable(pool_, page_tokens_)});
-  if (shared->takes_turns) sequence->standing = std::make_shared<Standing>(Standing{passes_});
+  if (shared->shares_fairly)
+    sequence->fair_share = std::make_shared<FairShareState>(FairShareState{passes_});
   // One that continues a parked sequence goes before the new ones, which would evict its cache.
   sequence->is_new = find_parked(sequence->tokens) == parked_.end();
   const auto place =
@@ -84,12 +85,12 @@ Work Scheduler::plan(int64_t weight_version) {
   being_read_.clear();
   if (std::exchange(weight_version_, weight_version) != weight_version) change_weights();
   const Room whole{limits_.max_batch_sequences, limits_.max_batch_tokens};
-  const Room shared = room_for_turns(whole, running_, waiting_);
-  admit_for_turns(shared);
+  const Room shared = room_to_share(whole, running_, waiting_);
+  admit_fairly(shared);
   Work work;
   do {  // Again, if all that had a turn gave up their pages.
     count_places(running_, waiting_);
-    const Room dealt = deal_turns(running_, shared, ++passes_);
+    const Room dealt = share_tokens(running_, shared, ++passes_);
     fill(work, {whole.sequences - dealt.sequences, whole.tokens - dealt.tokens});
   } while (work.batch.rows() == 0 && !running_.empty());
   return work;
@@ -103,13 +104,13 @@ void Scheduler::fill(Work& work, Room room) {
     const bool may_admit = has_room && counts_.preemptions == preemptions;
     if (index == running_.size() && !(may_admit && admit_next())) return;
     Sequence& sequence = *running_[index];
-    if (!sequence.standing && has_room) {
-      sequence.turn = std::min(sequence.uncomputed(), room.tokens);
-      room = {room.sequences - std::ssize(sequence.samples), room.tokens - sequence.turn};
+    if (!sequence.fair_share && has_room) {
+      sequence.granted = std::min(sequence.uncomputed(), room.tokens);
+      room = {room.sequences - std::ssize(sequence.samples), room.tokens - sequence.granted};
     }
-    if (sequence.turn == 0) continue;
-    if (!make_room(index, sequence.turn)) return;
-    schedule(sequence, std::exchange(sequence.turn, 0), work);
+    if (sequence.granted == 0) continue;
+    if (!make_room(index, sequence.granted)) return;
+    schedule(sequence, std::exchange(sequence.granted, 0), work);
   }
 }
 
@@ -117,7 +118,7 @@ void Scheduler::fill(Work& work, Room room) {
 // Otherwise it would be preempted at once, and its prefill wasted.
 bool Scheduler::admit_next() {
   const auto found =
-      std::ranges::find_if(waiting_, [](const auto& each) { return !each->standing; });
+      std::ranges::find_if(waiting_, [](const auto& each) { return !each->fair_share; });
   if (found == waiting_.end()) return false;
   Sequence& next = **found;
   const bool continues = take_cached(next);
@@ -132,18 +133,18 @@ bool Scheduler::admit_next() {
   return true;
 }
 
-void Scheduler::admit_for_turns(Room room) {
+void Scheduler::admit_fairly(Room room) {
   count_places(running_, waiting_);
-  Entrance entrance(running_, room);
+  AdmissionGate gate(running_, room);
   for (std::unique_ptr<Sequence>& next : waiting_) {
-    if (next->standing && !entrance.is_open_to(*next)) continue;
-    if (!next->standing || !admit_for_turns(next)) entrance.leave_waiting(*next);
+    if (next->fair_share && !gate.is_open_to(*next)) continue;
+    if (!next->fair_share || !admit_fairly(next)) gate.leave_waiting(*next);
   }
   std::erase(waiting_, nullptr);
 }
 
 // If it succeeds, it leaves `next` null.
-bool Scheduler::admit_for_turns(std::unique_ptr<Sequence>& next) {
+bool Scheduler::admit_fairly(std::unique_ptr<Sequence>& next) {
   const bool continues = take_cached(*next);
   const auto yielding = find_yielding(running_, *next);
   if (!running_.empty() && yielding == running_.end() && !has_memory_to_start(*next)) {
@@ -151,7 +152,7 @@ bool Scheduler::admit_for_turns(std::unique_ptr<Sequence>& next) {
     return false;
   }
   next->is_new = false;
-  next->place = next->standing->running++;
+  next->place = next->fair_share->running++;
   running_.insert(yielding, std::move(next));
   return true;
 }
@@ -227,7 +228,7 @@ void Scheduler::preempt_newest() {
   newest.pages.clear();
   newest.state.reset();
   newest.is_stale = false;
-  if (newest.standing) newest.standing->is_recovering = true;
+  if (newest.fair_share) newest.fair_share->is_recovering = true;
   waiting_.push_front(std::move(running_.back()));
   running_.pop_back();
   ++counts_.preemptions;
@@ -278,7 +279,7 @@ std::vector<Completion> Scheduler::accept(std::span<const DrawnToken> drawn) {
       running_.push_back(std::move(sequence));
       continue;
     }
-    if (sequence->standing) sequence->standing->is_recovering = false;
+    if (sequence->fair_share) sequence->fair_share->is_recovering = false;
     const std::vector<int64_t> samples = std::move(sequence->samples);
     for (const int64_t sample : samples) {
       auto fork = sample == samples.back() ? std::exchange(sequence, nullptr)

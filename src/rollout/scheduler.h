@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "model/batch.h"
+#include "rollout/fair_share.h"
 #include "rollout/request.h"
 #include "rollout/route_log.h"
 #include "rollout/sequence.h"
-#include "rollout/turns.h"
 
 namespace samestep {
 
@@ -65,8 +65,8 @@ class Scheduler {
   void change_weights();
   void fill(Work& work, Room room);
   bool admit_next();
-  void admit_for_turns(Room room);
-  bool admit_for_turns(std::unique_ptr<Sequence>& next);
+  void admit_fairly(Room room);
+  bool admit_fairly(std::unique_ptr<Sequence>& next);
   bool take_cached(Sequence& sequence);
   void give_back_cached(Sequence& sequence, bool was_parked);
   Queue::iterator find_parked(const Tokens& tokens);

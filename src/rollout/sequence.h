@@ -12,7 +12,7 @@
 namespace samestep {
 
 // How a request that takes turns has fared. Its sequences share one.
-struct Standing {
+struct FairShareState {
   int64_t last_pass = 0;       // In which it had a turn, or else arrived.
   int64_t running = 0;         // Of its sequences.
   bool is_recovering = false;  // It lost some pages, and has drawn no token since.
@@ -30,9 +30,9 @@ struct Sequence {
   bool is_new = false;        // It has not run, and continues none that has.
   bool is_stale = false;      // Some of that was computed under earlier weights.
 
-  std::shared_ptr<Standing> standing = nullptr;  // Only if its request takes turns.
-  int64_t place = 0;                             // Among that request's running sequences.
-  int64_t turn = 0;                              // The tokens that it may add to this pass.
+  std::shared_ptr<FairShareState> fair_share = nullptr;  // Only if its request takes turns.
+  int64_t place = 0;                                     // Among that request's running sequences.
+  int64_t granted = 0;                                   // The tokens that it may add to this pass.
 
   int64_t uncomputed() const { return std::ssize(tokens) - pages.length(); }
 };

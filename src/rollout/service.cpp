@@ -18,7 +18,7 @@ Request Service::to_request(Query query, int64_t id) const {
   Request request{
       -id,          std::move(query.prompt), {}, query.max_new_tokens, query.filter, {}, true,
       query.streams};
-  request.takes_turns = true;
+  request.shares_fairly = true;
   const RandomKey key = query.seed ? RandomKey(*query.seed).child(0) : key_.child(-id);
   for (int64_t sample = 0; sample < query.samples; ++sample)
     request.keys.push_back(key.child(sample).child(0));
@@ -83,7 +83,7 @@ bool Service::is_closed() const {
   return closed_;
 }
 
-void Service::feed(Sampling& sampler, const Detokenizer& detokenize, double wait_seconds) {
+void Service::feed(Generator& sampler, const Detokenizer& detokenize, double wait_seconds) {
   std::unique_lock lock(mutex_);
   if (wait_seconds > 0) {
     for_engine_.wait_for(lock, Seconds(wait_seconds), [&] { return closed_ || !new_.empty(); });

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "model/model_folder.h"
+#include "model/files/model_folder.h"
 #include "rollout/request.h"
 
 namespace samestep {
@@ -56,7 +56,7 @@ class Service {
   static bool owns(const Completion& completion) { return completion.request_id < 0; }
   void open(const ModelFolder& model, int64_t max_tokens);
   // Passes on new requests and cancellations, waiting this long at most if there are none.
-  void feed(Sampling& sampler, const Detokenizer& detokenize, double wait_seconds);
+  void feed(Generator& sampler, const Detokenizer& detokenize, double wait_seconds);
   void deliver(Completion completion);
   // When the sampler has dropped every request.
   void fail_all(const std::string& why);

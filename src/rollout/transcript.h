@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "rl/sample.h"
-#include "rollout/counterpart.h"
+#include "objectives/sample.h"
+#include "rollout/environment.h"
 #include "rollout/request.h"
 
 // While an episode is played, its Sample holds all its tokens, the first prompt's too. Ids are only

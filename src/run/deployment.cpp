@@ -12,28 +12,54 @@ Deployment::Deployment(const RunConfig& config, const ModelFolder& folder, const
   if (edge.cluster.store != nullptr) data_plane_.emplace(*edge.cluster.store);
 }
 
-std::vector<PassReport> Deployment::run_pass(std::vector<PassOrder> by_rank) {
+std::vector<PassResult> Deployment::run_pass(std::vector<PassCommand> by_rank) {
   if (!data_plane_) return trainers_.run(&Worker::run_pass, std::move(by_rank));
   data_plane_->replace_columns(by_rank);
   trainers_.run(&Worker::fetch, std::move(by_rank));
   return trainers_.run_all(&Worker::run_fetched);
 }
 
-Trainers Deployment::trainers() {
+TrainerGroup Deployment::trainers() {
   const Place place{config_.trainer, trainers_.ranks()};
-  const auto run = [this, place](std::vector<PassOrder> by_replica) {
-    std::vector<PassOrder> by_rank(place.ranks);
+  const auto run = [this, place](std::vector<PassCommand> by_replica) {
+    std::vector<PassCommand> by_rank(place.ranks);
     for (int64_t replica = 0; replica < place.replicas(); ++replica) {
       by_rank[replica * place.layout.tensor] = std::move(by_replica[replica]);
     }
     return run_pass(std::move(by_rank));
   };
-  return {place, run, [this](const UpdateOrder& order) {
-            return trainers_.run_all(&Worker::update, order)[0];
+  return {place, run, [this](const UpdateCommand& command) {
+            return trainers_.run_all(&Worker::update, command)[0];
           }};
 }
 
-Sampling& Deployment::sampling() {
+std::vector<uint64_t> Deployment::checksums(const std::vector<std::string>& paths) {
+  std::vector<std::vector<std::string>> shares(trainers_.ranks());
+  for (size_t i = 0; i < paths.size(); ++i) shares[i % shares.size()].push_back(paths[i]);
+  const auto by_rank = trainers_.run(&Worker::checksums, shares);
+  std::vector<uint64_t> sums(paths.size());
+  for (size_t i = 0; i < paths.size(); ++i) sums[i] = by_rank[i % shares.size()][i / shares.size()];
+  return sums;
+}
+
+CheckpointHooks Deployment::checkpoint_hooks(const Edge& edge, bool has_adapters) {
+  const auto load = [this](const std::filesystem::path& folder, int64_t updates) {
+    trainers_.run_all(&Worker::load, {folder, updates});
+  };
+  const auto save = [this, has_adapters](const std::filesystem::path& folder, int64_t updates) {
+    trainers_.run_all(&Worker::save, {folder, updates});
+    if (has_adapters) trainers_.run_all(&Worker::export_adapters, {folder});
+  };
+  return {.ranks = trainers_.ranks(),
+          .load = load,
+          .save = save,
+          .checksums = std::bind_front(&Deployment::checksums, this),
+          .save_tokenizer = edge.save_tokenizer,
+          .provenance = edge.provenance,
+          .notify = std::bind_front(&Observer::on_notice, edge.observer)};
+}
+
+Generator& Deployment::sampling() {
   if (!samplers_ && trainers_.ranks() == 1) return worker_.sampler();
   return pool_;
 }

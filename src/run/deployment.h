@@ -3,11 +3,12 @@
 #include <optional>
 #include <vector>
 
-#include "run/crew.h"
-#include "run/data_plane.h"
+#include "checkpoint/checkpoint_manager.h"
 #include "run/edge.h"
-#include "run/sampler_pool.h"
 #include "train/passes.h"
+#include "workers/data_plane.h"
+#include "workers/sampler_pool.h"
+#include "workers/worker_group.h"
 
 namespace samestep {
 
@@ -18,9 +19,10 @@ class Deployment {
   Deployment(const RunConfig& config, const ModelFolder& folder, const Edge& edge);
 
   const Worker& own_worker() const { return worker_; }
-  Crew& training_crew() { return trainers_; }
-  Trainers trainers();
-  Sampling& sampling();
+  WorkerGroup& trainer_workers() { return trainers_; }
+  TrainerGroup trainers();
+  CheckpointHooks checkpoint_hooks(const Edge& edge, bool has_adapters);
+  Generator& sampling();
   // Null without one.
   DataPlane* data_plane() { return data_plane_ ? &*data_plane_ : nullptr; }
 
@@ -30,12 +32,14 @@ class Deployment {
   std::vector<Usage> usage();
 
  private:
-  std::vector<PassReport> run_pass(std::vector<PassOrder> by_rank);
+  std::vector<PassResult> run_pass(std::vector<PassCommand> by_rank);
+
+  std::vector<uint64_t> checksums(const std::vector<std::string>& paths);
 
   const ParallelConfig& config_;
   Worker worker_;
-  Crew trainers_;
-  std::optional<Crew> samplers_;  // If they are not the same.
+  WorkerGroup trainers_;
+  std::optional<WorkerGroup> samplers_;  // If they are not the same.
   SamplerPool pool_;
   std::optional<DataPlane> data_plane_;
   std::vector<Usage> samplers_usage_;

@@ -3,15 +3,15 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <map>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "checkpoint/provenance.h"
 #include "parallel/cluster.h"
-#include "rollout/environment.h"
 #include "rollout/request.h"
+#include "rollout/task.h"
 
 namespace samestep {
 
@@ -41,27 +41,6 @@ class Observer {
   virtual void on_dropped(int64_t /*step*/, std::span<const Dropped> /*prompts*/) {}
   virtual void on_progress(const std::string& /*phase*/, int64_t /*done*/, int64_t /*total*/) {}
   virtual void on_notice(const std::string& /*text*/) {}
-};
-
-// What the edge makes of a checkpoint.
-struct Review {
-  // The recipe's identity that it holds, as this release would have recorded it.
-  std::map<std::string, std::string> recipe;
-  std::vector<std::string> changes;  // To the data, and to the code and files that it names.
-  bool has_other_rows = false;       // Then its position in the data means nothing.
-  // Empty if the prompts are the same. Otherwise each one's number now, or -1 if it is left out.
-  std::vector<int64_t> renumbered;
-  std::string notice;
-};
-
-// The part of a run's identity that only the edge can see. Both texts are JSON objects.
-class Provenance {
- public:
-  virtual ~Provenance() = default;
-  // Fields for a checkpoint's training_info.json.
-  virtual std::string record() = 0;
-  // Of that file, in any format that this release reads.
-  virtual Review review(const std::string& info) = 0;
 };
 
 // What a run needs from outside the engine. All of it must outlive the run.

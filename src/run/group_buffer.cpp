@@ -19,7 +19,7 @@ bool is_too_old(int64_t version, int64_t step, const AsyncConfig& async) {
 SlotIterator first_held_up(SlotIterator begin, SlotIterator end, const RunConfig& config) {
   const auto straggler = std::find_if(begin, end, [](const auto& entry) {
     const GroupBuffer::State state = entry.second.state;
-    return state == GroupBuffer::State::kWaiting || state == GroupBuffer::State::kPlaying;
+    return state == GroupBuffer::State::kWaiting || state == GroupBuffer::State::kSampling;
   });
   if (straggler == end) return end;
   const AsyncConfig& async = config.async_grpo;
@@ -88,13 +88,13 @@ std::optional<Admission> GroupBuffer::admit(int64_t version, bool may_begin_roll
   if (!has_room(slot.admission.rollout)) return std::nullopt;
   waiting_.pop_front();
   slot.version = version;
-  move_to(slot, State::kPlaying);
+  move_to(slot, State::kSampling);
   return slot.admission;
 }
 
 bool GroupBuffer::has_room(int64_t rollout) const {
   constexpr int64_t kAny = std::numeric_limits<int64_t>::max();
-  const int64_t playing = count(State::kPlaying);
+  const int64_t playing = count(State::kSampling);
   if (playing >= async_.max_inflight_prompts.value_or(kAny)) return false;
   const bool fits = playing + count(State::kReady) < async_.max_buffered_rollouts.value_or(kAny);
   if (is_in_order()) return fits || rollout == step_;  // Nothing else could make room for it.
@@ -104,7 +104,7 @@ bool GroupBuffer::has_room(int64_t rollout) const {
 bool GroupBuffer::draw_in_order(bool may_begin_rollout) {
   // Under dynamic sampling, where the next step's prompts start depends on this one's rewards.
   const bool is_dynamic = config_.rollout.use_dynamic_sampling;
-  if ((is_dynamic || !async_.max_inflight_prompts) && count(State::kPlaying) > 0) return false;
+  if ((is_dynamic || !async_.max_inflight_prompts) && count(State::kSampling) > 0) return false;
   if (ledger_.prompts_left() < config_.rollout.prompts_per_batch()) return false;
   if (is_dynamic && newest_.kept < per_step_) {
     refuse_more_batches(newest_.attempts, newest_.kept);
@@ -134,7 +134,7 @@ bool GroupBuffer::draw_for_pool() {
 // Once the data has run out, prompts are sampled again rather than dropped, if that fills a step.
 bool GroupBuffer::recall_too_old() {
   const int64_t lacking = per_step_ - finished();
-  if (lacking <= 0 || count(State::kPlaying) > 0) return false;
+  if (lacking <= 0 || count(State::kSampling) > 0) return false;
   std::vector<int64_t> ids;
   for (const auto& [id, slot] : slots_) {
     if (slot.state == State::kDropped && slot.reason == DropReason::kTooOld) ids.push_back(id);
@@ -158,12 +158,12 @@ void GroupBuffer::refuse_more_batches(int64_t batches, int64_t kept) const {
                  "use prompts of middling difficulty");
 }
 
-void GroupBuffer::deliver(Play play) {
-  Slot& slot = slots_.at(play.group.id);
-  fill_in_versions(play.group, slot.version);
-  slot.play = std::move(play);
+void GroupBuffer::deliver(PendingGroup pending) {
+  Slot& slot = slots_.at(pending.group.id);
+  fill_in_versions(pending.group, slot.version);
+  slot.pending = std::move(pending);
   const RolloutConfig& rollout = config_.rollout;
-  if (rollout.use_dynamic_sampling && !has_signal(slot.play.group, rollout.reward_scaling)) {
+  if (rollout.use_dynamic_sampling && !has_signal(slot.pending.group, rollout.reward_scaling)) {
     ++without_signal_;
     return drop(slot, DropReason::kEqualRewards);
   }
@@ -205,7 +205,7 @@ std::vector<Group> GroupBuffer::take() {
   for (const int64_t id : choose()) {
     Slot& slot = slots_.at(id);
     move_to(slot, State::kTaken);
-    groups.push_back(std::move(slot.play.group));
+    groups.push_back(std::move(slot.pending.group));
   }
   return groups;
 }

@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
+#include "config/run_config.h"
 #include "rollout/episode_settings.h"
-#include "run/config.h"
 #include "run/edge.h"
-#include "run/prompt_ledger.h"
+#include "train/prompt_ledger.h"
 
 namespace samestep {
 
@@ -25,14 +25,14 @@ struct Admission {
 // only keeps the books, and one thread at a time may call it. docs/deployments.md has its rules.
 class GroupBuffer {
  public:
-  enum class State : uint8_t { kWaiting, kPlaying, kReady, kTaken, kDropped };
+  enum class State : uint8_t { kWaiting, kSampling, kReady, kTaken, kDropped };
 
   struct Slot {
     Admission admission;
     State state = State::kWaiting;
     DropReason reason = {};
-    int64_t version = 0;  // Of the weights that it began on.
-    Play play = {};       // Its group is here until it is taken.
+    int64_t version = 0;        // Of the weights that it began on.
+    PendingGroup pending = {};  // Its group is here until it is taken.
   };
 
   // `step` steps have been trained.
@@ -42,7 +42,7 @@ class GroupBuffer {
   void open_step();
   // Without `may_begin_rollout`, it only gives prompts of a rollout that is under way.
   std::optional<Admission> admit(int64_t version, bool may_begin_rollout);
-  void deliver(Play play);
+  void deliver(PendingGroup pending);
 
   bool can_take() const { return !choose().empty(); }
   // Some or all of the groups that the step lacks, or none if too few are ready.
@@ -50,7 +50,7 @@ class GroupBuffer {
   // Once the step has its groups. Gives up their slots and those that were dropped on the way.
   std::vector<Slot> close_step();
 
-  Bookmark bookmark() const { return ledger_.bookmark(); }
+  DataCursor cursor() const { return ledger_.cursor(); }
   // The groups that are ready or taken.
   int64_t finished() const { return count(State::kReady) + count(State::kTaken); }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "rl/summary.h"
+#include "objectives/summary.h"
 
 namespace samestep {
 namespace {
@@ -22,9 +22,9 @@ Metrics timings(std::span<const Slot> slots) {
   for (const Slot& slot : slots) {
     if (is_too_old(slot)) continue;
     Moments& moments = by_batch[slot.admission.attempt];
-    moments.begun.add(slot.play.begun_at);
-    moments.sampled.add(slot.play.sampled_at);
-    moments.scored.add(slot.play.scored_at);
+    moments.begun.add(slot.pending.begun_at);
+    moments.sampled.add(slot.pending.sampled_at);
+    moments.scored.add(slot.pending.scored_at);
   }
   Metrics metrics;
   for (const auto& [batch, moments] : by_batch) {
@@ -38,7 +38,7 @@ Metrics timings(std::span<const Slot> slots) {
 std::vector<Group> all_drawn(std::span<const Group> groups, std::span<const Slot> slots) {
   std::vector<Group> drawn(groups.begin(), groups.end());
   for (const Slot& slot : slots) {
-    if (is_dropped(slot) && !is_too_old(slot)) drawn.push_back(slot.play.group);
+    if (is_dropped(slot) && !is_too_old(slot)) drawn.push_back(slot.pending.group);
   }
   std::ranges::sort(drawn, {}, &Group::id);
   return drawn;

@@ -4,14 +4,14 @@
 
 #include <algorithm>
 
+#include "checkpoint/checkpoint_manager.h"
+#include "config/model_rules.h"
 #include "core/timer.h"
-#include "rl/evaluation.h"
-#include "run/checkpoints.h"
-#include "run/fitting.h"
-#include "run/stop_signals.h"
+#include "objectives/evaluation.h"
+#include "run/rollout_source.h"
 #include "run/throughput.h"
-#include "run/trajectory_store.h"
 #include "train/learner.h"
+#include "workers/stop_signals.h"
 
 namespace samestep {
 namespace {
@@ -25,7 +25,7 @@ struct Stop : std::exception {
 // Runs `second` whatever `first` throws. then_in_any_case would pass over it for a Stop, or for an
 // error of the edge's, as it must for work that other ranks share.
 template <class First, class Second>
-void and_regardless(const First& first, const Second& second) {
+void try_finally(const First& first, const Second& second) {
   try {
     first();
   } catch (...) {
@@ -38,7 +38,7 @@ void and_regardless(const First& first, const Second& second) {
 RunConfig checked(RunConfig config, const ModelFolder& folder, const Edge& edge) {
   config = fitted(std::move(config), folder, edge.cluster.ranks,
                   [&](const std::string& text) { edge.observer->on_notice(text); });
-  Rollouts::check(folder, config, edge);
+  RolloutManager::check(folder, config, edge);
   return config;
 }
 
@@ -55,11 +55,11 @@ class Run::Controller {
         store_(ranks_, rollouts_, config_) {
     std::optional<RunState> resumed;
     if (const auto& directory = config_.checkpointing.checkpoint_dir) {
-      checkpoints_ = std::make_unique<Checkpoints>(*directory, config_, edge_, folder_,
-                                                   ranks_.training_crew());
+      checkpoints_ = std::make_unique<CheckpointManager>(
+          *directory, config_, folder_, ranks_.checkpoint_hooks(edge_, config_.lora.has_value()));
       resumed = checkpoints_->resume(rollouts_.order());
     }
-    if (!resumed) ranks_.training_crew().run_all(&Worker::load);
+    if (!resumed) ranks_.trainer_workers().run_all(&Worker::load);
     state_ = resumed.value_or(RunState{});
     store_.begin(state_.step, state_.data);
     first_step_ = state_.step;
@@ -85,7 +85,7 @@ class Run::Controller {
     state_.log_dir = log_dir;
     Ending ending = Ending::kDone;
     try {
-      and_regardless([&] { loop(); }, [&] { store_.abandon(); });
+      try_finally([&] { loop(); }, [&] { store_.abandon(); });
     } catch (const Stop& stop) {
       ending = stop.ending;
       edge_.observer->on_notice(ending == Ending::kSignalled
@@ -109,7 +109,7 @@ class Run::Controller {
       stop_if_asked(/*seconds_needed=*/2 * longest_step_);
       if (!take_step()) return end_for_lack_of_data();
       // Whatever becomes of its validation, the step is whole.
-      and_regardless([&] { validate_if_due(); }, [&] { save_and_log(watch); });
+      try_finally([&] { validate_if_due(); }, [&] { save_and_log(watch); });
     }
   }
 
@@ -125,27 +125,27 @@ class Run::Controller {
       learner.train(arrived, heartbeat("training"));
       std::ranges::move(arrived, std::back_inserter(groups));
     }
-    Receipt receipt = store_.close_step(groups);
-    receipt.metrics.merge(learner.metrics(groups));
-    receipt.metrics.merge(store_.refit(state_.step + 1, heartbeat("sampling")));
-    advance(std::move(receipt), groups);
+    StepResult result = store_.close_step(groups);
+    result.metrics.merge(learner.metrics(groups));
+    result.metrics.merge(store_.refit(state_.step + 1, heartbeat("sampling")));
+    advance(std::move(result), groups);
     return true;
   }
 
-  void advance(Receipt receipt, std::span<const Group> groups) {
-    const auto tokens = static_cast<int64_t>(receipt.metrics.at("train/global_valid_toks"));
+  void advance(StepResult result, std::span<const Group> groups) {
+    const auto tokens = static_cast<int64_t>(result.metrics.at("train/global_valid_toks"));
     ++state_.step;
-    state_.data = std::move(receipt.bookmark);
+    state_.data = std::move(result.cursor);
     state_.consumed_samples += std::ssize(groups);
     state_.total_valid_tokens += tokens;
-    state_.metrics = std::move(receipt.metrics);
+    state_.metrics = std::move(result.metrics);
     updates_at_step_ = updates();
     if (tokens == 0) {
       edge_.observer->on_notice(
           concat("Step ", state_.step, " had no token to train on, and was skipped"));
     }
     warn_of_equal_rewards(groups);
-    if (!receipt.dropped.empty()) edge_.observer->on_dropped(state_.step, receipt.dropped);
+    if (!result.dropped.empty()) edge_.observer->on_dropped(state_.step, result.dropped);
     const int64_t logged = config_.rollout_groups_per_step.value_or(std::ssize(groups));
     edge_.observer->on_rollouts(state_.step, groups.first(std::min(logged, std::ssize(groups))));
   }
@@ -199,7 +199,7 @@ class Run::Controller {
   }
 
   void save_and_log(const Stopwatch& step_watch) {
-    if (!ranks_.training_crew().is_whole()) return;  // Its validation has ended the run.
+    if (!ranks_.trainer_workers().is_whole()) return;  // Its validation has ended the run.
     const bool saving = checkpoints_ && (checkpoints_->wants(state_) || finished());
     if (saving) {
       const ScopedTimer timer(state_.metrics, "timing/train/checkpointing");
@@ -209,10 +209,10 @@ class Run::Controller {
     longest_step_ = std::max(longest_step_, step_watch.seconds());
     add_throughput(state_.metrics, config_, edge_.cluster.ranks);
     add_usage(state_.metrics, ranks_.usage());
-    and_regardless([&] { edge_.observer->on_step(state_.step, state_.metrics); },
-                   [&] {
-                     if (saving) checkpoints_->publish(state_.step);
-                   });
+    try_finally([&] { edge_.observer->on_step(state_.step, state_.metrics); },
+                [&] {
+                  if (saving) checkpoints_->publish(state_.step);
+                });
   }
 
   void write_checkpoint() {
@@ -222,7 +222,7 @@ class Run::Controller {
   }
 
   void save_last_whole_step() {
-    if (!checkpoints_ || !weights_are_whole() || !ranks_.training_crew().is_whole()) return;
+    if (!checkpoints_ || !weights_are_whole() || !ranks_.trainer_workers().is_whole()) return;
     if (state_.step == checkpoints_->latest_step() || state_.step == attempted_save_) return;
     write_checkpoint();
     checkpoints_->publish(state_.step);
@@ -284,9 +284,9 @@ class Run::Controller {
   ModelFolder folder_;
   RunConfig config_;
   Deployment ranks_;
-  Rollouts rollouts_;
-  TrajectoryStore store_;
-  std::unique_ptr<Checkpoints> checkpoints_;
+  RolloutManager rollouts_;
+  RolloutSource store_;
+  std::unique_ptr<CheckpointManager> checkpoints_;
   RunState state_;
   int64_t updates_at_step_ = 0;
   int64_t attempted_save_ = 0;
@@ -316,8 +316,8 @@ Outcome Run::train(const std::string& log_dir) {
 }
 
 void check_data(const RunConfig& config, const Edge& edge) {
-  Rollouts::check(open_model(config), config, edge);
-  Rollouts::order_of(config, edge);
+  RolloutManager::check(open_model(config), config, edge);
+  RolloutManager::order_of(config, edge);
 }
 
 void follow(const RunConfig& config, const Cluster& cluster, Detokenizer detokenize) {
@@ -327,7 +327,7 @@ void follow(const RunConfig& config, const Cluster& cluster, Detokenizer detoken
   const ModelFolder folder = open_model(config);
   const RunConfig own = fitted(config, folder, cluster.ranks, silent);
   Worker worker(own, folder, cluster, std::move(detokenize), silent);
-  Crew::follow(worker);
+  WorkerGroup::follow(worker);
 }
 
 }  // namespace samestep

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "run/config.h"
+#include "config/run_config.h"
 #include "run/edge.h"
 
 namespace samestep {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "run/worker.h"
+#include "workers/worker.h"
 
 namespace samestep {
 

@@ -5,8 +5,8 @@
 
 #include "model/batch.h"
 #include "moe/balance_config.h"
-#include "rl/advantages.h"
-#include "rl/loss.h"
+#include "objectives/advantages.h"
+#include "objectives/policy_loss.h"
 #include "train/schedule.h"
 
 namespace samestep {

@@ -17,10 +17,10 @@ bool spans_stages(const Placement& held, const Place& place) {
   return place.layout.pipeline > 1 && !held.front().empty() && !held.back().empty();
 }
 
-void hand_over(const RankGroup& ranks, std::span<const Shipment> shipments) {
-  ship(ranks, shipments, Arrival::kAdd);
-  for (const Shipment& shipment : shipments) {
-    if (shipment.from.defined()) shipment.from.zero_();
+void reduce_to_owners(const RankGroup& ranks, std::span<const Transfer> transfers) {
+  send_all(ranks, transfers, Arrival::kAdd);
+  for (const Transfer& transfer : transfers) {
+    if (transfer.from.defined()) transfer.from.zero_();
   }
 }
 
@@ -47,7 +47,7 @@ Gradients::Gradients(Model& model, const OptimizerConfig& config, std::span<cons
       if (slice.is_held()) gradient = buffers_.emplace_back(lasting_on(device, slice.shape));
       moves_[id] = Move(held[id], owned[id], place.rank);
       // Vectors are small enough to go all at once.
-      (parameter.is_product() ? deferred_.emplace_back() : deferred_[0]).push_back(shipment_of(id));
+      (parameter.is_product() ? deferred_.emplace_back() : deferred_[0]).push_back(transfer_of(id));
     } else if (slice.is_held()) {
       moves_[id] = Move(of_stage(held[id]), of_stage(owned[id]), model.mesh().stage.rank());
       streamed.push_back(id);
@@ -68,29 +68,30 @@ void Gradients::stream(std::span<const ParameterId> ids) {
   }
   const Tensor shared = buffers_.emplace_back(lasting_on(model_.backend().device(), {largest}));
   for (const std::vector<ParameterId>& unit : units) {
-    std::vector<Shipment>& shipments = by_unit_.emplace_back();
+    std::vector<Transfer>& transfers = by_unit_.emplace_back();
     int64_t used = 0;
     for (const ParameterId id : unit) {
       const int64_t values = values_in(shard.slices[id].boxes);
       model_.weight(id).gradient =
           shared.narrow(0, std::exchange(used, used + values), values).view(shard.slices[id].shape);
-      shipments.push_back(shipment_of(id));
+      transfers.push_back(transfer_of(id));
     }
   }
 }
 
-Shipment Gradients::shipment_of(ParameterId id) const {
+Transfer Gradients::transfer_of(ParameterId id) const {
   return {&moves_[id], model_.weight(id).gradient, owned_[id]};
 }
 
 int64_t Gradients::bytes() const { return bytes_in(owned_) + bytes_in(buffers_); }
 
-void Gradients::hand_over_unit(size_t unit) const {
-  hand_over(model_.mesh().stage, by_unit_[unit]);
+void Gradients::reduce_unit(size_t unit) const {
+  reduce_to_owners(model_.mesh().stage, by_unit_[unit]);
 }
 
-void Gradients::hand_over_rest() const {
-  for (const std::vector<Shipment>& bucket : deferred_) hand_over(model_.mesh().everyone, bucket);
+void Gradients::reduce_deferred() const {
+  for (const std::vector<Transfer>& bucket : deferred_)
+    reduce_to_owners(model_.mesh().everyone, bucket);
 }
 
 }  // namespace samestep

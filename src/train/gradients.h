@@ -25,20 +25,20 @@ class Gradients {
   int64_t bytes() const;
 
   // Every rank of the pipeline stage calls this, after the backward pass of one of Shard::units.
-  void hand_over_unit(size_t unit) const;
+  void reduce_unit(size_t unit) const;
   // Every rank calls this, after the last micro-batch.
-  void hand_over_rest() const;
+  void reduce_deferred() const;
 
  private:
   void stream(std::span<const ParameterId> ids);
-  Shipment shipment_of(ParameterId id) const;
+  Transfer transfer_of(ParameterId id) const;
 
   Model& model_;
   std::vector<Tensor> owned_;
   std::vector<Move> moves_;
   std::vector<Tensor> buffers_;
-  std::vector<std::vector<Shipment>> by_unit_;
-  std::vector<std::vector<Shipment>> deferred_;  // In buckets.
+  std::vector<std::vector<Transfer>> by_unit_;
+  std::vector<std::vector<Transfer>> deferred_;  // In buckets.
 };
 
 }  // namespace samestep

@@ -12,7 +12,8 @@ bool can_learn_in_parts(const LearnerConfig& config, int64_t samples) {
          config.advantages.estimator == Estimator::kGrpo && !config.trainer.balance.has_loss();
 }
 
-Learner::Learner(Trainers trainers, const LearnerConfig& config, int64_t rollout, int64_t samples)
+Learner::Learner(TrainerGroup trainers, const LearnerConfig& config, int64_t rollout,
+                 int64_t samples)
     : trainers_(std::move(trainers)),
       config_(config),
       rollout_(rollout),

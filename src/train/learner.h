@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "rl/mismatch.h"
+#include "objectives/mismatch.h"
 #include "train/passes.h"
 
 namespace samestep {
@@ -18,7 +18,7 @@ bool can_learn_in_parts(const LearnerConfig& config, int64_t samples);
 class Learner {
  public:
   // The rollout with this number has so many samples in all.
-  Learner(Trainers trainers, const LearnerConfig& config, int64_t rollout, int64_t samples);
+  Learner(TrainerGroup trainers, const LearnerConfig& config, int64_t rollout, int64_t samples);
 
   // Masks samples, computes the logprobs that cannot wait for training, and assigns advantages.
   void prepare(std::span<Group> groups, const Heartbeat& heartbeat);
@@ -32,7 +32,7 @@ class Learner {
   bool needs_old_logprobs_first() const;
   void update();
 
-  const Trainers trainers_;
+  const TrainerGroup trainers_;
   const LearnerConfig& config_;
   const int64_t rollout_;
   const int64_t samples_;

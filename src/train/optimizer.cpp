@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "model/model_weights.h"
+#include "model/files/model_weights.h"
 #include "ops/buffers.h"
 #include "train/lora_init.h"
 
@@ -115,7 +115,7 @@ double Optimizer::gradient_norm() const {
 }
 
 double Optimizer::step(double denominator, int64_t rollout) {
-  gradients_.hand_over_rest();
+  gradients_.reduce_deferred();
   const double norm = gradient_norm() / denominator;
   if (!std::isfinite(norm)) {
     throw RunError("The gradient of step ", rollout + 1, " is not finite, so it was not applied");

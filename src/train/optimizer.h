@@ -4,10 +4,10 @@
 #include <filesystem>
 #include <vector>
 
+#include "model/files/parameter_reader.h"
+#include "model/files/parameter_writer.h"
 #include "model/lora_config.h"
 #include "model/model.h"
-#include "model/parameter_reader.h"
-#include "model/parameter_writer.h"
 #include "train/config.h"
 #include "train/gradients.h"
 #include "train/refit.h"

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "model/batch.h"
-#include "rl/sample.h"
+#include "objectives/sample.h"
 
 namespace samestep {
 

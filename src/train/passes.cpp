@@ -32,10 +32,10 @@ std::vector<Group> copy_of(const MicroBatch& samples) {
 }
 
 // Passes over parts of one set of samples, which add up to one BatchTotals.
-class Dealer {
+class PassRunner {
  public:
-  Dealer(const Trainers& trainers, const TrainerConfig& config, int64_t samples,
-         const Heartbeat& heartbeat, BalanceTerms balance = {})
+  PassRunner(const TrainerGroup& trainers, const TrainerConfig& config, int64_t samples,
+             const Heartbeat& heartbeat, BalanceTerms balance = {})
       : trainers_(trainers),
         config_(config),
         samples_(samples),
@@ -64,24 +64,24 @@ class Dealer {
   // Batch i goes to replica i % replicas, so those that run together are alike in size.
   void run_round(PassKind kind, std::span<const MicroBatch> batches) {
     const int64_t replicas = trainers_.place.replicas();
-    std::vector<PassOrder> orders(replicas, {kind, {}, {}, balance_});
+    std::vector<PassCommand> commands(replicas, {kind, {}, {}, balance_});
     std::vector<MicroBatch> dealt(replicas);
     for (int64_t i = 0; i < std::ssize(batches); ++i) {
-      PassOrder& order = orders[i % replicas];
-      order.batches.push_back(copy_of(batches[i]));
+      PassCommand& command = commands[i % replicas];
+      command.batches.push_back(copy_of(batches[i]));
       const int64_t longest = rows_of(batches[i - i % replicas]);
-      order.padded_rows.push_back(config_.prepad ? std::optional(round_up(longest, kPrepadMultiple))
-                                                 : std::nullopt);
+      command.padded_rows.push_back(
+          config_.prepad ? std::optional(round_up(longest, kPrepadMultiple)) : std::nullopt);
       std::ranges::copy(batches[i], std::back_inserter(dealt[i % replicas]));
       done_ += std::ssize(batches[i]);
     }
     int64_t rank = 0;
-    for (PassReport& report : trainers_.run(std::move(orders))) {
+    for (PassResult& report : trainers_.run(std::move(commands))) {
       record(kind, report, dealt[trainers_.place.of(rank++).replica()]);
     }
   }
 
-  void record(PassKind kind, PassReport& report, std::span<const SampleRef> samples) {
+  void record(PassKind kind, PassResult& report, std::span<const SampleRef> samples) {
     for (size_t i = 0; i < report.logprobs.size(); ++i) {
       Sample& sample = *samples[i].sample;
       if (kind == PassKind::kReferenceLogprobs) {
@@ -95,7 +95,7 @@ class Dealer {
     if (totals_.balance_loss) *totals_.balance_loss += report.balance_loss;
   }
 
-  const Trainers& trainers_;
+  const TrainerGroup& trainers_;
   const TrainerConfig& config_;
   int64_t samples_;
   const Heartbeat& heartbeat_;
@@ -105,7 +105,7 @@ class Dealer {
 };
 
 // Runs a pass of its own, if the balance loss is over the whole batch.
-BalanceTerms balance_terms(const Trainers& trainers, std::span<const SampleRef> samples,
+BalanceTerms balance_terms(const TrainerGroup& trainers, std::span<const SampleRef> samples,
                            const TrainerConfig& config, const Heartbeat& heartbeat) {
   if (!config.balance.has_loss()) return {};
   std::vector<SampleRef> counted;
@@ -119,9 +119,9 @@ BalanceTerms balance_terms(const Trainers& trainers, std::span<const SampleRef> 
                      *config.balance.moe_aux_loss_coeff * static_cast<double>(denominator)};
   if (terms.scope != BalanceScope::kBatch) return terms;
   const Heartbeat no_progress = [&](int64_t, int64_t total) { heartbeat(0, total); };
-  Dealer dealer(trainers, config, std::ssize(samples), no_progress);
-  dealer.run(PassKind::kFavourites, counted);
-  terms.favourites = dealer.totals().load;
+  PassRunner dealer(trainers, config, std::ssize(samples), no_progress);
+  dealer.run(PassKind::kRouterChoices, counted);
+  terms.router_choices = dealer.totals().load;
   return terms;
 }
 
@@ -134,20 +134,22 @@ BatchTotals& BatchTotals::operator+=(const BatchTotals& other) {
   return *this;
 }
 
-Trainers Trainers::alone(const Trainer& trainer) {
-  return {
-      {},
-      [&](std::vector<PassOrder> orders) { return std::vector{trainer.run(std::move(orders[0]))}; },
-      [&](const UpdateOrder& order) { return trainer.update(order); }};
+TrainerGroup TrainerGroup::alone(const Trainer& trainer) {
+  return {{},
+          [&](std::vector<PassCommand> commands) {
+            return std::vector{trainer.run(std::move(commands[0]))};
+          },
+          [&](const UpdateCommand& command) { return trainer.update(command); }};
 }
 
-void compute_logprobs(const Trainers& trainers, PassKind kind, std::span<const SampleRef> samples,
-                      const TrainerConfig& config, const Heartbeat& heartbeat) {
-  Dealer(trainers, config, std::ssize(samples), heartbeat)
+void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
+                      std::span<const SampleRef> samples, const TrainerConfig& config,
+                      const Heartbeat& heartbeat) {
+  PassRunner(trainers, config, std::ssize(samples), heartbeat)
       .run(kind, {samples.begin(), samples.end()});
 }
 
-BatchTotals accumulate_gradient(const Trainers& trainers, std::span<const SampleRef> samples,
+BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,
                                 const TrainerConfig& config, const Heartbeat& heartbeat) {
   std::vector<SampleRef> with_gradient;
   std::vector<SampleRef> without;  // They still run forward, for the denominators and the metrics.
@@ -156,8 +158,8 @@ BatchTotals accumulate_gradient(const Trainers& trainers, std::span<const Sample
                                                         : needs_backward(*ref.sample, config.loss);
     (has_gradient ? with_gradient : without).push_back(ref);
   }
-  Dealer dealer(trainers, config, std::ssize(samples), heartbeat,
-                balance_terms(trainers, samples, config, heartbeat));
+  PassRunner dealer(trainers, config, std::ssize(samples), heartbeat,
+                    balance_terms(trainers, samples, config, heartbeat));
   dealer.run(PassKind::kGradient, with_gradient);
   dealer.run(PassKind::kLoss, without);
   return dealer.totals();

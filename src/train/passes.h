@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "parallel/layout.h"
+#include "train/commands.h"
 #include "train/config.h"
-#include "train/orders.h"
 #include "train/packing.h"
 
 // The learner's passes over samples: it packs them, deals them to the replicas a round at a time,
@@ -17,14 +17,14 @@ namespace samestep {
 class Trainer;
 
 // The trainer's ranks, as the learner sees them.
-struct Trainers {
+struct TrainerGroup {
   // One rank, in this process.
-  static Trainers alone(const Trainer& trainer);
+  static TrainerGroup alone(const Trainer& trainer);
 
   Place place;
   // Takes an order for each replica, and gives a report from each rank.
-  std::function<std::vector<PassReport>(std::vector<PassOrder>)> run;
-  std::function<double(const UpdateOrder&)> update;
+  std::function<std::vector<PassResult>(std::vector<PassCommand>)> run;
+  std::function<double(const UpdateCommand&)> update;
 };
 
 struct BatchTotals {
@@ -36,12 +36,13 @@ struct BatchTotals {
 };
 
 // Fills each sample's old or reference logprobs.
-void compute_logprobs(const Trainers& trainers, PassKind kind, std::span<const SampleRef> samples,
-                      const TrainerConfig& config, const Heartbeat& heartbeat);
+void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
+                      std::span<const SampleRef> samples, const TrainerConfig& config,
+                      const Heartbeat& heartbeat);
 
 // Accumulates the gradient of one optimizer batch, and gives old logprobs to samples that lack
 // them.
-BatchTotals accumulate_gradient(const Trainers& trainers, std::span<const SampleRef> samples,
+BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,
                                 const TrainerConfig& config, const Heartbeat& heartbeat);
 
 }  // namespace samestep

@@ -11,8 +11,8 @@ void Refit::run(std::span<const AdamWState> states, Model* target) const {
   if (target != nullptr) target->begin_version();
   const at::Device device =
       target != nullptr ? target->backend().device() : states[0].master.device();
-  for (size_t bucket = 0; bucket < delivery_.buckets(); ++bucket) {
-    for (const auto& [id, values] : delivery_.fetch(bucket, master_of, device))
+  for (size_t bucket = 0; bucket < redistribution_.buckets(); ++bucket) {
+    for (const auto& [id, values] : redistribution_.fetch(bucket, master_of, device))
       target->set(id, values);
   }
 }

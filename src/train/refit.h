@@ -13,7 +13,7 @@ class Refit {
   // By parameter, what each of the ranks owns of the masters, and holds of the model.
   Refit(const RankGroup& ranks, const ParameterTable& table, Precision precision,
         std::span<const Placement> owned, std::span<const Placement> held)
-      : table_(table), precision_(precision), delivery_(ranks, owned, held) {}
+      : table_(table), precision_(precision), redistribution_(ranks, owned, held) {}
 
   // Every rank calls it. One that owns no masters gives no states, and one without the model null.
   void run(std::span<const AdamWState> states, Model* target) const;
@@ -21,7 +21,7 @@ class Refit {
  private:
   const ParameterTable& table_;
   Precision precision_;
-  Delivery delivery_;
+  Redistribution redistribution_;
 };
 
 }  // namespace samestep

@@ -39,7 +39,7 @@ class LogprobReader {
 };
 
 // A micro-batch between its forward pass and its backward pass.
-struct Flight {
+struct InFlightBatch {
   ScoringBatch scored;
   RoutingTrace trace;
   Tensor input = {};
@@ -51,19 +51,23 @@ struct Flight {
 class Stage {
  public:
   Stage(const Model& model, const Gradients* gradients, const TrainerConfig& config,
-        const ScoringOptions& options, PassOrder& order)
-      : model_(model), gradients_(gradients), config_(config), options_(options), order_(order) {}
+        const ScoringOptions& options, PassCommand& command)
+      : model_(model),
+        gradients_(gradients),
+        config_(config),
+        options_(options),
+        command_(command) {}
 
-  PassReport run() && {
-    const bool differentiates = order_.kind == PassKind::kGradient;
+  PassResult run() && {
+    const bool differentiates = command_.kind == PassKind::kGradient;
     const c10::AutoGradMode gradients(differentiates);
     StageWork work{{}, model_.architecture().hidden(), std::bind_front(&Stage::run_forward, this)};
     work.device = model_.backend().device();
     if (differentiates) work.backward = std::bind_front(&Stage::run_backward, this);
-    for (std::vector<Group>& groups : order_.batches)
+    for (std::vector<Group>& groups : command_.batches)
       work.rows.push_back(rows_of(all_samples(groups)));
     run_pipeline(model_.mesh().pipeline, work);
-    return leads() ? std::move(report_) : PassReport{};
+    return leads() ? std::move(report_) : PassResult{};
   }
 
  private:
@@ -72,54 +76,57 @@ class Stage {
   // Tensor ranks all know the same, and the first speaks for them.
   bool leads() const { return place().tensor_rank() == 0; }
   bool has_loss() const {
-    return order_.kind == PassKind::kLoss || order_.kind == PassKind::kGradient;
+    return command_.kind == PassKind::kLoss || command_.kind == PassKind::kGradient;
   }
 
   Tensor run_forward(int64_t index, const Tensor& residual) {
-    const MicroBatch samples = all_samples(order_.batches[index]);
-    Flight& flight = flights_.emplace_back(lay_out(samples), new_trace(model_, samples, options_));
-    flight.scored.batch.padded_rows = order_.padded_rows[index];
+    const MicroBatch samples = all_samples(command_.batches[index]);
+    InFlightBatch& flight =
+        flights_.emplace_back(lay_out(samples), new_trace(model_, samples, options_));
+    flight.scored.batch.padded_rows = command_.padded_rows[index];
     if (!place().is_first_stage())
       flight.input = residual.detach().requires_grad_(c10::GradMode::is_enabled());
-    const bool traced = has_loss() || order_.kind == PassKind::kFavourites || !flight.trace.empty();
+    const bool traced =
+        has_loss() || command_.kind == PassKind::kRouterChoices || !flight.trace.empty();
     PassSettings settings{nullptr, traced ? &flight.trace : nullptr,
                           options_.activation_checkpointing, flight.input};
     settings.as_reference = options_.as_reference;
-    if (order_.kind == PassKind::kGradient) {
-      settings.on_unit_done = [this](size_t unit) { gradients_->hand_over_unit(unit); };
+    if (command_.kind == PassKind::kGradient) {
+      settings.on_unit_done = [this](size_t unit) { gradients_->reduce_unit(unit); };
     }
     flight.output = forward(model_, flight.scored.batch, settings);
     if (leads()) follow_routers(samples, flight);
-    if (place().is_last_stage() && order_.kind != PassKind::kFavourites) score(samples, flight);
+    if (place().is_last_stage() && command_.kind != PassKind::kRouterChoices)
+      score(samples, flight);
     Tensor output = flight.output.detach();
-    if (order_.kind != PassKind::kGradient) flights_.pop_back();
+    if (command_.kind != PassKind::kGradient) flights_.pop_back();
     return output;
   }
 
   Tensor run_backward(int64_t /*index*/, const Tensor& gradient) {
-    Flight& flight = flights_.front();
+    InFlightBatch& flight = flights_.front();
     backpropagate(flight.output, place().is_last_stage() ? flight.gradient : gradient);
-    gradients_->hand_over_unit(0);
+    gradients_->reduce_unit(0);
     Tensor input_gradient = flight.input.defined() ? flight.input.grad() : Tensor();
     flights_.pop_front();
     return input_gradient;
   }
 
-  void follow_routers(const MicroBatch& samples, Flight& flight) {
-    const bool counting = order_.kind == PassKind::kFavourites;
+  void follow_routers(const MicroBatch& samples, InFlightBatch& flight) {
+    const bool counting = command_.kind == PassKind::kRouterChoices;
     if (flight.trace.empty() || !(counting || has_loss())) return;
     const Tensor members = upload(members_of(samples, flight.scored.batch));
     if (members.size(0) == 0) return;
     const ExpertShape& shape = model_.architecture().experts;
-    const BalanceLoss loss(model_.backend(), shape, order_.balance);
-    report_.load += counting ? loss.favourites(flight.trace, members)
+    const BalanceLoss loss(model_.backend(), shape, command_.balance);
+    report_.load += counting ? loss.router_choices(flight.trace, members)
                              : load_of(flight.trace, members, shape.experts);
-    if (has_loss() && order_.balance.scope != BalanceScope::kNone) {
+    if (has_loss() && command_.balance.scope != BalanceScope::kNone) {
       report_.balance_loss += loss.differentiate(flight.trace, members);
     }
   }
 
-  void score(const MicroBatch& samples, Flight& flight) {
+  void score(const MicroBatch& samples, InFlightBatch& flight) {
     flight.output =
         score_targets(model_, flight.output, upload(at::tensor(flight.scored.targets)), options_);
     LogprobReader reader(flight.output);
@@ -143,40 +150,41 @@ class Stage {
   const Gradients* gradients_;
   const TrainerConfig& config_;
   const ScoringOptions& options_;
-  PassOrder& order_;
-  std::deque<Flight> flights_;  // Oldest first. Backward refers into them, so they must not move.
-  PassReport report_;
+  PassCommand& command_;
+  std::deque<InFlightBatch>
+      flights_;  // Oldest first. Backward refers into them, so they must not move.
+  PassResult report_;
 };
 
 }  // namespace
 
-PassReport Trainer::run(PassOrder order) const {
-  for (std::vector<Group>& groups : order.batches) {
+PassResult Trainer::run(PassCommand command) const {
+  for (std::vector<Group>& groups : command.batches) {
     for (Group& group : groups) {
       if (group.prompt.empty()) extend_prompt(group, 1);  // A forward pass needs one.
     }
   }
-  if (order.kind == PassKind::kReferenceLogprobs) {
+  if (command.kind == PassKind::kReferenceLogprobs) {
     ScoringOptions unfiltered = config_.scoring;
     unfiltered.filter = {.temperature = config_.scoring.filter.temperature};
     unfiltered.replay_routes = false;  // The reference is a policy of its own.
     unfiltered.as_reference = true;
-    return Stage(*reference_, nullptr, config_, unfiltered, order).run();
+    return Stage(*reference_, nullptr, config_, unfiltered, command).run();
   }
   if (optimizer_ != nullptr) optimizer_->refit();
   const Gradients* gradients = optimizer_ != nullptr ? &optimizer_->gradients() : nullptr;
-  return Stage(policy_, gradients, config_, config_.scoring, order).run();
+  return Stage(policy_, gradients, config_, config_.scoring, command).run();
 }
 
-double Trainer::update(const UpdateOrder& order) const {
-  const double norm = optimizer_->step(order.denominator, order.rollout);
+double Trainer::update(const UpdateCommand& command) const {
+  const double norm = optimizer_->step(command.denominator, command.rollout);
   const double rate = config_.balance.moe_router_bias_update_rate;
   for (const ExpertMixer* mixer : policy_.architecture().expert_mixers()) {
     if (rate == 0 || !mixer->selection_bias) continue;
     optimizer_->add_to_master(
         *mixer->selection_bias,
         policy_.backend().upload(
-            at::tensor(order.load.shortfall_signs(mixer->routed_layer)).mul(rate)));
+            at::tensor(command.load.shortfall_signs(mixer->routed_layer)).mul(rate)));
   }
   return norm;
 }

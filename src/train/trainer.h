@@ -1,8 +1,8 @@
 #pragma once
 
 #include "model/model.h"
+#include "train/commands.h"
 #include "train/config.h"
-#include "train/orders.h"
 
 namespace samestep {
 
@@ -18,9 +18,9 @@ class Trainer {
 
   // A gradient pass adds the gradient of the unnormalised loss to the optimizer's. A sample without
   // old logprobs takes them from the pass, which is right only before the rollout's first update.
-  PassReport run(PassOrder order) const;
+  PassResult run(PassCommand command) const;
   // Returns the gradient's norm. The policy is stale afterwards, until the next refit or pass.
-  double update(const UpdateOrder& order) const;
+  double update(const UpdateCommand& command) const;
 
  private:
   const Model& policy_;

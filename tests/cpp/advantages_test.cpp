@@ -1,4 +1,4 @@
-#include "rl/advantages.h"
+#include "objectives/advantages.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "run/checkpoint_folder.h"
+#include "checkpoint/checkpoint_folder.h"
 
 #include <gtest/gtest.h>
 #include <sys/resource.h>
@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/xxh64.h"
 #include "temp_folder.h"
 #include "throws_saying.h"
 
@@ -56,7 +57,7 @@ class FileSizeLimit {
   rlimit before_{};
 };
 
-class Checkpoints : public testing::Test {
+class CheckpointManager : public testing::Test {
  protected:
   void save(int64_t step, const json& accuracy = nullptr) {
     const fs::path staged = folder.stage(step);
@@ -107,7 +108,7 @@ TEST(Checksum, IsXxh64) {
   }
 }
 
-TEST_F(Checkpoints, TheNewestComesBackWithItsInfo) {
+TEST_F(CheckpointManager, TheNewestComesBackWithItsInfo) {
   EXPECT_EQ(newest_step(), -1);
   save(9);
   save(10);
@@ -121,21 +122,21 @@ TEST_F(Checkpoints, TheNewestComesBackWithItsInfo) {
   EXPECT_EQ(newest.info.at("manifest").at("state/weights").at("bytes"), 100);
 }
 
-TEST_F(Checkpoints, OneRunHoldsTheFolderAtATime) {
+TEST_F(CheckpointManager, OneRunHoldsTheFolderAtATime) {
   EXPECT_TRUE(throws_saying<InputError>({"another run", root.string()},
                                         [&] { const CheckpointFolder second(root); }));
   folder = CheckpointFolder(temp / "elsewhere");
   EXPECT_NO_THROW(CheckpointFolder{root});
 }
 
-TEST_F(Checkpoints, AnUnwritableFolderIsRefused) {
+TEST_F(CheckpointManager, AnUnwritableFolderIsRefused) {
   write_file(temp / "file", "");
   EXPECT_TRUE(throws_saying<InputError>({"file/run", "checkpointing.checkpoint_dir"},
                                         [&] { const CheckpointFolder other(temp / "file/run"); }));
 }
 
 #ifdef __linux__
-TEST_F(Checkpoints, FaultCheckpointAllIsSyncedBeforeTheRenameAndThatBeforePruning) {
+TEST_F(CheckpointManager, FaultCheckpointAllIsSyncedBeforeTheRenameAndThatBeforePruning) {
   save(1);
   std::map<Names, Names> synced_by_listing;
   on_sync = [&](const fs::path& path) {
@@ -155,7 +156,7 @@ TEST_F(Checkpoints, FaultCheckpointAllIsSyncedBeforeTheRenameAndThatBeforePrunin
 }
 #endif
 
-TEST_F(Checkpoints, AFullDiskLeavesTheOldCheckpointAlone) {
+TEST_F(CheckpointManager, AFullDiskLeavesTheOldCheckpointAlone) {
   save(1);
   const auto before = contents();
   const std::map<rlim_t, std::string> first_to_fail{{50, "weights"}, {110, "training_info.json"}};
@@ -170,7 +171,7 @@ TEST_F(Checkpoints, AFullDiskLeavesTheOldCheckpointAlone) {
   }
 }
 
-TEST_F(Checkpoints, AnInterruptedSaveIsIgnoredAndThenCleared) {
+TEST_F(CheckpointManager, AnInterruptedSaveIsIgnoredAndThenCleared) {
   save(1);
   write_file(folder.stage(2) / "half", "x");
   EXPECT_THROW(folder.publish(2), RunError);
@@ -181,7 +182,7 @@ TEST_F(Checkpoints, AnInterruptedSaveIsIgnoredAndThenCleared) {
   EXPECT_EQ(listing(), (Names{"step_1", "step_3"}));
 }
 
-TEST_F(Checkpoints, DamageIsNamedAndThePreviousOneUsed) {
+TEST_F(CheckpointManager, DamageIsNamedAndThePreviousOneUsed) {
   for (int step = 1; step <= 7; ++step) save(step);
   write_file(root / "step_7/state/weights", std::string(99, 'w') + 'x');
   fs::resize_file(root / "step_6/state/weights", 40);
@@ -205,13 +206,13 @@ TEST_F(Checkpoints, DamageIsNamedAndThePreviousOneUsed) {
   EXPECT_EQ(contents(), before);
 }
 
-TEST_F(Checkpoints, ARunNeverStartsAfreshOverDamage) {
+TEST_F(CheckpointManager, ARunNeverStartsAfreshOverDamage) {
   save(1);
   fs::remove(root / "step_1/state/weights");
   EXPECT_TRUE(throws_saying<InputError>({"every checkpoint", "step_1"}, [&] { newest_step(); }));
 }
 
-TEST_F(Checkpoints, OtherFormatsAreRefusedRatherThanSkipped) {
+TEST_F(CheckpointManager, OtherFormatsAreRefusedRatherThanSkipped) {
   save(1);
   save(2);
   write_file(root / "step_2/training_info.json", R"({"format_version": 3})");
@@ -220,7 +221,7 @@ TEST_F(Checkpoints, OtherFormatsAreRefusedRatherThanSkipped) {
   EXPECT_TRUE(throws_saying<InputError>({"step_2", "another tool's"}, [&] { newest_step(); }));
 }
 
-TEST_F(Checkpoints, PublishingSetsAsideWhatResumePassedOver) {
+TEST_F(CheckpointManager, PublishingSetsAsideWhatResumePassedOver) {
   for (int step = 1; step <= 3; ++step) save(step);
   save(2);
   save(2);
@@ -229,7 +230,7 @@ TEST_F(Checkpoints, PublishingSetsAsideWhatResumePassedOver) {
   EXPECT_EQ(newest_step(), 2);
 }
 
-TEST_F(Checkpoints, PruningKeepsTheLatestAndTheBest) {
+TEST_F(CheckpointManager, PruningKeepsTheLatestAndTheBest) {
   int64_t step = 0;
   for (const double accuracy : {0.9, 0.5, 0.5, double{NAN}, 0.2, 0.1}) save(++step, accuracy);
   folder.prune({"accuracy", true, std::nullopt});
@@ -244,7 +245,7 @@ TEST_F(Checkpoints, PruningKeepsTheLatestAndTheBest) {
   EXPECT_EQ(listing(), Names{"step_6"});
 }
 
-TEST_F(Checkpoints, WithoutAMetricTheNewestStay) {
+TEST_F(CheckpointManager, WithoutAMetricTheNewestStay) {
   for (int step = 8; step <= 11; ++step) save(step, -step);
   folder.prune({"absent", false, 3});
   EXPECT_EQ(listing(), (Names{"step_9", "step_10", "step_11"}));
@@ -252,7 +253,7 @@ TEST_F(Checkpoints, WithoutAMetricTheNewestStay) {
   EXPECT_EQ(listing(), (Names{"step_10", "step_11"}));
 }
 
-TEST_F(Checkpoints, PruningSparesWhatIsNotOurs) {
+TEST_F(CheckpointManager, PruningSparesWhatIsNotOurs) {
   for (int step = 1; step <= 4; ++step) save(step);
   write_file(root / "step_1/training_info.json", R"({"total_steps": 1})");
   fs::remove(root / "step_2/training_info.json");

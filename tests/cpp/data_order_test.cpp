@@ -1,4 +1,4 @@
-#include "run/data_order.h"
+#include "train/data_order.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "run/data_plane.h"
+#include "workers/data_plane.h"
 
 #include <gtest/gtest.h>
 
@@ -25,8 +25,8 @@ Group long_group() {
 }
 
 // With the second sample in a micro-batch before the first.
-PassOrder split_order(const Group& group) {
-  PassOrder order{PassKind::kGradient, {{group}, {group}}, {}, {}};
+PassCommand split_order(const Group& group) {
+  PassCommand order{PassKind::kGradient, {{group}, {group}}, {}, {}};
   order.batches[0][0].samples = {group.samples[1]};
   order.batches[1][0].samples = {group.samples[0]};
   return order;
@@ -45,11 +45,11 @@ TEST(DataPlane, AnOrderTravelsAsKeysAndIsWholeAgainOnceFetched) {
   for (const bool has_advantages : {false, true, true}) {
     for (Group* group : {&held, &expected})
       group->samples[1].advantages.assign(has_advantages ? 1000 : 0, 0.5);
-    PassOrder order = split_order(held);
+    PassCommand order = split_order(held);
     plane.replace_columns({&order, 1});
     EXPECT_LT(to_wire(order).size(), 1000);
     fetch_columns(store, order);
-    const PassOrder whole = split_order(expected);
+    const PassCommand whole = split_order(expected);
     for (size_t i = 0; i < 2; ++i) {
       const Group &got = order.batches[i][0], &wanted = whole.batches[i][0];
       EXPECT_EQ(std::tie(got.prompt, got.prompt_routes),
@@ -69,7 +69,7 @@ TEST(DataPlane, AValueThatIsLostOrChangedIsNeverTrainedOn) {
   DataPlane plane(store);
   Group group = long_group();
   plane.deposit(group);
-  PassOrder order = split_order(group);
+  PassCommand order = split_order(group);
   plane.replace_columns({&order, 1});
   const auto fetch = [&] { fetch_columns(store, order); };
   store.blobs.at("7/1/tokens")[100] ^= 1;

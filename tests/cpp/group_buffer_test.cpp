@@ -27,7 +27,7 @@ RunConfig config_for(SamplerKind sampler, int64_t lag, int64_t per_step) {
 // Stands in for the samplers and the trainer. Prompts come in the order of their rows.
 class Bench {
  public:
-  explicit Bench(const RunConfig& config, Bookmark start = {}, int64_t step = 0)
+  explicit Bench(const RunConfig& config, DataCursor start = {}, int64_t step = 0)
       : buffer(config,
                {{kRows, config.rollout.prompts_per_batch(), 1, false, {}}, std::move(start)}, step),
         version(step) {
@@ -46,11 +46,11 @@ class Bench {
 
   void finish(const Rows& rows, bool with_signal = true) {
     for (const int64_t row : rows) {
-      Play play{{row, {}, std::vector<Sample>(2)}, {}, {}};
-      play.group.id = playing.extract(row).mapped();
-      play.group.samples[0].score = 0;
-      play.group.samples[1].score = with_signal ? 1 : 0;
-      buffer.deliver(std::move(play));
+      PendingGroup pending{{row, {}, std::vector<Sample>(2)}, {}, {}};
+      pending.group.id = playing.extract(row).mapped();
+      pending.group.samples[0].score = 0;
+      pending.group.samples[1].score = with_signal ? 1 : 0;
+      buffer.deliver(std::move(pending));
     }
   }
 
@@ -129,7 +129,7 @@ TEST(GroupBuffer, ReadyFirstTrainsAStragglerLateAndKeepsItInTheBookmark) {
   Bench bench = with_a_straggler(config);
   EXPECT_EQ(bench.take(), (Rows{3, 4}));
   bench.end_step();
-  EXPECT_EQ(bench.buffer.bookmark().backlog, (Rows{0, 5}));
+  EXPECT_EQ(bench.buffer.cursor().backlog, (Rows{0, 5}));
   bench.finish({0});
   EXPECT_EQ(bench.take(), (Rows{0, 5}));
 }
@@ -159,7 +159,7 @@ TEST(GroupBuffer, AWindowSamplesAgainWhatTheLastStepWouldLack) {
   bench.finish({56, 57});
   EXPECT_EQ(bench.take(), (Rows{56, 57}));
   EXPECT_EQ(bench.end_step(), (Rows{58, 59}));
-  EXPECT_EQ(bench.buffer.bookmark().backlog, Rows{});
+  EXPECT_EQ(bench.buffer.cursor().backlog, Rows{});
 }
 
 TEST(GroupBuffer, AWindowBeginsNothingOnWeightsThatAreAlreadyTooOld) {
@@ -236,10 +236,10 @@ TEST(GroupBuffer, FaultResumeEveryPromptIsSettledOnceWhateverTheTimingAndTheCras
       }
       std::ranges::copy(rows, std::back_inserter(settled));
       std::ranges::copy(bench->end_step(), std::back_inserter(settled));
-      if (dice.between(0, 3) == 0) bench.emplace(config, bench->buffer.bookmark(), +bench->version);
+      if (dice.between(0, 3) == 0) bench.emplace(config, bench->buffer.cursor(), +bench->version);
     }
     const int64_t batch = config.rollout.prompts_per_batch();
-    const Bookmark end = bench->buffer.bookmark();
+    const DataCursor end = bench->buffer.cursor();
     Rows to_come = end.backlog;
     for (int64_t row = end.position.offset; row < kRows / batch * batch; ++row)
       to_come.push_back(row);

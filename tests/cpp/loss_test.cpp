@@ -1,4 +1,4 @@
-#include "rl/loss.h"
+#include "objectives/policy_loss.h"
 
 #include <gtest/gtest.h>
 

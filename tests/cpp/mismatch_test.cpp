@@ -1,4 +1,4 @@
-#include "rl/mismatch.h"
+#include "objectives/mismatch.h"
 
 #include <gtest/gtest.h>
 

@@ -1,10 +1,10 @@
-#include "run/model_fingerprint.h"
+#include "checkpoint/model_fingerprint.h"
 
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
 
-#include "model/safetensors.h"
+#include "model/files/safetensors.h"
 #include "temp_folder.h"
 
 namespace samestep {
@@ -33,18 +33,19 @@ struct SavedModel {
   int64_t shard_bytes = kMaxShardBytes;
 };
 
-constexpr const char* kOtherWeights =
-    "\n  policy.model_name: its weights are not those that this run began from";
+using Changes = std::vector<std::string>;
+const Changes kOtherWeights{
+    "policy.model_name: its weights are not those that this run began from"};
 
 TEST(ModelFingerprint, SavingTheSameModelAgainInShardsIsNoChange) {
   SavedModel model;
   const nlohmann::json info = model.record();
   model.config = R"({"transformers_version": "5",   "rope_theta": 500})";
   model.shard_bytes = 100;
-  EXPECT_EQ(model.fingerprint().describe_changes(info), "");
+  EXPECT_EQ(model.fingerprint().describe_changes(info), Changes{});
   model.config = R"({"rope_theta": 501})";
   EXPECT_EQ(model.fingerprint().describe_changes(info),
-            "\n  policy.model_name: its config.json differs");
+            Changes{"policy.model_name: its config.json differs"});
 }
 
 TEST(ModelFingerprint, OneByteOfASmallModelIsAChange) {

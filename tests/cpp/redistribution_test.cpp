@@ -26,8 +26,9 @@ Tensor stored(const Boxes& boxes) {
 }
 
 Tensor deliver(const Boxes& from, const Boxes& to) {
-  const Delivery delivery({}, std::vector<Placement>{{from}}, std::vector<Placement>{{to}});
-  return delivery.fetch(0, [&](size_t) { return std::pair(stored(from), at::kFloat); })
+  const Redistribution redistribution({}, std::vector<Placement>{{from}},
+                                      std::vector<Placement>{{to}});
+  return redistribution.fetch(0, [&](size_t) { return std::pair(stored(from), at::kFloat); })
       .at(0)
       .second;
 }
@@ -49,7 +50,7 @@ TEST(Checksum, PartsAddUpAndAnyValueOutOfPlaceShows) {
   }
 }
 
-TEST(Delivery, RearrangesBoxesAndRefusesAShardThatNobodySent) {
+TEST(Redistribution, RearrangesBoxesAndRefusesAShardThatNobodySent) {
   const Boxes columns{{{0, 6}, {4, 6}}, {{0, 6}, {0, 4}}};
   const Boxes rows{{{5, 1}, {0, 10}}, {{1, 3}, {2, 5}}};
   EXPECT_TRUE(deliver(columns, rows).equal(stored(rows)));

@@ -1,4 +1,4 @@
-#include "rl/rewards.h"
+#include "objectives/rewards.h"
 
 #include <gtest/gtest.h>
 

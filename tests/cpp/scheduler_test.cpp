@@ -248,7 +248,7 @@ TEST(Scheduler, FaultRefitACacheThatOutlastsAnUpdateServesOnlyItsOwnSequence) {
 
 Request served(int64_t id, Tokens prompt, int64_t samples, int64_t max_new_tokens) {
   Request made = request(id, std::move(prompt), samples, max_new_tokens);
-  made.takes_turns = true;
+  made.shares_fairly = true;
   return made;
 }
 
@@ -269,7 +269,7 @@ TEST(Scheduler, TurnsChangeNoSampleUnderAnyLimitsAndArrivals) {
                     dice.pick({1, 1, 2, 20}), dice.pick({1, 4, 60})));
         next.stop.ids = {0};
         next.may_continue = dice.between(0, 1) == 0;
-        next.takes_turns = seed % 3 > 0 || dice.between(0, 1) == 0;
+        next.shares_fairly = seed % 3 > 0 || dice.between(0, 1) == 0;
         unfinished += std::ssize(next.keys);
         scheduler.submit(next);
       }
@@ -300,12 +300,12 @@ int64_t passes_for(Scheduler& scheduler, const Request& asked) {
 
 struct Load {
   int64_t requests, prompt_tokens, samples;
-  bool takes_turns = true;
+  bool shares_fairly = true;
 
   void submit_to(Scheduler& scheduler, int64_t max_new_tokens) const {
     for (int64_t id = 0; id < requests; ++id) {
       Request large = request(id, Dice(id).tokens(prompt_tokens, 50), samples, max_new_tokens);
-      large.takes_turns = takes_turns;
+      large.shares_fairly = shares_fairly;
       scheduler.submit(large);
     }
   }
@@ -353,13 +353,13 @@ TEST(Scheduler, TheEnginesRolloutsAndAServersRequestsLeaveEachOtherRoom) {
 }
 
 TEST(Scheduler, AFloodOfLikeRequestsCostsNoMoreInTurnsThanInOrder) {
-  const auto cost = [](bool takes_turns) {
+  const auto cost = [](bool shares_fairly) {
     Scheduler scheduler({512, 32, 16 * (512 + 96), 256, 16});
     Dice dice(1);
     for (int64_t id = 0; id < 200; ++id) {
       Tokens prompt = Dice(id / 8).tokens(100, 50);
       Request episode = request(id, prompt, 1, dice.between(150, 400));
-      episode.takes_turns = takes_turns;
+      episode.shares_fairly = shares_fairly;
       scheduler.submit(episode);
     }
     int64_t passes = 0;

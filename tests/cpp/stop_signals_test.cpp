@@ -1,4 +1,4 @@
-#include "run/stop_signals.h"
+#include "workers/stop_signals.h"
 
 #include <gtest/gtest.h>
 

@@ -9,7 +9,7 @@
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "core/error.h"
-#include "run/stop_signals.h"
+#include "workers/stop_signals.h"
 
 namespace samestep {
 namespace {

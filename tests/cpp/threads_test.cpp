@@ -7,11 +7,11 @@
 #include <numeric>
 #include <thread>
 
+#include "commands/inference.h"
 #include "core/files.h"
 #include "dice.h"
 #include "map_store.h"
 #include "rollout/service.h"
-#include "run/inference.h"
 #include "run/run.h"
 #include "temp_folder.h"
 #include "thread_ranks.h"
@@ -82,16 +82,16 @@ class ThreadedRun final : public Observer {
   int64_t scored_on_the_lane = 0;
 
  private:
-  struct Withholding final : Environment {
-    Withholding(Environment& inner, std::function<bool()> withholds)
+  struct Withholding final : Scorer {
+    Withholding(Scorer& inner, std::function<bool()> withholds)
         : inner(inner), withholds(std::move(withholds)) {}
     void submit(int64_t ticket, const Group& group) override { inner.submit(ticket, group); }
-    std::vector<Verdict> collect(double seconds) override {
+    std::vector<GroupScores> collect(double seconds) override {
       if (!withholds()) return inner.collect(seconds);
       std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
       return {};
     }
-    Environment& inner;
+    Scorer& inner;
     std::function<bool()> withholds;
   };
 
@@ -102,8 +102,8 @@ class ThreadedRun final : public Observer {
     const auto sum = [](const Group&, const Sample& sample) {
       return std::reduce(sample.tokens.begin(), sample.tokens.end());
     };
-    FunctionEnvironment validation(sum);
-    FunctionEnvironment scores(
+    FunctionScorer validation(sum);
+    FunctionScorer scores(
         [&, trainer = std::this_thread::get_id()](const Group& group, const Sample& sample) {
           scored_on_the_lane += std::this_thread::get_id() != trainer ? 1 : 0;
           at_scoring(group);

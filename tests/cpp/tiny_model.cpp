@@ -7,8 +7,8 @@
 
 #include "core/files.h"
 #include "dice.h"
-#include "model/model_folder.h"
-#include "model/parameter_writer.h"
+#include "model/files/model_folder.h"
+#include "model/files/parameter_writer.h"
 #include "ops/backends.h"
 #include "rollout/sampler.h"
 #include "temp_folder.h"
@@ -69,7 +69,7 @@ TinyModel::TinyModel(const std::string& family, const std::string& backend, Prec
 BatchTotals TinyModel::accumulate(std::span<const SampleRef> samples,
                                   const TrainerConfig& config) const {
   const Trainer trainer(*model, nullptr, optimizer.get(), config);
-  return accumulate_gradient(Trainers::alone(trainer), samples, config, ignore_progress);
+  return accumulate_gradient(TrainerGroup::alone(trainer), samples, config, ignore_progress);
 }
 
 Tensor TinyModel::take_gradient() {

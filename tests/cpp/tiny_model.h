@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "rl/sample.h"
+#include "objectives/sample.h"
 #include "rollout/request.h"
 #include "tiny_folder.h"
 #include "train/optimizer.h"

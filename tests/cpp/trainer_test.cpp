@@ -138,8 +138,8 @@ TEST(Trainer, ThePortableSamplerAgreesWithItsTrainerWithinRounding) {
   TrainerConfig config;
   config.logprob_mb_tokens = 100;
   const Trainer trainer(*tiny.model, nullptr, nullptr, config);
-  compute_logprobs(Trainers::alone(trainer), PassKind::kOldLogprobs, all_samples(groups), config,
-                   ignore_progress);
+  compute_logprobs(TrainerGroup::alone(trainer), PassKind::kOldLogprobs, all_samples(groups),
+                   config, ignore_progress);
   for (const Sample& sample : groups[0].samples) {
     for (size_t i = 0; i < 6; ++i)
       EXPECT_NEAR(sample.old_logprobs.at(i), sample.sampler_logprobs.at(i), 1e-4);
@@ -206,7 +206,7 @@ TEST(Learner, FaultLossAnEmptyBatchIsSkippedAndItsMetricsAreFinite) {
   const Tensor before = tiny.optimizer->master(0).clone();
 
   const Trainer trainer(*tiny.model, nullptr, tiny.optimizer.get(), config.trainer);
-  Learner learner(Trainers::alone(trainer), config, /*rollout=*/0, /*samples=*/5);
+  Learner learner(TrainerGroup::alone(trainer), config, /*rollout=*/0, /*samples=*/5);
   learner.prepare(groups, ignore_progress);
   learner.train(groups, ignore_progress);
   const Metrics metrics = learner.metrics(groups);

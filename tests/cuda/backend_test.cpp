@@ -398,8 +398,8 @@ class Layers {
 
   Tensor run(Tensor x, const RecurrentLayout& lineages, const Tensor& kv, const Tensor& states) {
     const Tensor qkv = ops_->linear(ops_->rms_norm(x, gain_, 1, 1e-5F), qkv_, nullptr, {});
-    const Tensor turned = ops_->rope(qkv, kAttention, random({x.size(0), kAttention.head_dim}));
-    x = ops_->attention(turned, kAttention, attention_layout_, kv);
+    const Tensor rotated = ops_->rope(qkv, kAttention, random({x.size(0), kAttention.head_dim}));
+    x = ops_->attention(rotated, kAttention, attention_layout_, kv);
     x = mamba(ops_->linear(x, projection_, nullptr, {}), lineages, states);
     const Routes routes = ops_->route(ops_->linear(x, router_, nullptr, {}), {2, true}, {});
     // The CPU's tiles, which must be fitted like those of any config file.

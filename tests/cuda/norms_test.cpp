@@ -62,11 +62,11 @@ void check_head_norm_rope(int64_t rows, const AttentionShape& shape, bool norm, 
   const Tensor x = normal({rows, shape.width()}, dice).requires_grad_();
   const Tensor dy = normal(x.sizes(), dice);
   const Tensor angles = normal({rows, shape.head_dim / 2}, dice);
-  const Tensor turns = rope ? at::cat({angles.cos(), angles.sin()}, 1) : Tensor();
+  const Tensor rope_table = rope ? at::cat({angles.cos(), angles.sin()}, 1) : Tensor();
   const Trained queries(shape.head_dim, dice);
   const Trained keys(shape.head_dim, dice);
   Tensor expected = norm ? ops().head_norm(x, shape, queries.weight, keys.weight, kEps) : x;
-  if (rope) expected = ops().rope(expected, shape, turns);
+  if (rope) expected = ops().rope(expected, shape, rope_table);
   expected.backward(dy);
 
   const cuda::HeadNormRope args{shape,
@@ -75,7 +75,7 @@ void check_head_norm_rope(int64_t rows, const AttentionShape& shape, bool norm, 
                                 floats(x),
                                 norm ? floats(queries.weight.values) : nullptr,
                                 norm ? floats(keys.weight.values) : nullptr,
-                                floats(turns)};
+                                floats(rope_table)};
   const Tensor y = poisoned(x.sizes());
   const Tensor dx = poisoned(x.sizes());
   const Tensor scratch = poisoned({cuda::backward_scratch(args)});

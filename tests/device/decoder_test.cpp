@@ -7,7 +7,7 @@
 #include "cuda/stand_ins.h"
 #include "emulator/emulator.h"
 #include "host_device.h"
-#include "model/model_folder.h"
+#include "model/files/model_folder.h"
 #include "ops/cuda/backend.h"
 #include "tiny_run.h"
 
@@ -29,7 +29,7 @@ std::vector<const void*> addresses;
 cuda::Platform watched_platform() {
   cuda::Platform platform = cuda::emulated_platform();
   platform.kernels.head_norm_rope = [](const cuda::HeadNormRope& args, auto... rest) {
-    addresses.push_back(args.turns);
+    addresses.push_back(args.rope_table);
     cuda::head_norm_rope(args, rest...);
   };
   platform.kernels.attend = [](const cuda::PagedAttention& args, cuda::Stream stream) {

@@ -2,17 +2,17 @@
 
 #include <gtest/gtest.h>
 
+#include "commands/tune.h"
 #include "cuda/stand_ins.h"
 #include "host_device.h"
-#include "model/model_folder.h"
+#include "model/files/model_folder.h"
 #include "ops/backends.h"
 #include "ops/cuda/backend.h"
 #include "ops/tuning/tile_table.h"
 #include "rollout/sampler.h"
-#include "run/trainer_rank.h"
-#include "run/tune.h"
 #include "tiny_run.h"
 #include "train/learner.h"
+#include "workers/trainer_rank.h"
 
 namespace samestep {
 namespace {
@@ -40,7 +40,8 @@ Metrics learn_on_cpu(const TinyRun& run, std::vector<Group> groups) {
                    run.config);
   rank.load({}, 0);
   for (const SampleRef& ref : all_samples(groups)) ref.sample->old_logprobs.clear();
-  Learner learner(Trainers::alone(rank.trainer), config, 0, run.config.rollout.samples_per_step());
+  Learner learner(TrainerGroup::alone(rank.trainer), config, 0,
+                  run.config.rollout.samples_per_step());
   const Heartbeat ignore = [](int64_t, int64_t) {};
   learner.prepare(groups, ignore);
   learner.train(groups, ignore);

@@ -81,7 +81,7 @@ TEST(OnADevice, ARefitOfExpertsSplitByWidthLaunchesNoMoreForMoreExperts) {
     const Tensor there = whole.to(kDevice);
     const int64_t before = counts().launches;
     const auto arrived =
-        Delivery({}, from, to)
+        Redistribution({}, from, to)
             .fetch(0, [&](size_t) { return std::pair(there, at::kFloat); }, kDevice);
     EXPECT_TRUE(arrived.at(0).second.cpu().equal(whole.narrow(1, 2, 3).flatten()));
     return counts().launches - before;

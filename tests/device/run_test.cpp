@@ -2,10 +2,10 @@
 
 #include <map>
 
+#include "commands/inference.h"
 #include "host_device.h"
 #include "ops/backends.h"
 #include "rollout/sampler.h"
-#include "run/inference.h"
 #include "tiny_run.h"
 
 namespace samestep {

@@ -7,8 +7,8 @@
 
 #include "core/files.h"
 #include "host_device.h"
-#include "model/model_folder.h"
-#include "model/parameter_writer.h"
+#include "model/files/model_folder.h"
+#include "model/files/parameter_writer.h"
 #include "model/shard.h"
 
 namespace samestep {
@@ -54,7 +54,7 @@ TinyRun::TinyRun(const std::string& family) {
 
 std::vector<Metrics> TinyRun::train() {
   const PromptList prompts({{1, 2, 3}, {4, 5}});
-  FunctionEnvironment environment(sum_of_ids);
+  FunctionScorer environment(sum_of_ids);
   Edge edge;
   edge.train = {&prompts, &environment};
   edge.observer = this;

@@ -14,13 +14,16 @@ BOTTOM_UP = [
     "parallel",
     "moe",
     "model",
-    "rl",
+    "objectives",
     "rollout",
     "train",
+    "config",
+    "checkpoint",
+    "workers",
     "run",
-    "plan",
+    "commands",
 ]
-SOURCES = [path for path in (ROOT / "src").rglob("*") if path.suffix in (".h", ".cpp")]
+SOURCES = [p for p in (ROOT / "src").rglob("*") if p.suffix in (".h", ".cpp", ".cuh", ".cu")]
 
 
 def includes(path):
@@ -48,7 +51,7 @@ def test_the_engine_has_no_python_and_no_catch_all_torch_header():
 
 
 def test_kernels_mathematics_and_scheduler_see_no_tensor():
-    free = [path for path in SOURCES if {"kernels", "rl"} & set(path.relative_to(ROOT).parts)]
+    free = [path for path in SOURCES if {"kernels", "objectives"} & set(path.relative_to(ROOT).parts)]
     for path in [*free, ROOT / "src/rollout/scheduler.cpp"]:
         assert "ATen/core/Tensor.h" not in reachable(path), path
 

@@ -26,7 +26,7 @@ _CHAT = b'{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", 
 
 TARGETS = {
     "safetensors": Target(
-        ["src/model/safetensors.cpp"],
+        ["src/model/files/safetensors.cpp"],
         [
             b"F" + len(_HEADER).to_bytes(8, "little") + _HEADER + b"12345678",
             b"H" + _HEADER,

@@ -32,7 +32,8 @@ def configure_command(folder: Path) -> list[str]:
     is_new = not (folder / "CMakeCache.txt").exists()
     return [
         *("cmake", "-S", str(ROOT), "-B", str(folder), "-DCMAKE_BUILD_TYPE=Release"),
-        *(f"-DPython_EXECUTABLE={sys.executable}", f"-DJSON_INCLUDE={needs.json_headers()}"),
+        f"-DPython_EXECUTABLE={sys.executable}",
+        *(f"-D{variable}={needs.include_folder(variable)}" for variable in needs.HEADERS),
         *(["-GNinja"] if is_new and shutil.which("ninja") else []),
     ]
 

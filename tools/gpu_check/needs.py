@@ -26,6 +26,11 @@ _PACKAGES = {
     "pydantic_core": "pydantic",
     "yaml": "pyyaml",
 }
+# By the variable that may name its include folder: a header, its package, and its folder there.
+HEADERS = {
+    "JSON_INCLUDE": ("nlohmann/json.hpp", "nlohmann_json", "include"),
+    "XXHASH_INCLUDE": ("xxhash.h", "pyarrow", "include/arrow/vendored/xxhash"),
+}
 
 
 def missing_for_all(settings: Settings) -> list[str]:
@@ -45,14 +50,15 @@ def missing_packages(stage: str) -> list[str]:
     return [_PACKAGES.get(name, name) for name in _MODULES.get(stage, ()) if not find_spec(name)]
 
 
-def json_headers() -> Path | None:
-    """The folder that holds nlohmann/json.hpp."""
-    if named := os.environ.get("JSON_INCLUDE"):
+def include_folder(variable: str) -> Path | None:
+    """The folder that holds one of HEADERS."""
+    header, package, inside = HEADERS[variable]
+    if named := os.environ.get(variable):
         folders = [Path(named).absolute()]
     else:
-        folders = [package / "include" for package in _folders_of("nlohmann_json")]
+        folders = [folder / inside for folder in _folders_of(package)]
         folders += [Path(prefix, "include") for prefix in (sys.prefix, "/usr/local", "/usr")]
-    return next((folder for folder in folders if (folder / "nlohmann/json.hpp").exists()), None)
+    return next((folder for folder in folders if (folder / header).exists()), None)
 
 
 def _missing_python() -> Iterator[str]:
@@ -92,11 +98,9 @@ def _missing_tools() -> Iterator[str]:
         yield "a C++20 compiler. Name it with CXX=..."
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         yield f"Python.h, for {sys.executable}"
-    if json_headers() is None:
-        yield (
-            "nlohmann/json.hpp, as in the package nlohmann-json. "
-            "Name the folder that holds nlohmann/ with JSON_INCLUDE=..."
-        )
+    for variable, (header, package, _) in HEADERS.items():
+        if include_folder(variable) is None:
+            yield f"{header}, as in the package {package}. Name its folder with {variable}=..."
 
 
 def _torchs_cuda() -> str:

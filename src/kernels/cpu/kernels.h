@@ -98,7 +98,7 @@ struct RowKernels {
   void (*rms_norm_backward)(const float* x, const float* weight, const float* dy,
                             const NormShape& shape, float* dx, float* dw_partials);
   // A row of `turns` holds cosines, then sines. A direction of -1 gives the gradient.
-  void (*rope)(const float* qkv, const float* turns, int64_t rows, const AttentionShape& shape,
+  void (*rope)(const float* qkv, const float* rope_table, int64_t rows, const AttentionShape& shape,
                float direction, float* out);
   void (*swiglu)(const float* gate_up, int64_t rows, int64_t width, float* y);
   void (*swiglu_backward)(const float* gate_up, const float* dy, int64_t rows, int64_t width,

@@ -88,15 +88,15 @@ struct Pair {
 class Head {
  public:
   __device__ explicit Head(const HeadNormRope& args) {
-    const int64_t turned = args.shape.heads + args.shape.kv_heads;
-    const int64_t heads = turned + args.shape.kv_heads;
+    const int64_t rotated = args.shape.heads + args.shape.kv_heads;
+    const int64_t heads = rotated + args.shape.kv_heads;
     const int64_t head = (blockIdx.y * kThreads + threadIdx.x) / kHeadLanes;
     size = head < heads ? args.shape.head_dim : 0;
     index = blockIdx.x * heads + head;
     half_ = (size + 1) / 2;
-    if (head >= turned) return;
+    if (head >= rotated) return;
     weight = head < args.shape.heads ? args.query_weight : args.key_weight;
-    if (args.turns != nullptr) turns_ = args.turns + int64_t{blockIdx.x} * size;
+    if (args.rope_table != nullptr) rope_table_ = args.rope_table + int64_t{blockIdx.x} * size;
   }
 
   template <class Body>
@@ -118,9 +118,9 @@ class Head {
   }
 
   // A direction of -1 turns back.
-  __device__ Pair turned(const Pair& pair, int at, float direction) const {
-    if (turns_ == nullptr) return pair;
-    const Pair turn = pair_of(turns_, at);
+  __device__ Pair rotated(const Pair& pair, int at, float direction) const {
+    if (rope_table_ == nullptr) return pair;
+    const Pair turn = pair_of(rope_table_, at);
     const auto mix = [](float a, float cosine, float b, float sine) {
       return fmaf(a, cosine, b * sine);
     };
@@ -152,7 +152,7 @@ class Head {
   }
 
   int half_;
-  const float* turns_ = nullptr;
+  const float* rope_table_ = nullptr;
 };
 
 __global__ void __launch_bounds__(kThreads) head_norm_rope_kernel(HeadNormRope args, float* y) {
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kThreads) head_norm_rope_kernel(HeadNormRope a
   const float scale = head.weight == nullptr ? 1 : rsqrtf(mean_square + args.eps);
   head.for_each_pair([&](int at) {
     const Pair x = x_at(at);
-    head.write(y, at, head.turned(head.weighted({x.low * scale, x.high * scale}, at), at, 1));
+    head.write(y, at, head.rotated(head.weighted({x.low * scale, x.high * scale}, at), at, 1));
   });
 }
 
@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(kThreads)
   const Head head(args);
   const auto x_at = [&](int at) { return head.read(args.qkv, at); };
   const auto d_unit = [&](int at) {
-    return head.weighted(head.turned(head.read(dy, at), at, -1), at);
+    return head.weighted(head.rotated(head.read(dy, at), at, -1), at);
   };
   const float scale = rsqrtf(head.mean_product(x_at, x_at) + args.eps);
   const float overlap = head.mean_product(x_at, d_unit);
@@ -204,7 +204,7 @@ struct WeightTerms {
   const float* x;
   const float* dy;
   const float* scales;  // [rows, width / size]
-  const float* turns;
+  const float* rope_table;
 };
 
 int64_t parts_of(int64_t rows) { return std::min<int64_t>(ceil_div(rows, 16), 128); }
@@ -221,8 +221,8 @@ __global__ void __launch_bounds__(kThreads) sum_parts_kernel(WeightTerms terms, 
   for (int64_t row = blockIdx.y; row < terms.rows; row += gridDim.y) {
     const int64_t at = row * terms.width + column;
     float d = terms.dy[at];
-    if (terms.turns != nullptr) {
-      const float* turn = terms.turns + row * terms.size + within % half;
+    if (terms.rope_table != nullptr) {
+      const float* turn = terms.rope_table + row * terms.size + within % half;
       d = fmaf(d, turn[0], terms.dy[at + to_partner] * (within < half ? turn[half] : -turn[half]));
     }
     sum = fmaf(terms.x[at] * terms.scales[row * groups + column / terms.size], d, sum);
@@ -308,8 +308,8 @@ void head_norm_rope_backward(const HeadNormRope& args, const float* dy, float* d
   const AttentionShape& shape = args.shape;
   const int columns = shape.query_width() + shape.kv_width();
   const int size = shape.head_dim;
-  const WeightTerms terms{args.rows, shape.width(), columns,   size, args.qkv,
-                          dy,        scratch,       args.turns};
+  const WeightTerms terms{args.rows, shape.width(), columns,        size, args.qkv,
+                          dy,        scratch,       args.rope_table};
   PartialSums sums = sum_parts(terms, scratch + args.rows * heads_in_row(shape), stream);
   sums.size = size;
   sums.copies = shape.heads;

@@ -28,7 +28,7 @@ struct HeadNormRope {
   const float* qkv = nullptr;           // [rows, shape.width()]
   const float* query_weight = nullptr;  // [head_dim]. Both are null for no norm.
   const float* key_weight = nullptr;
-  const float* turns = nullptr;  // [rows, head_dim], as Backend::rope's. Null for no RoPE.
+  const float* rope_table = nullptr;  // [rows, head_dim], as Backend::rope's. Null for no RoPE.
 };
 
 void head_norm_rope(const HeadNormRope& args, float* y, Stream stream);

@@ -2,8 +2,8 @@
 #include <map>
 
 #include "core/json_fields.h"
-#include "model/config_json.h"
 #include "model/families/parts.h"
+#include "model/files/config_json.h"
 
 // Nemotron-H: each layer is one mixer, of Mamba-2, attention without positions, experts or an MLP.
 namespace samestep {

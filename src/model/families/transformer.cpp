@@ -1,7 +1,7 @@
 #include "model/families/transformer.h"
 
 #include "core/json_fields.h"
-#include "model/rope.h"
+#include "model/families/rope_config.h"
 
 namespace samestep {
 namespace {

@@ -98,10 +98,11 @@ class CpuBackend final : public Backend {
                            {keys, shape.query_width(), heads(shape.kv_heads)}});
   }
 
-  Tensor rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& turns) const override {
-    const auto turn = [this, shape, turns](const Tensor& x, float direction) {
+  Tensor rope(const Tensor& qkv, const AttentionShape& shape,
+              const Tensor& rope_table) const override {
+    const auto turn = [this, shape, rope_table](const Tensor& x, float direction) {
       Tensor y = recycled_tensor(x.sizes());
-      kernels_.rows.rope(data(x), data(turns), x.size(0), shape, direction, data(y));
+      kernels_.rows.rope(data(x), data(rope_table), x.size(0), shape, direction, data(y));
       return y;
     };
     return record(turn(qkv, 1), {qkv},

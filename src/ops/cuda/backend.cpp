@@ -64,17 +64,19 @@ class CudaBackend final : public PortableBackend, public DecodesInBuffers {
     return prepare_heads(platform_, qkv, shape, {queries, keys, eps, {}});
   }
 
-  Tensor rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& turns) const override {
-    if (!paths_.has(Path::kHeadNormRope)) return PortableBackend::rope(qkv, shape, turns);
-    return prepare_heads(platform_, qkv, shape, {{}, {}, 0, turns});
+  Tensor rope(const Tensor& qkv, const AttentionShape& shape,
+              const Tensor& rope_table) const override {
+    if (!paths_.has(Path::kHeadNormRope)) return PortableBackend::rope(qkv, shape, rope_table);
+    return prepare_heads(platform_, qkv, shape, {{}, {}, 0, rope_table});
   }
 
   Tensor head_norm_and_rope(const Tensor& qkv, const AttentionShape& shape, const Weight& queries,
-                            const Weight& keys, float eps, const Tensor& turns) const override {
+                            const Weight& keys, float eps,
+                            const Tensor& rope_table) const override {
     if (!paths_.has(Path::kHeadNormRope)) {
-      return PortableBackend::head_norm_and_rope(qkv, shape, queries, keys, eps, turns);
+      return PortableBackend::head_norm_and_rope(qkv, shape, queries, keys, eps, rope_table);
     }
-    return prepare_heads(platform_, qkv, shape, {queries, keys, eps, turns});
+    return prepare_heads(platform_, qkv, shape, {queries, keys, eps, rope_table});
   }
 
   Tensor activate(const Tensor& x, Activation activation) const override {

@@ -12,7 +12,7 @@ namespace samestep::cuda {
 namespace {
 
 // In the order in which they lie. Only the last grows with the contexts, so it moves no other.
-enum Input : uint8_t { kTokens, kTurns, kTrunks, kDraws, kPages, kInputs };
+enum Input : uint8_t { kTokens, kRopeTable, kTrunks, kDraws, kPages, kInputs };
 
 constexpr int64_t kAlignment = 16;
 constexpr int64_t kForksOfAContext = 8;  // Each leaves a tile partly filled.
@@ -52,15 +52,16 @@ class Buffers final : public DecodeBuffers {
     std::ranges::transform(step.recurrence, trunks.begin(), trunk_of);
     return std::max(rows_, draws_) <= limits_.rows &&
            upload({std::as_bytes(step.tokens),
-                   step.turns.defined() ? bytes_of(step.turns) : std::span<std::byte>(),
+                   step.rope_table.defined() ? bytes_of(step.rope_table) : std::span<std::byte>(),
                    as_bytes(trunks), std::as_bytes(step.draws),
                    as_bytes(PageTable(step.attention).words)});
   }
 
   Tensor tokens() const override { return input(kTokens).view(at::kLong); }
 
-  Tensor turns() const override {
-    return places_[kTurns].size > 0 ? input(kTurns).view(at::kFloat).view({rows_, -1}) : Tensor();
+  Tensor rope_table() const override {
+    return places_[kRopeTable].size > 0 ? input(kRopeTable).view(at::kFloat).view({rows_, -1})
+                                        : Tensor();
   }
 
   Tensor attention(const Tensor& qkv, const Tensor& kv_store) const override {

@@ -24,14 +24,15 @@ Tensor normalise(const Platform& platform, const Tensor& x, const Weight& weight
 
 Tensor prepare_heads(const Platform& platform, const Tensor& qkv, const AttentionShape& shape,
                      const HeadSteps& steps) {
-  const auto arguments = [&platform, input = plain(qkv), shape, steps, turns = plain(steps.turns)] {
+  const auto arguments = [&platform, input = plain(qkv), shape, steps,
+                          rope_table = plain(steps.rope_table)] {
     return HeadNormRope{shape,
                         input.size(0),
                         steps.eps,
                         platform.data(input),
                         platform.data(steps.queries.values),
                         platform.data(steps.keys.values),
-                        platform.data(turns)};
+                        platform.data(rope_table)};
   };
   Tensor y = platform.empty(qkv.sizes());
   platform.kernels.head_norm_rope(arguments(), platform.data(y), platform.stream());

@@ -13,7 +13,7 @@ struct HeadSteps {
   Weight queries;
   Weight keys;
   float eps;
-  Tensor turns;
+  Tensor rope_table;
 };
 
 Tensor prepare_heads(const Platform& platform, const Tensor& qkv, const AttentionShape& shape,

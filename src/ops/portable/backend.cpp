@@ -161,14 +161,14 @@ Tensor PortableBackend::head_norm(const Tensor& qkv, const AttentionShape& shape
 }
 
 Tensor PortableBackend::rope(const Tensor& qkv, const AttentionShape& shape,
-                             const Tensor& turns) const {
+                             const Tensor& rope_table) const {
   const auto parts = split_heads(qkv, shape);
   const auto halves = at::cat({parts[0], parts[1]}, 1).chunk(2, 2);
-  const auto cos_sin = turns.unsqueeze(1).chunk(2, 2);
-  const Tensor turned = at::cat({halves[0] * cos_sin[0] - halves[1] * cos_sin[1],
-                                 halves[1] * cos_sin[0] + halves[0] * cos_sin[1]},
-                                2);
-  return at::cat({turned, parts[2]}, 1).flatten(1);
+  const auto cos_sin = rope_table.unsqueeze(1).chunk(2, 2);
+  const Tensor rotated = at::cat({halves[0] * cos_sin[0] - halves[1] * cos_sin[1],
+                                  halves[1] * cos_sin[0] + halves[0] * cos_sin[1]},
+                                 2);
+  return at::cat({rotated, parts[2]}, 1).flatten(1);
 }
 
 Tensor PortableBackend::activate(const Tensor& x, Activation activation) const {

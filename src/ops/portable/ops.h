@@ -21,7 +21,8 @@ class PortableBackend : public Backend {
   Tensor rms_norm(const Tensor& x, const Weight& weight, int64_t groups, float eps) const override;
   Tensor head_norm(const Tensor& qkv, const AttentionShape& shape, const Weight& queries,
                    const Weight& keys, float eps) const override;
-  Tensor rope(const Tensor& qkv, const AttentionShape& shape, const Tensor& turns) const override;
+  Tensor rope(const Tensor& qkv, const AttentionShape& shape,
+              const Tensor& rope_table) const override;
   Tensor activate(const Tensor& x, Activation activation) const override;
   Routes route(const Tensor& logits, const Routing& routing,
                const RouterHints& hints) const override;

@@ -1,7 +1,7 @@
 // An input is a safetensors file, or its header alone, or a shard index. The working folder is
 // scratch space.
 
-#include "model/safetensors.h"
+#include "model/files/safetensors.h"
 
 #include <filesystem>
 #include <string_view>

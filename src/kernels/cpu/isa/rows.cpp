@@ -55,24 +55,24 @@ void rms_norm_backward(const float* x, const float* weight, const float* dy, con
   });
 }
 
-void rope(const float* qkv, const float* turns, int64_t rows, const AttentionShape& shape,
+void rope(const float* qkv, const float* rope_table, int64_t rows, const AttentionShape& shape,
           float direction, float* out) {
   const int64_t half = shape.head_dim / 2;
-  const int64_t turned = shape.query_width() + shape.kv_width();
+  const int64_t rotated = shape.query_width() + shape.kv_width();
   for_each_row(rows, shape.width(), [&](int64_t row) {
     const float* from = qkv + row * shape.width();
     float* to = out + row * shape.width();
     for_each_vector(half, [&](int64_t at, int64_t n) {
-      const Vec cos = load(turns + row * shape.head_dim + at, n);
-      const Vec sin = load(turns + row * shape.head_dim + half + at, n) * Vec(direction);
-      for (int64_t i = at; i < turned; i += shape.head_dim) {
+      const Vec cos = load(rope_table + row * shape.head_dim + at, n);
+      const Vec sin = load(rope_table + row * shape.head_dim + half + at, n) * Vec(direction);
+      for (int64_t i = at; i < rotated; i += shape.head_dim) {
         const Vec first = load(from + i, n);
         const Vec second = load(from + i + half, n);
         store(first * cos - second * sin, to + i, n);
         store(second * cos + first * sin, to + i + half, n);
       }
     });
-    std::copy_n(from + turned, shape.kv_width(), to + turned);
+    std::copy_n(from + rotated, shape.kv_width(), to + rotated);
   });
 }
 

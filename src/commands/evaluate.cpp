@@ -1,0 +1,78 @@
+#include "commands/evaluate.h"
+
+#include <algorithm>
+
+#include "config/model_rules.h"
+#include "run/deployment.h"
+#include "run/rollout_manager.h"
+#include "workers/stop_signals.h"
+
+namespace samestep {
+namespace {
+
+struct Signalled : std::exception {};
+
+// Validation's way of playing, with the groups and the sampling of training.
+RunConfig with_training_groups(RunConfig config, const Edge& edge) {
+  ValidationConfig& validation = config.validation;
+  validation.filter = config.generation.filter;
+  validation.val_num_generations_per_prompt = config.rollout.num_generations_per_prompt;
+  if (edge.validation) {
+    config.rollout.num_prompts_per_step = 1;  // So that few training rows are no obstacle.
+  } else {
+    const int64_t rows = edge.train.prompts->size();
+    config.rollout.num_prompts_per_step = std::min(rows, validation.max_val_samples.value_or(rows));
+  }
+  config.rollout.batch_multiplier = 1;
+  return config;
+}
+
+void mask_as_in_training(Group& group, const RunConfig& config) {
+  const RolloutConfig& rollout = config.rollout;
+  const bool dropped = rollout.use_dynamic_sampling && !has_signal(group, rollout.reward_scaling);
+  for (Sample& sample : group.samples) {
+    const bool overlong = config.learner.overlong_filtering && sample.finish == Finish::kLength;
+    sample.masked |= dropped || overlong;
+  }
+}
+
+std::vector<Group> sample_and_score(RolloutManager& rollouts, const Edge& edge) {
+  const Heartbeat heartbeat = [&](int64_t done, int64_t total) {
+    if (StopSignals::received() != 0) throw Signalled();
+    edge.observer->on_progress("sampling", done, total);
+  };
+  if (edge.validation) {
+    const std::vector<int64_t> rows = rollouts.validation_rows(*edge.validation);
+    return rollouts.try_out(*edge.validation, rows, /*step=*/0, heartbeat);
+  }
+  DataOrder order = rollouts.order();
+  DataPosition start;
+  return rollouts.try_out(edge.train, order.next_batch(start), /*step=*/0, heartbeat);
+}
+
+}  // namespace
+
+EvaluationOutcome evaluate(RunConfig config, const Edge& edge) {
+  const ModelFolder folder = open_model(config);
+  config = fitted(with_training_groups(std::move(config), edge), folder, edge.cluster.ranks,
+                  [&](const std::string& text) { edge.observer->on_notice(text); });
+  RolloutManager::check(folder, config, edge);
+  Deployment ranks(config, folder, edge);
+  RolloutManager rollouts(ranks.sampling(), folder, config, edge);
+  ranks.refit(/*step=*/0);  // With no trainer, the samplers read the model's folder.
+
+  const StopSignals signals;
+  std::vector<Group> groups;
+  try {
+    groups = sample_and_score(rollouts, edge);
+  } catch (const Signalled&) {
+    return {{}, StopSignals::received()};
+  }
+  for (Group& group : groups) {
+    assign_rewards(group, config.rollout.reward_scaling, config.rollout.reward_shaping);
+    mask_as_in_training(group, config);
+  }
+  return {evaluate_groups(groups), 0};
+}
+
+}  // namespace samestep

@@ -1,0 +1,70 @@
+// A run that is to be planned, and the work that its steps do at their longest.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/run_config.h"
+#include "core/types.h"
+#include "model/architecture.h"
+#include "model/lora_targets.h"
+#include "parallel/layout.h"
+
+namespace samestep {
+
+// What the edge knows and the recipe does not say.
+struct Facts {
+  std::optional<int64_t> memory_bytes_per_rank;  // The ranks of a host pool theirs, on CPUs.
+  int64_t runtime_bytes = 0;                     // Taken before any weight is.
+  int64_t shortest_prompt_tokens = 1;
+  std::optional<int64_t> longest_prompt_tokens;
+  std::optional<int64_t> validation_prompts;
+  bool episodes = false;        // A sample may go on over turns, up to the length limit.
+  std::string micro_batch_key;  // The recipe key that decides train_mb_tokens.
+  std::string lora_section;     // Where the recipe would enable LoRA.
+};
+
+struct Job {
+  RunConfig config;
+  std::shared_ptr<const Architecture> model;
+  int64_t ranks = 1;
+  int64_t ranks_on_host = 1;
+  Facts facts;
+  std::vector<AdapterShape> named_adapters = {};  // Which LoRA would go on training.
+
+  bool on_cpu() const { return config.device == "cpu"; }
+  const TrainerConfig& trainer_config() const { return config.learner.trainer; }
+
+  // The last rank of each. Where shares are uneven, its own are the largest.
+  Place trainer(int64_t stage = 0) const;
+  Place sampler() const;
+  // Whether the sampler's weights are apart from the trainer's.
+  bool sampler_has_own_model() const;
+};
+
+// The prompt and the samples that give a group its most tokens, and the longest lone sequence.
+struct Lengths {
+  int64_t prompt;
+  int64_t generated;
+  int64_t sequence;
+};
+Lengths longest_lengths(const Job& job);
+
+// The size of one forward pass.
+struct PassSize {
+  int64_t rows = 0;
+  int64_t head_rows = 0;
+  int64_t context_rows = 0;  // With a shared prompt counted for each of its samples.
+  int64_t count = 1;         // Such passes that a replica makes for one optimizer batch.
+};
+
+// The largest that packing makes under a budget of rows.
+PassSize largest_micro_batch(const Job& job, int64_t budget);
+
+// The forward passes, besides the training pass, that every sample of a step takes.
+int64_t logprob_passes(const Job& job);
+
+}  // namespace samestep

@@ -1,0 +1,190 @@
+#include "commands/plan/memory.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace samestep {
+namespace {
+
+int64_t sum_of(const Parts& parts) {
+  int64_t sum = 0;
+  for (const auto& [name, bytes] : parts) sum += bytes;
+  return sum;
+}
+
+Parts operator+(Parts parts, const Parts& more) {
+  for (const auto& [name, bytes] : more) parts[name] += bytes;
+  std::erase_if(parts, [](const auto& part) { return part.second == 0; });
+  return parts;
+}
+
+Parts parts_of(const Working& working) {
+  return {{"activations", working.activations},
+          {"logits", working.logits},
+          {"messages", working.messages}};
+}
+
+int64_t peak_total(const RankMemory& rank) { return rank.peak().total(); }
+
+// One rank, which has either role or both.
+class RankPlanner {
+ public:
+  RankPlanner(const Job& job, const RankState& trainer, const RankState& sampler, bool trains,
+              Spread spread)
+      : job_(job),
+        trainer_(trainer),
+        sampler_(sampler),
+        trains_(trains),
+        samples_(!trains || job.config.parallel.is_colocated()),
+        spread_(spread),
+        lasting_(lasting()),
+        cache_(samples_ ? plan_cache(job, sampler, sum_of(lasting_)) : CachePlan()) {}
+
+  const CachePlan& cache() const { return cache_; }
+
+  RankMemory run() const {
+    const std::vector<PhaseMemory> passes = pooled();
+    const int64_t most = std::ranges::max(passes, {}, &PhaseMemory::total).total();
+    RankMemory rank{{}, sum_of(lasting_)};
+    if (trains_ || job_.config.lora) rank.phases.push_back({"loading", loading()});
+    for (const PhaseMemory& pass : passes) {
+      // The CPU's pool keeps up to an eighth more than was ever in use, and gives nothing back. A
+      // device's allocator gives up idle blocks when it must, and gets the same allowance.
+      const int64_t pool = (job_.on_cpu() ? most : pass.total()) * 9 / 8;
+      Parts parts = lasting_ + pass.parts + Parts{{"pool", pool - pass.total()}};
+      if (job_.on_cpu() || pass.name == "sampling") parts = parts + cached();
+      if (job_.on_cpu() && trains_) parts = parts + Parts{{"samples", sample_bytes()}};
+      if (pass.name == "saving" && job_.on_cpu()) {
+        parts = parts + Parts{{"file_buffers", save_buffer_bytes(job_, trainer_).outside_pool}};
+      }
+      rank.phases.push_back({pass.name, std::move(parts)});
+    }
+    for (const PhaseMemory& phase : rank.phases) {
+      rank.needed_bytes = std::max(rank.needed_bytes, needed(phase));
+    }
+    return rank;
+  }
+
+ private:
+  Parts lasting() const {
+    Parts parts{{"runtime", job_.facts.runtime_bytes}};
+    if (samples_ && job_.sampler_has_own_model()) {
+      parts = parts + Parts{{"sampler_weights", sampling_weight_bytes(job_, sampler_)},
+                            {"dispatch_buffers", dispatcher_bytes(job_, sampler_.place.layout)}};
+    }
+    if (!trains_) return parts;
+    const int64_t masters = master_bytes(job_, trainer_);
+    return parts + Parts{{"weights", training_weight_bytes(job_, trainer_)},
+                         {"reference", reference_bytes(job_, trainer_)},
+                         {"masters", masters},
+                         {"moments", 2 * masters},
+                         {"gradients", gradient_bytes(job_, trainer_)},
+                         {"dispatch_buffers", dispatcher_bytes(job_, trainer_.place.layout)}};
+  }
+
+  // A host commits memory as it is written, and nothing has written the gradients yet.
+  Parts loading() const {
+    const bool loads_sampler = samples_ && job_.config.lora && job_.sampler_has_own_model();
+    const int64_t buffers = load_buffer_bytes(job_, loads_sampler ? sampler_ : trainer_);
+    Parts parts = lasting_ + Parts{{"file_buffers", buffers}};
+    if (job_.on_cpu()) parts.erase("gradients");
+    return parts;
+  }
+
+  Parts cached() const {
+    return {{"kv_cache", cache_.kv_bytes}, {"recurrent_state", cache_.state_bytes}};
+  }
+
+  // An automatic cache on a device leaves a quarter of what is free, and a pass must fit in that.
+  int64_t needed(const PhaseMemory& phase) const {
+    if (job_.on_cpu() || phase.name != "sampling" || job_.config.generation.limits.cache_tokens) {
+      return phase.total();
+    }
+    const int64_t taken = sum_of(cached());
+    const int64_t pass = phase.total() - sum_of(lasting_) - taken;
+    return phase.total() - taken + std::max(cache_.least_bytes, std::min(taken, 3 * pass));
+  }
+
+  // What each phase takes from the allocator.
+  std::vector<PhaseMemory> pooled() const {
+    std::vector<PhaseMemory> phases;
+    if (samples_) {
+      const PassSize& size = cache_.pass;
+      phases.push_back(
+          {"sampling", parts_of(forward_pass(job_, sampler_, size, size.head_rows, spread_))});
+    }
+    if (trains_) {
+      const TrainerConfig& config = job_.trainer_config();
+      const PassSize scored = largest_micro_batch(job_, config.logprob_mb_tokens);
+      const PassSize trained = largest_micro_batch(job_, config.train_mb_tokens);
+      const int64_t chunk = config.scoring.chunk_size;
+      phases.push_back(
+          {"logprobs", parts_of(forward_pass(job_, trainer_, scored, chunk, spread_))});
+      phases.push_back({"training", parts_of(training_pass(job_, trainer_, trained, spread_))});
+    }
+    phases.push_back(
+        {"update",
+         {{"messages", refit_buffer_bytes(job_, trainer_, sampler_, trains_, samples_)}}});
+    if (trains_ && job_.config.checkpointing.checkpoint_dir) {
+      phases.push_back({"saving", {{"messages", save_buffer_bytes(job_, trainer_).messages}}});
+    }
+    return phases;
+  }
+
+  // Rank 0 has every sample in flight: a token, three logprobs, an advantage, and perhaps routes.
+  int64_t sample_bytes() const {
+    const RunConfig& config = job_.config;
+    const Architecture& model = *job_.model;
+    const int64_t routes = model.routed_layers * model.experts.routing.top_k;
+    return config.rollout.samples_per_step() * (1 + config.async_grpo.max_trajectory_age_steps) *
+           longest_lengths(job_).generated *
+           (5 * sizeof(float) + (config.generation.router_replay ? routes * sizeof(int16_t) : 0));
+  }
+
+  const Job& job_;
+  const RankState& trainer_;
+  const RankState& sampler_;
+  bool trains_;
+  bool samples_;
+  Spread spread_;
+  Parts lasting_;
+  CachePlan cache_;
+};
+
+}  // namespace
+
+int64_t PhaseMemory::total() const { return sum_of(parts); }
+
+const PhaseMemory& RankMemory::peak() const {
+  // Where phases tie, as the pool makes them, it is the one that filled the pool.
+  return *std::ranges::max_element(phases, {}, [](const PhaseMemory& phase) {
+    const auto pool = phase.parts.find("pool");
+    return std::pair(phase.total(), pool == phase.parts.end() ? 0 : -pool->second);
+  });
+}
+
+const RankMemory& ClusterMemory::worst_trainer() const {
+  return *std::ranges::max_element(stages, {}, peak_total);
+}
+
+const RankMemory& ClusterMemory::worst() const {
+  return sampler && peak_total(*sampler) > peak_total(worst_trainer()) ? *sampler : worst_trainer();
+}
+
+ClusterMemory predict_memory(const Job& job, const ClusterState& state, Spread spread) {
+  const RankState& sampler = state.sampler;
+  ClusterMemory cluster;
+  for (const RankState& trainer : state.stages) {
+    const RankPlanner planner(job, trainer, sampler, /*trains=*/true, spread);
+    cluster.stages.push_back(planner.run());
+    if (!trainer.place.is_first_stage()) continue;
+    cluster.cache = planner.cache();
+    if (job.config.parallel.is_colocated()) continue;
+    const RankPlanner apart(job, trainer, sampler, /*trains=*/false, spread);
+    cluster.sampler = apart.run();
+    cluster.cache = apart.cache();
+  }
+  return cluster;
+}
+
+}  // namespace samestep

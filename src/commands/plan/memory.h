@@ -1,0 +1,44 @@
+// A rank's memory through the phases of a run.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "commands/plan/activations.h"
+#include "commands/plan/cache.h"
+#include "commands/plan/job.h"
+
+namespace samestep {
+
+using Parts = std::map<std::string, int64_t>;  // In bytes.
+
+struct PhaseMemory {
+  std::string name;
+  Parts parts;
+
+  int64_t total() const;
+};
+
+struct RankMemory {
+  std::vector<PhaseMemory> phases;
+  int64_t least_bytes = 0;   // However short the samples are.
+  int64_t needed_bytes = 0;  // The peak, less what a cache takes only because it is free.
+
+  const PhaseMemory& peak() const;
+};
+
+struct ClusterMemory {
+  std::vector<RankMemory> stages;     // The worst trainer rank of each. Colocated, it samples too.
+  std::optional<RankMemory> sampler;  // The worst of those that only sample.
+  CachePlan cache;
+
+  const RankMemory& worst_trainer() const;
+  const RankMemory& worst() const;
+};
+
+ClusterMemory predict_memory(const Job& job, const ClusterState& state, Spread spread);
+
+}  // namespace samestep

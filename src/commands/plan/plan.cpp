@@ -1,0 +1,136 @@
+#include "commands/plan/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <vector>
+
+#include "commands/plan/fit.h"
+#include "commands/plan/remedies.h"
+#include "commands/plan/traffic.h"
+#include "config/model_rules.h"
+#include "core/files.h"
+#include "core/json_fields.h"
+#include "core/memory.h"
+
+namespace samestep {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// An allowance for a card's context, its libraries' workspaces and NCCL's buffers.
+constexpr int64_t kCudaRuntimeBytes = int64_t{2} << 30;
+
+Facts read_facts(const std::string& text, const Job& job) {
+  const nlohmann::json parsed = parse_json(text, "facts");
+  const JsonFields fields(parsed, "facts");
+  Facts facts;
+  fields.read("memory_bytes_per_rank", facts.memory_bytes_per_rank);
+  if (job.on_cpu() && !facts.memory_bytes_per_rank) {
+    facts.memory_bytes_per_rank = usable_memory_bytes() / job.ranks_on_host;
+  }
+  facts.runtime_bytes =
+      fields.get_or("runtime_bytes", job.on_cpu() ? resident_bytes() : kCudaRuntimeBytes);
+  facts.shortest_prompt_tokens = fields.get_or<int64_t>("shortest_prompt_tokens", 1);
+  fields.read("longest_prompt_tokens", facts.longest_prompt_tokens);
+  fields.read("validation_prompts", facts.validation_prompts);
+  facts.episodes = fields.get_or("episodes", job.config.rollout.max_rollout_turns > 1);
+  facts.micro_batch_key =
+      fields.get_or<std::string>("micro_batch_key", "policy.sequence_packing.train_mb_tokens");
+  facts.lora_section = fields.get_or<std::string>("lora_section", "policy.dtensor_cfg.lora_cfg");
+  return facts;
+}
+
+Json describe_rank(const RankMemory& rank) {
+  Json phases;
+  for (const PhaseMemory& phase : rank.phases) phases[phase.name] = phase.parts;
+  return {
+      {"peak_bytes", rank.peak().total()}, {"peak_phase", rank.peak().name}, {"phases", phases}};
+}
+
+// The newest is kept even if it is not among the best, and the next is written before any goes.
+Json describe_checkpoints(const Job& job) {
+  const CheckpointConfig& config = job.config.checkpointing;
+  if (!config.checkpoint_dir) return nullptr;
+  const int64_t bytes = checkpoint_bytes(job);
+  Json answer{{"bytes", bytes}, {"most_on_disk", nullptr}, {"disk_bytes", nullptr}};
+  if (!config.keep_top_k) return answer;
+  const int64_t saves =
+      config.save_period > 0 ? ceil_div(job.config.max_num_steps, config.save_period) : 1;
+  const int64_t kept = std::max<int64_t>(*config.keep_top_k + (config.metric_name ? 1 : 0), 1);
+  const int64_t most = std::min(kept + 1, saves);
+  answer.update({{"most_on_disk", most}, {"disk_bytes", most * bytes}});
+  return answer;
+}
+
+Json describe_fit(const Job& job, const ClusterState& state) {
+  constexpr std::array kVerdicts{"unknown", "fits", "not_if_skewed", "not_at_longest", "no"};
+  const Needs needs = needs_of(job, state);
+  const Fit verdict = judge(job, needs);
+  Json fit{{"verdict", kVerdicts.at(static_cast<size_t>(verdict))},
+           {"memory_bytes", nullptr},
+           {"least_bytes", needs.least},
+           {"needed_bytes", needs.longest},
+           {"skewed_bytes", needs.skewed},
+           {"summary", describe(job, needs)},
+           {"remedies", Json::array()}};
+  if (verdict == Fit::kUnknown) return fit;
+  fit["memory_bytes"] = available_bytes(job);
+  for (const Remedy& remedy : find_remedies(job)) {
+    fit["remedies"].push_back({{"overrides", remedy.overrides},
+                               {"needed_bytes", remedy.needs.longest},
+                               {"skewed_bytes", remedy.needs.skewed},
+                               {"note", remedy.note}});
+  }
+  return fit;
+}
+
+Json describe_job(const Job& job) {
+  const ClusterState state(job);
+  const ClusterMemory memory = predict_memory(job, state, Spread::kEven);
+  Json roles{{"trainer", describe_rank(memory.worst_trainer())}};
+  if (memory.sampler) roles["sampler"] = describe_rank(*memory.sampler);
+  int64_t parameters = 0;
+  for (const Parameter& each : job.model->table.parameters) {
+    if (each.role != Role::kAdapter) parameters += each.box().values();
+  }
+  const CachePlan& cache = memory.cache;
+  const int64_t skewed = predict_memory(job, state, Spread::kSkewed).worst().peak().total();
+  return {{"parameters", parameters},
+          {"peak_bytes_per_rank", memory.worst().peak().total()},
+          {"skewed_peak_bytes_per_rank", skewed},
+          {"roles", roles},
+          {"lengths",
+           {{"sequence_tokens", longest_lengths(job).sequence},
+            {"micro_batch_tokens",
+             largest_micro_batch(job, job.trainer_config().train_mb_tokens).rows}}},
+          {"cache",
+           {{"tokens", cache.tokens},
+            {"bytes", cache.kv_bytes + cache.state_bytes},
+            {"least_bytes", cache.least_bytes}}},
+          {"checkpoint", describe_checkpoints(job)},
+          {"cross_domain_bytes_per_step", cross_domain_bytes(job, state)},
+          {"fit", describe_fit(job, state)}};
+}
+
+}  // namespace
+
+std::string plan(const std::string& config, int64_t ranks, int64_t ranks_on_host,
+                 const std::string& facts) {
+  const RunConfig parsed = parse_run_config(config);
+  if (ranks_on_host < 1 || ranks <= parsed.parallel.sampler_ranks) {
+    throw InputError("A plan needs a rank to train, and one on each host");
+  }
+  const ModelFolder folder = open_model(parsed);
+  std::vector<std::string> notices;
+  const auto notify = [&](const std::string& line) { notices.push_back(line); };
+  Job job{fitted(parsed, folder, ranks, notify), folder.architecture(), ranks, ranks_on_host, {}};
+  job.facts = read_facts(facts, job);
+  job.named_adapters = folder.named_adapters();
+  Json answer = describe_job(job);
+  answer["notices"] = notices;
+  return answer.dump();
+}
+
+}  // namespace samestep

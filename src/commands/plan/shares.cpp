@@ -1,0 +1,255 @@
+#include "commands/plan/shares.h"
+
+#include <algorithm>
+
+#include "model/quantisation.h"
+#include "parallel/redistribution.h"
+
+namespace samestep {
+namespace {
+
+constexpr int64_t kFloat = sizeof(float);
+
+const Parameter& parameter_of(const Job& job, ParameterId id) {
+  return job.model->table.parameters[id];
+}
+
+// Of a value in a product's weight, on the wire and in an export.
+int64_t value_bytes(const Job& job, ParameterId id) {
+  return bytes_per_value(parameter_of(job, id).precision_under(job.config.precision));
+}
+
+template <class Bytes>
+int64_t sum_over_parameters(const Job& job, const Bytes& bytes_of) {
+  int64_t sum = 0;
+  for (ParameterId id = 0; id < job.model->table.parameters.size(); ++id) sum += bytes_of(id);
+  return sum;
+}
+
+template <class Bytes>
+int64_t most_of_any_parameter(const Job& job, const Bytes& bytes_of) {
+  int64_t most = 0;
+  for (ParameterId id = 0; id < job.model->table.parameters.size(); ++id) {
+    most = std::max<int64_t>(most, bytes_of(id));
+  }
+  return most;
+}
+
+bool spans_stages(const Architecture& model, const Place& place, ParameterId id) {
+  return place.layout.pipeline > 1 && id == model.embedding && id == model.head;
+}
+
+// By parameter, for the sampler.
+std::vector<std::optional<WeightFormat>> formats_of(const Job& job) {
+  const QuantisationConfig& config = job.config.generation.quantisation;
+  if (config.format) return quantised_formats(*job.model, config);
+  return std::vector<std::optional<WeightFormat>>(job.model->table.parameters.size());
+}
+
+int64_t weight_bytes(const Job& job, const RankState& rank, ParameterId id) {
+  const bool is_packed = parameter_of(job, id).is_product();
+  return rank.parameters[id].held * (is_packed ? value_bytes(job, id) : kFloat);
+}
+
+int64_t quantised_bytes(const Slice& slice, WeightFormat format) {
+  const int64_t values = values_in(slice.boxes);
+  const int64_t columns = slice.shape.back();
+  const int64_t scales = values / columns * ceil_div(columns, scale_block(format).inputs);
+  return values + scales * (format == WeightFormat::kMxFp8 ? 1 : kFloat);
+}
+
+int64_t largest_stored_tensor(const Parameter& parameter) {
+  return parameter.box_of({0, std::ranges::max(parameter.parts, {}, &StoredTensor::rows).rows})
+      .values();
+}
+
+// A Redistribution gathers small parameters into buckets. `cost` gives one's values and its bytes.
+template <class Cost>
+int64_t fullest_bucket(const Job& job, const Cost& cost) {
+  int64_t values = 0;
+  int64_t bytes = 0;
+  return most_of_any_parameter(job, [&](ParameterId id) {
+    const auto [more_values, more_bytes] = cost(id);
+    if (more_values > 0 && values + more_values > Redistribution::kBucketValues) values = bytes = 0;
+    values += more_values;
+    return bytes += more_bytes;
+  });
+}
+
+// `target` is null on a rank that only sends, and `source` on one that only receives.
+int64_t redistribution_bytes(const Job& job, const RankState* source, const RankState* target,
+                             const RankState& receivers) {
+  const bool is_own = source == target;
+  return fullest_bucket(job, [&](ParameterId id) {
+    const ParameterShare& to = receivers.parameters[id];
+    if (parameter_of(job, id).frozen || (is_own && to.holders == 1))
+      return std::pair<int64_t, int64_t>();
+    const int64_t kept = is_own ? to.owned : 0;
+    const int64_t sent = source != nullptr ? source->parameters[id].owned * to.holders - kept : 0;
+    const int64_t placed = target != nullptr ? to.held : 0;
+    return std::pair(to.held, placed * kFloat + (sent + placed - kept) * value_bytes(job, id));
+  });
+}
+
+}  // namespace
+
+RankState::RankState(const Architecture& model, const Place& place)
+    : place(place), shard(model, place), parameters(shard.slices.size()) {
+  const Layout& layout = place.layout;
+  std::vector<Shard> before;  // The rest of its tensor group, nearest first.
+  for (int64_t i = 1; i < layout.tensor; ++i) before.emplace_back(model, place.of(place.rank - i));
+  for (ParameterId id = 0; id < parameters.size(); ++id) {
+    const Parameter& parameter = model.table.parameters[id];
+    const Slice& slice = shard.slices[id];
+    if (!slice.is_held()) continue;
+    // After so many ranks, the same values come again.
+    const bool is_spread = parameter.is_product() && slice.shape[0] < parameter.stack;
+    const int64_t near = is_spread ? layout.expert_tensor : layout.tensor;
+    const int64_t repeats = place.stage_ranks() / near / (is_spread ? layout.expert : 1) *
+                            (spans_stages(model, place, id) ? 2 : 1);
+    for (size_t i = 0; i < slice.boxes.size(); ++i) {
+      const Box& box = slice.boxes[i];
+      const auto holds = [&](const Shard& other) { return other.slices[id].boxes[i] == box; };
+      const int64_t holders =
+          repeats * (1 + std::count_if(before.begin(), before.begin() + near - 1, holds));
+      parameters[id].held += box.values();
+      if (parameter.frozen) continue;
+      parameters[id].owned += ceil_div(box.rows.size, holders) * box.columns.size;
+      parameters[id].holders = std::max(parameters[id].holders, holders);
+    }
+  }
+}
+
+ClusterState::ClusterState(const Job& job) : sampler(*job.model, job.sampler()) {
+  for (int64_t stage = 0; stage < job.config.parallel.trainer.pipeline; ++stage) {
+    stages.emplace_back(*job.model, job.trainer(stage));
+  }
+}
+
+int64_t training_weight_bytes(const Job& job, const RankState& trainer) {
+  return sum_over_parameters(job, [&](ParameterId id) { return weight_bytes(job, trainer, id); });
+}
+
+int64_t sampling_weight_bytes(const Job& job, const RankState& sampler) {
+  const auto formats = formats_of(job);
+  return sum_over_parameters(job, [&](ParameterId id) {
+    return formats[id] ? quantised_bytes(sampler.shard.slices[id], *formats[id])
+                       : weight_bytes(job, sampler, id);
+  });
+}
+
+int64_t reference_bytes(const Job& job, const RankState& trainer) {
+  const bool is_apart = job.trainer_config().loss.needs_reference() && !job.config.lora;
+  return is_apart ? training_weight_bytes(job, trainer) : 0;
+}
+
+int64_t master_bytes(const Job& job, const RankState& trainer) {
+  return kFloat *
+         sum_over_parameters(job, [&](ParameterId id) { return trainer.parameters[id].owned; });
+}
+
+bool has_gradient(const Job& job, ParameterId id) {
+  const Role role = parameter_of(job, id).role;
+  return !parameter_of(job, id).frozen && role != Role::kSelectionBias &&
+         !(role == Role::kRouter && job.config.learner.optimizer.freeze_moe_router);
+}
+
+bool is_streamed(const Job& job, const RankState& trainer, ParameterId id) {
+  return has_gradient(job, id) && trainer.parameters[id].holders > 1 &&
+         !job.config.learner.optimizer.defer_grad_sync && parameter_of(job, id).is_product() &&
+         !spans_stages(*job.model, trainer.place, id);
+}
+
+int64_t gradient_bytes(const Job& job, const RankState& trainer) {
+  int64_t largest_unit = 0;
+  for (const std::vector<ParameterId>& unit : trainer.shard.units) {
+    int64_t values = 0;
+    for (const ParameterId id : unit) {
+      if (is_streamed(job, trainer, id)) values += trainer.parameters[id].held;
+    }
+    largest_unit = std::max(largest_unit, values);
+  }
+  const int64_t kept = sum_over_parameters(job, [&](ParameterId id) -> int64_t {
+    const auto [held, owned, holders] = trainer.parameters[id];
+    if (!has_gradient(job, id)) return 0;
+    return holders == 1 || is_streamed(job, trainer, id) ? owned : owned + held;
+  });
+  return kFloat * (kept + largest_unit);
+}
+
+int64_t reduce_unit_bytes(const Job& job, const RankState& trainer, size_t unit) {
+  int64_t values = 0;
+  for (const ParameterId id : trainer.shard.units[unit]) {
+    const ParameterShare& share = trainer.parameters[id];
+    if (is_streamed(job, trainer, id)) values += share.leaving() + share.arriving();
+  }
+  return kFloat * values;
+}
+
+int64_t refit_buffer_bytes(const Job& job, const RankState& trainer, const RankState& sampler,
+                           bool trains, bool samples) {
+  int64_t most = 0;
+  if (trains) {
+    const int64_t deferred = most_of_any_parameter(job, [&](ParameterId id) {
+      const ParameterShare& share = trainer.parameters[id];
+      const bool waits = has_gradient(job, id) && !is_streamed(job, trainer, id);
+      return waits ? kFloat * (share.leaving() + share.arriving()) : 0;
+    });
+    most = std::max(deferred, redistribution_bytes(job, &trainer, &trainer, trainer));
+  }
+  if (!job.sampler_has_own_model()) return most;
+  // Quantising takes a weight through BF16 and FP32 to its codes.
+  const auto formats = formats_of(job);
+  const int64_t quantising = most_of_any_parameter(job, [&](ParameterId id) {
+    return samples && formats[id] ? (2 + kFloat) * sampler.parameters[id].held : 0;
+  });
+  const RankState* source = trains ? &trainer : nullptr;
+  const bool in_place = trains && samples && trainer.place.layout == sampler.place.layout;
+  const RankState* target = in_place ? source : samples ? &sampler : nullptr;
+  return std::max(most, quantising + redistribution_bytes(job, source, target, sampler));
+}
+
+// A stored tensor is read whole and widened: into its master, or else into a copy that is packed.
+int64_t load_buffer_bytes(const Job& job, const RankState& rank) {
+  const bool packs = job.config.lora || job.trainer_config().loss.needs_reference();
+  int64_t unwritten = training_weight_bytes(job, rank);  // A host has not committed these yet.
+  return most_of_any_parameter(job, [&](ParameterId id) {
+    const auto [held, owned, holders] = rank.parameters[id];
+    if (!job.on_cpu()) return packs ? held * kFloat : 0;
+    if (!job.config.lora) {
+      return std::min(owned, largest_stored_tensor(parameter_of(job, id))) * value_bytes(job, id);
+    }
+    unwritten -= weight_bytes(job, rank, id);
+    return held * kFloat - unwritten;
+  });
+}
+
+// A stored tensor is gathered on one rank, and then rounded. An adapter's is read back and turned.
+SaveBuffers save_buffer_bytes(const Job& job, const RankState& trainer) {
+  const int64_t ranks = trainer.place.ranks;
+  const auto gathered = [&](ParameterId id) {
+    const Parameter& parameter = parameter_of(job, id);
+    const int64_t tensors = parameter.frozen ? 0 : ceil_div(std::ssize(parameter.parts), ranks);
+    return tensors * largest_stored_tensor(parameter);
+  };
+  const auto exported = [&](ParameterId id) {
+    const Parameter& parameter = parameter_of(job, id);
+    const int64_t rounded = value_bytes(job, id) < kFloat ? value_bytes(job, id) : 0;
+    const int64_t bytes = parameter.role == Role::kAdapter ? 2 * kFloat : rounded;
+    return parameter.frozen ? 0 : largest_stored_tensor(parameter) * bytes;
+  };
+  return {ranks == 1 ? 0 : 2 * kFloat * most_of_any_parameter(job, gathered),
+          most_of_any_parameter(job, exported)};
+}
+
+int64_t checkpoint_bytes(const Job& job) {
+  const int64_t state = kFloat * (job.config.checkpointing.save_optimizer ? 3 : 1);
+  return sum_over_parameters(job, [&](ParameterId id) {
+    const Parameter& parameter = parameter_of(job, id);
+    // An adapter is in both model/ and adapter/, in FP32.
+    const int64_t exported = parameter.role == Role::kAdapter ? 2 * kFloat : value_bytes(job, id);
+    return parameter.frozen ? 0 : parameter.box().values() * (state + exported);
+  });
+}
+
+}  // namespace samestep

@@ -1,0 +1,125 @@
+#include "commands/plan/traffic.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace samestep {
+namespace {
+
+constexpr double kFloatBytes = sizeof(float);
+
+class Crossings {
+ public:
+  Crossings(const Job& job, const ClusterState& state)
+      : job_(job),
+        state_(state),
+        model_(*job.model),
+        parallel_(job.config.parallel),
+        domain_(std::max(job.ranks_on_host,
+                         parallel_.trainer.ranks_per_domain * parallel_.trainer.expert_tensor)),
+        value_(bytes_per_value(job.config.precision)),
+        batch_(largest_micro_batch(job, job.trainer_config().train_mb_tokens)) {}
+
+  double experts() const {
+    const bool again = job_.trainer_config().scoring.activation_checkpointing;
+    const double forwards = 1 + logprob_passes(job_) + (again ? 1 : 0);
+    const double input = job_.config.generation.quantisation.format ? kFloatBytes : value_;
+    return tokens() * model_.routed_layers *
+           (dispatched(parallel_.sampler, input, value_) +
+            dispatched(parallel_.trainer, value_, value_) * forwards +
+            dispatched(parallel_.trainer, kFloatBytes, kFloatBytes));
+  }
+
+  double pipeline() const {
+    const Place place = job_.trainer();
+    int64_t crossings = 0;  // Pairs of neighbours in a pipeline that lie in two domains.
+    for (int64_t rank = place.stage_ranks(); rank < place.ranks; ++rank) {
+      if (rank / domain_ != (rank - place.stage_ranks()) / domain_) ++crossings;
+    }
+    return tokens() / place.replicas() * crossings * model_.hidden() * kFloatBytes *
+           (2 + logprob_passes(job_));
+  }
+
+  double gradients() const {
+    return over_trainers([&](const RankState& rank, ParameterId id) {
+      if (!has_gradient(job_, id)) return 0.0;
+      return kFloatBytes * updates() * (is_streamed(job_, rank, id) ? batch_.count : 1);
+    });
+  }
+
+  double refit() const {
+    const double own =
+        over_trainers([&](const RankState&, ParameterId) { return value_ * updates(); });
+    if (!job_.sampler_has_own_model()) return own;
+    const RankState& sampler = state_.sampler;
+    double values = 0;
+    for (ParameterId id = 0; id < sampler.parameters.size(); ++id) {
+      if (!model_.table.parameters[id].frozen) values += sampler.parameters[id].held;
+    }
+    const double domains = ceil_div(job_.trainer().ranks, domain_);
+    const bool apart = !parallel_.is_colocated() && job_.ranks > domain_;
+    return own + values * value_ * sampler.place.ranks * (apart ? 1 : 1 - 1 / domains);
+  }
+
+ private:
+  double tokens() const {
+    const RolloutConfig& rollout = job_.config.rollout;
+    const Lengths lengths = longest_lengths(job_);
+    return rollout.num_prompts_per_step * lengths.prompt +
+           rollout.samples_per_step() * (lengths.generated - 1);
+  }
+
+  double updates() const {
+    const int64_t samples = job_.config.rollout.samples_per_step();
+    return ceil_div(samples, job_.config.learner.train_global_batch_size.value_or(samples));
+  }
+
+  // For one token in one layer, there and back, given the bytes of a value each way.
+  double dispatched(const Layout& layout, double there, double back) const {
+    const ExpertShape& shape = model_.experts;
+    const double domains = ceil_div(layout.expert, layout.ranks_per_domain);
+    const double top_k = shape.routing.top_k;
+    if (parallel_.dispatch.kind == DispatcherKind::kAllToAll) {
+      return layout.expert_tensor * top_k * (1 - 1 / domains) * shape.hidden * (there + back);
+    }
+    const double visits = (domains - 1) * chance_of_visit(shape, domains);
+    const double map = 2 * kFloatBytes * top_k * (layout.expert - layout.ranks_per_domain);
+    return layout.expert_tensor * visits * shape.hidden * (there + kFloatBytes) +
+           layout.tensor * map;
+  }
+
+  // Every rank exchanges what it holds with its owners, who lie evenly among its fellow holders.
+  template <class BytesEach>
+  double over_trainers(const BytesEach& bytes_each) const {
+    double bytes = 0;
+    for (const RankState& rank : state_.stages) {
+      const int64_t ranks = rank.place.stage_ranks();
+      for (ParameterId id = 0; id < rank.parameters.size(); ++id) {
+        const ParameterShare& share = rank.parameters[id];
+        const double domains = std::min(share.holders, ceil_div(ranks, domain_));
+        bytes += bytes_each(rank, id) * ranks * share.held * (1 - 1 / domains);
+      }
+    }
+    return bytes;
+  }
+
+  const Job& job_;
+  const ClusterState& state_;
+  const Architecture& model_;
+  const ParallelConfig& parallel_;
+  int64_t domain_;  // In ranks.
+  double value_;    // The bytes of one, at the run's precision.
+  PassSize batch_;
+};
+
+}  // namespace
+
+Parts cross_domain_bytes(const Job& job, const ClusterState& state) {
+  const Crossings traffic(job, state);
+  return {{"experts", std::llround(traffic.experts())},
+          {"gradients", std::llround(traffic.gradients())},
+          {"refit", std::llround(traffic.refit())},
+          {"pipeline", std::llround(traffic.pipeline())}};
+}
+
+}  // namespace samestep

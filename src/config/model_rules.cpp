@@ -1,0 +1,89 @@
+#include "config/model_rules.h"
+
+#include <algorithm>
+
+#include "config/router_rules.h"
+#include "core/error.h"
+#include "model/layout_rules.h"
+#include "train/learner.h"
+
+namespace samestep {
+namespace {
+
+void settle_streaming(RunConfig& config, const Notify& notify) {
+  std::optional<int64_t>& least = config.async_grpo.min_groups_for_streaming_train;
+  if (least >= config.rollout.num_prompts_per_step) least.reset();
+  if (!least || (!config.rollout.use_dynamic_sampling &&
+                 can_learn_in_parts(config.learner, config.rollout.samples_per_step()))) {
+    return;
+  }
+  least.reset();
+  notify(
+      "async_rl.min_groups_for_streaming_train has no effect: dynamic sampling, Reinforce++ and "
+      "a balance loss each need the whole step first");
+}
+
+void warn_of_slow_adapters(const Architecture& model, const RunConfig& config,
+                           const Notify& notify) {
+  if (!config.device.starts_with("cuda")) return;
+  const std::vector<Parameter>& parameters = model.table.parameters;
+  const auto is_slow = [&](const Parameter& parameter) {
+    return parameter.stack > 0 && !parameter.adapters.empty() &&
+           parameters[parameter.adapters[0].b].columns % 8 != 0;
+  };
+  if (std::ranges::none_of(parameters, is_slow)) return;
+  notify(
+      "On CUDA, experts whose LoRA dim is not a multiple of 8 run on the portable op, which is far "
+      "slower");
+}
+
+void say_what_is_trained(const ModelFolder& folder, const RunConfig& config, const Notify& notify) {
+  if (folder.named_adapters().empty() || config.samples_only) return;
+  notify(config.lora ? "LoRA goes on training the model's adapter, with its rank, alpha and modules"
+                     : "The model's adapter is merged, and every weight is trained. To go on "
+                       "training the adapter alone, enable LoRA");
+}
+
+// transformers takes an adapter's configs from its base model.
+void warn_of_settings_beside_adapter(const ModelFolder& folder, const RunConfig& config,
+                                     const Notify& notify) {
+  const Tokens declared = folder.stop_ids({});
+  const auto is_new = [&](Token id) { return std::ranges::count(declared, id) == 0; };
+  const bool has_new_stops = std::ranges::any_of(config.generation.stop_token_ids, is_new);
+  if (!config.lora || (config.hf_config_overrides == "{}" && !has_new_stops)) return;
+  notify(concat("transformers loads an adapter without ",
+                has_new_stops ? "the run's own stop tokens" : "policy.hf_config_overrides",
+                ". To use the trained model there, merge it with `samestep export`"));
+}
+
+void check_length(const Architecture& model, int64_t max_tokens) {
+  if (max_tokens <= model.max_positions) return;
+  throw InputError("policy.max_total_sequence_length is ", max_tokens, ", but the model's ",
+                   "max_position_embeddings is ", model.max_positions,
+                   ". Lower the first, or raise the second in policy.hf_config_overrides");
+}
+
+}  // namespace
+
+ModelFolder open_model(const RunConfig& config) {
+  const bool trains_all = !config.lora && !config.samples_only;
+  return ModelFolder({config.model_folder, config.model_additions}, config.hf_config_overrides,
+                     config.lora, trains_all ? Loading::kMerged : Loading::kAsSampled);
+}
+
+RunConfig fitted(RunConfig config, const ModelFolder& folder, int64_t ranks, const Notify& notify) {
+  const Architecture& model = *folder.architecture();
+  config.learner.trainer.scoring.filter = config.generation.filter;
+  config = with_routers_of(model, std::move(config), notify);
+  settle_streaming(config, notify);
+  warn_of_slow_adapters(model, config, notify);
+  say_what_is_trained(folder, config, notify);
+  warn_of_settings_beside_adapter(folder, config, notify);
+  const ParallelConfig& parallel = config.parallel;
+  check_layout(model, {parallel.trainer, parallel.trainers(ranks).size}, "policy");
+  check_layout(model, {parallel.sampler, parallel.samplers(ranks).size}, "policy.generation");
+  check_length(model, config.generation.limits.max_sequence_tokens);
+  return config;
+}
+
+}  // namespace samestep

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace samestep {
+
+class JsonFields;
+
+// Radians per position for each pair of a head, from a transformers 4 or 5 config.
+std::vector<float> read_rope_frequencies(const JsonFields& config, int64_t head_dim);
+
+// Moves RoPE's keys from `overrides` into `config`, whichever of the spellings each of them uses.
+// What the overrides leave out, such as theta, stays. `source` names the config.
+void override_rope(nlohmann::json& config, const std::string& source, nlohmann::json& overrides);
+
+// transformers 5 reads rope_parameters, and 4 only rope_theta and rope_scaling.
+void spell_rope_both_ways(nlohmann::json& config);
+
+// Writes a position's cosines, then its sines. Scalar, so a row cannot depend on its neighbours.
+void write_rope_row(std::span<const float> frequencies, int64_t position, float* rope_table);
+
+}  // namespace samestep

@@ -1,0 +1,199 @@
+#include "model/files/model_folder.h"
+
+#include <utility>
+
+#include "core/files.h"
+#include "core/json_fields.h"
+#include "model/families/families.h"
+#include "model/families/foreign_settings.h"
+#include "model/families/rope_config.h"
+#include "model/files/config_json.h"
+#include "model/files/config_overrides.h"
+#include "model/files/peft_adapter.h"
+
+namespace samestep {
+namespace {
+
+using nlohmann::json;
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kGenerationConfig = "generation_config.json";
+constexpr const char* kBaseConfig = "base_config.json";
+constexpr const char* kQuantisation = "quantization_config";
+constexpr const char* kStopIds = "eos_token_id";
+
+WeightFormat read_quantisation(const JsonFields& config) {
+  using Sizes = std::vector<int64_t>;
+  const bool mx = config.choose<bool>("quant_method", {{"fp8", false}, {"mxfp8", true}});
+  if (config.has("fmt")) config.choose<bool>("fmt", {{"e4m3", true}});
+  if (config.has("activation_scheme"))
+    config.choose<bool>("activation_scheme", {{"dynamic", true}});
+  const auto block = config.get_or("weight_block_size", mx ? Sizes{1, 32} : Sizes{});
+  for (const WeightFormat format : {WeightFormat::kBlockFp8, WeightFormat::kMxFp8}) {
+    if (block == Sizes{scale_block(format).outputs, scale_block(format).inputs}) return format;
+  }
+  config.refuse("weight_block_size", "must be [128, 128], or [1, 32] for MXFP8. For any other ",
+                "form of FP8, use the unquantised model");
+}
+
+Family family_of(const JsonFields& config) {
+  return config.choose<Family (*)()>("model_type", {{"llama", llama_family},
+                                                    {"qwen2", qwen2_family},
+                                                    {"qwen3", qwen3_family},
+                                                    {"qwen3_moe", qwen3_moe_family},
+                                                    {"granitemoe", granite_moe_family},
+                                                    {"nemotron_h", nemotron_h_family}})();
+}
+
+Architecture read_architecture(const JsonFields& config, const HasTensor& has_tensor) {
+  const Family family = family_of(config);
+  for (const std::string& name : config.get_or<std::vector<std::string>>("architectures", {})) {
+    if (!name.ends_with("ForCausalLM")) {
+      config.refuse("architectures", "has ", name,
+                    ", but only causal language models can be trained");
+    }
+  }
+  std::optional<WeightFormat> quantisation;
+  if (config.has(kQuantisation)) quantisation = read_quantisation(config.section(kQuantisation));
+  Architecture model = family.build(config, has_tensor);
+  refuse_foreign_settings(config, family.settings, model.max_positions);
+  model.table.quantisation = quantisation;
+  return model;
+}
+
+// The weights are opened only for a family that asks. A folder that lacks them can be planned for,
+// and is refused when it is loaded.
+Architecture read_architecture(const JsonFields& config, const std::filesystem::path& folder) {
+  std::optional<TensorFiles> files;
+  bool looked = false;
+  return read_architecture(config, [&](const std::string& name) {
+    if (!std::exchange(looked, true) && TensorFiles::are_in(folder, kModelStem)) {
+      files.emplace(folder, kModelStem);
+    }
+    return files && files->find(name) != nullptr;
+  });
+}
+
+json read_config(const std::filesystem::path& path) {
+  json config = read_config_json(path);
+  if (!config.is_object()) throw InputError(path.string(), " is not a JSON object");
+  return config;
+}
+
+// How the weights are stored is still for the plain folder to say.
+json read_trained_config(const std::filesystem::path& path, const json& plain) {
+  json config = read_config(path);
+  if (plain.contains(kQuantisation)) config.emplace(kQuantisation, plain[kQuantisation]);
+  return config;
+}
+
+void add_new(const Tokens& more, Tokens& ids) {
+  for (const Token id : more) {
+    if (std::ranges::count(ids, id) == 0) ids.push_back(id);
+  }
+}
+
+Tokens stop_ids_in(const JsonFields& config) {
+  if (!config.has(kStopIds)) return {};
+  return config.raw(kStopIds).is_array() ? config.get<Tokens>(kStopIds)
+                                         : Tokens{config.get<Token>(kStopIds)};
+}
+
+// What transformers takes from config.json when a model has no generation_config.json.
+json generation_settings_in(const json& config) {
+  json settings = json::object();
+  for (const char* key : {"bos_token_id", "pad_token_id", kStopIds}) {
+    if (!config.value(key, json()).is_null()) settings[key] = config[key];
+  }
+  return settings;
+}
+
+}  // namespace
+
+Architecture architecture_without_weights(const std::filesystem::path& folder) {
+  const json config = read_config_json(folder / kConfig);
+  return read_architecture({config, folder / kConfig}, [](const std::string&) { return false; });
+}
+
+ModelFolder::ModelFolder(ModelSource source, const std::string& config_overrides,
+                         const std::optional<LoraConfig>& lora, Loading loading)
+    : source_(std::move(source)) {
+  ModelAdditions& additions = source_.additions;
+  if (loading != Loading::kMerged) additions.masters.reset();
+  const json plain = read_config(path() / kConfig);
+  const json own = additions.config ? read_trained_config(*additions.config, plain) : plain;
+  const json overrides = parse_json(config_overrides, kOverridesKey);
+  json config = own;
+  std::string place = additions.config.value_or(path() / kConfig);
+  if (!overrides.empty()) {
+    const JsonFields given(overrides, kOverridesKey);
+    const Family family = family_of(given.has("model_type") ? given : JsonFields(own, place));
+    apply_overrides(config, place, overrides, family.settings);
+    place += concat(" with ", kOverridesKey);
+  }
+  const JsonFields fields(config, place);
+  Architecture model = read_architecture(fields, path());
+  if (!overrides.empty()) check_forced_model_type(own, overrides);
+
+  if (additions.adapter) named_adapters_ = PeftAdapter(*additions.adapter, model).shapes();
+  if (lora) {
+    add_trained_adapters(model, *lora, named_adapters_);
+  } else if (additions.adapter && loading == Loading::kAsSampled) {
+    add_adapters(model, named_adapters_, AdapterUse::kFrozen);
+  }
+  architecture_ = std::make_shared<Architecture>(std::move(model));
+  config_ = config.dump();
+  config_is_changed_ = config != plain;
+  stop_ids_ = stop_ids_in(fields);
+  read_generation_configs();
+}
+
+void ModelFolder::read_generation_configs() {
+  const std::filesystem::path plain = path() / kGenerationConfig;
+  for (const auto& file : {plain, source_.additions.generation_config.value_or(plain)}) {
+    if (!std::filesystem::exists(file)) continue;
+    const json generation = read_json(file);
+    add_new(stop_ids_in(JsonFields(generation, file)), stop_ids_);
+    generation_config_ = generation.dump();
+  }
+}
+
+void ModelFolder::write_configs(const std::filesystem::path& folder, Precision precision,
+                                const Tokens& more_stop_ids) const {
+  json config = json::parse(config_);
+  // transformers 5 reads the first key of each pair, and 4 and its dependants the second.
+  config["dtype"] = config["torch_dtype"] =
+      precision == Precision::kBfloat16 ? "bfloat16" : "float32";
+  if (config["model_type"] == "qwen3_moe")
+    config["num_local_experts"] = config["num_experts"] = architecture_->experts.experts;
+  if (!architecture_->rope_frequencies.empty()) spell_rope_both_ways(config);
+  config.erase(kQuantisation);  // The weights have been widened.
+  config.erase("auto_map");     // It names code files, which are not exported.
+  write_file(folder / kConfig, dump_config_json(config));
+  write_generation_config(folder, more_stop_ids);
+}
+
+void ModelFolder::write_adapter_configs(const std::filesystem::path& folder,
+                                        const Tokens& more_stop_ids) const {
+  if (config_is_changed_) write_file(folder / kBaseConfig, dump_config_json(json::parse(config_)));
+  write_generation_config(folder, more_stop_ids);
+}
+
+// transformers stops only at this file's ids, and looks in config.json only if there is no file.
+void ModelFolder::write_generation_config(const std::filesystem::path& folder,
+                                          const Tokens& more_stop_ids) const {
+  json generation = generation_config_.empty() ? generation_settings_in(json::parse(config_))
+                                               : json::parse(generation_config_);
+  const Tokens declared = stop_ids_in({generation, kGenerationConfig});
+  Tokens ids = declared;
+  add_new(stop_ids(more_stop_ids), ids);
+  if (ids != declared) {
+    generation[kStopIds] = ids;
+    generation.erase("_from_model_config");  // It would let config.json's ids replace these.
+  } else if (generation_config_.empty()) {
+    return;
+  }
+  write_file(folder / kGenerationConfig, generation.dump(2) + "\n");
+}
+
+}  // namespace samestep

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "model/files/safetensors.h"
+#include "model/parameter_table.h"
+#include "ops/weight.h"
+
+namespace samestep {
+
+// Safetensors files that hold one value for each element of each parameter: weights, masters or an
+// optimizer's moments. Opening them checks names, shapes and types against the table. A value that
+// is not finite is refused when it is read.
+class ParameterReader {
+ public:
+  ParameterReader(ParameterTable table, const std::filesystem::path& folder,
+                  const std::string& stem);
+
+  // Fills a contiguous FP32 tensor with these boxes, and reads nothing else. Of 8-bit tensors,
+  // which it widens, it reads whole rows, and all the scales.
+  void read(ParameterId id, const Boxes& boxes, const Tensor& into) const;
+
+  // These rows of a parameter, whole, in FP32.
+  Tensor read_rows(ParameterId id, Interval rows) const;
+
+  const ParameterTable& table() const { return table_; }
+  const TensorFiles& files() const { return files_; }
+
+  // Whether all its parts are stored in 8 bits, and so can be read as they are.
+  bool is_quantised(ParameterId id) const;
+  Quantised read_quantised(ParameterId id) const;
+
+ private:
+  const TensorInfo& require(const std::string& name, const std::vector<int64_t>& shape) const;
+  void check_values(const std::string& name, const std::vector<int64_t>& shape) const;
+  void check_scales(const std::string& name, std::vector<int64_t> shape) const;
+  bool holds_codes(const std::string& name) const;
+  std::string place(const std::string& name) const;
+  Tensor read_stored(const std::string& name) const;
+  Tensor read_stored(const std::string& name, const Box& box) const;
+  Tensor read_widened(const std::string& name, const Box& box) const;
+  void read_box(ParameterId id, const Box& box, const Tensor& into) const;
+  Quantised read_codes(const std::string& name, Interval rows) const;
+
+  ParameterTable table_;
+  std::filesystem::path folder_;
+  TensorFiles files_;
+};
+
+}  // namespace samestep

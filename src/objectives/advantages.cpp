@@ -1,0 +1,177 @@
+#include "objectives/advantages.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "core/error.h"
+#include "objectives/filter.h"
+#include "objectives/kl.h"
+#include "objectives/rewards.h"
+#include "objectives/summary.h"
+
+namespace samestep {
+namespace {
+
+constexpr double kDeviationEpsilon = 1e-6;
+constexpr double kDeviationFloor = 1e-4;  // Reinforce++'s.
+// NeMo RL fixes these for the KL in the reward, whatever loss_fn's clamps are.
+constexpr double kRewardKlInputClamp = 20;
+constexpr double kRewardKlOutputClamp = 10;
+
+// A scored sample, and its tokens' advantages before they are clipped and rounded.
+struct Estimate {
+  Sample* sample = nullptr;
+  std::vector<double> values;
+};
+
+// A power of two, so that dividing by it is exact. In this unit, no sum of squares overflows.
+double unit_for(const Summary& values) {
+  return std::scalbn(1.0, std::ilogb(std::max({1.0, values.max(), -values.min()})));
+}
+
+// What an advantage is divided by. Left to itself, the others' deviation may be as small as it
+// likes beside the sample's distance from them. So as it falls below half of the group's, the
+// range takes over. That bounds advantages by 2 sqrt(n), and changes none of 0/1 rewards.
+double spread_of(double others_deviation, double group_deviation, double range, double epsilon) {
+  const double shortfall =
+      2 * others_deviation < group_deviation ? 1 - 2 * others_deviation / group_deviation : 0;
+  return others_deviation + std::max(range * shortfall, epsilon);
+}
+
+// For each of one group's rewards.
+std::vector<double> relative_rewards(std::vector<double> rewards, const AdvantageConfig& config) {
+  const bool is_grpo = config.estimator == Estimator::kGrpo;
+  if (!is_grpo && !config.minus_baseline) return rewards;
+  const double unit = unit_for(Summary(rewards));
+  for (double& reward : rewards) reward /= unit;
+  const Summary group(rewards);
+  std::vector<double> relative(rewards.size());
+  if (group.is_constant()) return relative;
+
+  const double deviation = deviation_of(rewards);
+  for (int64_t i = 0; i < std::ssize(rewards); ++i) {
+    std::vector<double> baseline = rewards;
+    if (is_grpo && config.use_leave_one_out_baseline) baseline.erase(baseline.begin() + i);
+    const double excess = rewards[i] - Summary(baseline).mean();
+    relative[i] = is_grpo && config.normalize_rewards
+                      ? excess / spread_of(deviation_of(baseline), deviation,
+                                           group.max() - group.min(), kDeviationEpsilon / unit)
+                      : excess * unit;
+  }
+  return relative;
+}
+
+// The old logprobs may not exist yet, in which case the run is on-policy and none is -inf.
+bool is_valid(const Sample& sample, size_t token) {
+  return sample.counts_in_loss() &&
+         (sample.old_logprobs.empty() || !outside_filter(sample.old_logprobs[token]));
+}
+
+void subtract_kl(Estimate& estimate, const LossConfig& loss) {
+  const Sample& sample = *estimate.sample;
+  if (!sample.counts_in_loss()) return;
+  const size_t length = estimate.values.size();
+  if (sample.old_logprobs.size() != length || sample.reference_logprobs.size() != length) {
+    throw RunError("use_kl_in_reward needs old and reference logprobs before the advantages");
+  }
+  for (size_t token = 0; token < length; ++token) {
+    const double d = double{sample.reference_logprobs[token]} - sample.old_logprobs[token];
+    const double kl = kl_estimate(loss.reference_policy_kl_type,
+                                  std::clamp(d, -kRewardKlInputClamp, kRewardKlInputClamp));
+    estimate.values[token] -= loss.reference_policy_kl_penalty *
+                              std::clamp(kl, -kRewardKlOutputClamp, kRewardKlOutputClamp);
+  }
+}
+
+std::vector<double> valid_values(std::span<const Estimate> estimates) {
+  std::vector<double> valid;
+  for (const auto& [sample, values] : estimates) {
+    for (size_t token = 0; token < values.size(); ++token) {
+      if (is_valid(*sample, token)) valid.push_back(values[token]);
+    }
+  }
+  return valid;
+}
+
+void whiten(std::span<Estimate> estimates) {
+  std::vector<double> valid = valid_values(estimates);
+  const double unit = unit_for(Summary(valid));
+  for (double& value : valid) value /= unit;
+  const double mean = Summary(valid).mean();
+  Summary squares;
+  for (const double value : valid) squares.add((value - mean) * (value - mean));
+  const double deviation = std::max(std::sqrt(squares.mean()), kDeviationFloor / unit);
+  // No valid token can pass this. A masked one, which has no say in the deviation, could.
+  const double bound = std::sqrt(static_cast<double>(valid.size()));
+  for (Estimate& estimate : estimates) {
+    for (double& value : estimate.values)
+      value = std::clamp((value / unit - mean) / deviation, -bound, bound);
+  }
+}
+
+void override_flagged_turns(Estimate& estimate, const AdvantageConfig& config) {
+  auto next = estimate.values.begin();
+  for (const Turn& turn : estimate.sample->turns) {
+    std::optional<double> value =
+        turn.invalid_tool_call ? config.invalid_tool_call_advantage : std::nullopt;
+    if (!value && turn.malformed_thinking) value = config.malformed_thinking_advantage;
+    if (value) std::fill_n(next, turn.end - turn.begin, *value);
+    next += turn.end - turn.begin;
+  }
+}
+
+float clipped(double advantage, const AdvantageConfig& config) {
+  if (config.advantage_clip_low) advantage = std::max(advantage, *config.advantage_clip_low);
+  if (config.advantage_clip_high) advantage = std::min(advantage, *config.advantage_clip_high);
+  return static_cast<float>(advantage);
+}
+
+}  // namespace
+
+void assign_advantages(std::span<Group> groups, const AdvantageConfig& config,
+                       const LossConfig& loss) {
+  std::vector<Estimate> estimates;
+  for (Group& group : groups) {
+    const std::vector<double> relative = relative_rewards(scored_rewards(group), config);
+    auto next = relative.begin();
+    for (Sample& sample : group.samples) {
+      if (sample.score)
+        estimates.push_back({&sample, std::vector(sample.sampler_logprobs.size(), *next++)});
+    }
+  }
+
+  if (config.estimator == Estimator::kReinforcePlusPlus) {
+    if (loss.use_kl_in_reward && loss.needs_reference()) {
+      for (Estimate& estimate : estimates) subtract_kl(estimate, loss);
+    }
+    whiten(estimates);
+  }
+  for (Estimate& estimate : estimates) override_flagged_turns(estimate, config);
+
+  for (Group& group : groups) {
+    for (Sample& sample : group.samples)
+      sample.advantages.assign(sample.sampler_logprobs.size(), 0);
+  }
+  for (const auto& [sample, values] : estimates) {
+    std::ranges::transform(values, sample->advantages.begin(),
+                           [&](double value) { return clipped(value, config); });
+  }
+}
+
+Metrics advantage_metrics(std::span<const Group> groups) {
+  Summary advantages;
+  for (const Group& group : groups) {
+    for (const Sample& sample : group.samples) {
+      if (!sample.score) continue;
+      for (const float advantage : sample.advantages) advantages.add(advantage);
+    }
+  }
+  return {
+      {"train/advantages/mean", advantages.mean()},
+      {"train/advantages/max", advantages.max()},
+      {"train/advantages/min", advantages.min()},
+  };
+}
+
+}  // namespace samestep

@@ -1,0 +1,215 @@
+#include "objectives/policy_loss.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/error.h"
+#include "objectives/dual.h"
+#include "objectives/filter.h"
+
+namespace samestep {
+namespace {
+
+// What the loss knows of a token that is not masked.
+struct ValidToken {
+  size_t index = 0;
+  double sampler = 0;
+  double old = 0;
+  double current = 0;
+  double advantage = 0;
+  double weight = 1;  // The importance weight, exp(old - sampler) after truncation.
+};
+
+void require_length(std::span<const float> values, const Sample& sample, const char* name) {
+  if (values.size() == sample.sampler_logprobs.size()) return;
+  throw RunError("a sample of ", sample.sampler_logprobs.size(), " generated tokens has ",
+                 values.size(), " ", name);
+}
+
+std::vector<ValidToken> valid_tokens(const Sample& sample, std::span<const float> current,
+                                     const LossConfig& config) {
+  require_length(current, sample, "current logprobs");
+  require_length(sample.old_logprobs, sample, "old logprobs");
+  require_length(sample.advantages, sample, "advantages");
+  std::vector<ValidToken> tokens;
+  tokens.reserve(current.size());
+  for (size_t i = 0; i < current.size(); ++i) {
+    const float old = config.force_on_policy_ratio ? current[i] : sample.old_logprobs[i];
+    if (outside_filter(current[i]) || outside_filter(old)) continue;
+    tokens.push_back({.index = i,
+                      .sampler = sample.sampler_logprobs[i],
+                      .old = old,
+                      .current = current[i],
+                      .advantage = sample.advantages[i]});
+  }
+  return tokens;
+}
+
+// A weight that is not finite becomes 0. That is judged in FP32, which the gradient has to fit.
+double weight_from(double log_weight) {
+  const double weight = std::exp(log_weight);
+  return weight <= std::numeric_limits<float>::max() ? weight : 0;
+}
+
+void truncate_weights(std::span<ValidToken> tokens, double geometric_mean, const LossConfig& config,
+                      Summary& out_of_bounds) {
+  const auto type = config.truncated_importance_sampling_type;
+  if (!type) return;
+  const double low = config.truncated_importance_sampling_ratio_min.value_or(0);
+  const double high = config.truncated_importance_sampling_ratio.value_or(HUGE_VAL);
+  const auto keeps = [&](double weight) {
+    const bool inside = low <= weight && weight <= high;
+    out_of_bounds.add(inside ? 0 : 1);
+    return inside;
+  };
+
+  if (type == Truncation::kSeqMaskTis) {
+    if (keeps(geometric_mean)) return;
+    for (ValidToken& token : tokens) token.weight = 0;
+    return;
+  }
+  for (ValidToken& token : tokens) {
+    if (keeps(token.weight)) continue;
+    token.weight = type == Truncation::kTis ? std::clamp(token.weight, low, high) : 0;
+  }
+}
+
+void assign_weights(std::span<ValidToken> tokens, const LossConfig& config, LossTotals& totals) {
+  Summary log_weights;
+  for (const ValidToken& token : tokens) log_weights.add(token.old - token.sampler);
+  const bool shared = config.sequence_level_importance_ratios;
+  for (ValidToken& token : tokens) {
+    token.weight = weight_from(shared ? log_weights.sum() : token.old - token.sampler);
+  }
+  truncate_weights(tokens, std::exp(log_weights.mean()), config, totals.out_of_bounds);
+  for (const ValidToken& token : shared ? tokens.first(1) : tokens) {
+    totals.importance_weight.add(token.weight);
+  }
+}
+
+// One token's policy loss. The slope is with respect to `log_ratio`.
+Dual surrogate(const ValidToken& token, double log_ratio, const LossConfig& config,
+               LossTotals& totals) {
+  const Dual logprob{token.current, 1};
+  Dual ratio{std::exp(log_ratio), std::exp(log_ratio)};
+  Dual clamped = clamp(ratio, 1 - config.ratio_clip_min, 1 + config.ratio_clip_max);
+  if (config.force_on_policy_ratio) {
+    clamped = ratio;
+  } else if (config.disable_ppo_ratio) {
+    ratio = clamped = logprob;
+  }
+  totals.ratio.add(ratio.value);
+  totals.clamped_ratio.add(clamped.value);
+
+  const double advantage = token.advantage;
+  if (config.use_cispo) return -advantage * clamped.value * logprob;
+  const Dual loss = max(-advantage * ratio, -advantage * clamped);
+  if (config.ratio_clip_c && advantage < 0)
+    return min(loss, {-advantage * *config.ratio_clip_c, 0});
+  return loss;
+}
+
+void add_policy_term(std::span<const ValidToken> tokens, double scale, const LossConfig& config,
+                     SampleLoss& result) {
+  // GSPO's tokens share the mean log ratio, so they share the mean slope too.
+  const bool shared = config.sequence_level_importance_ratios && !config.force_on_policy_ratio &&
+                      !config.disable_ppo_ratio;
+  Summary log_ratios, slopes;
+  for (const ValidToken& token : tokens) log_ratios.add(token.current - token.old);
+
+  for (const ValidToken& token : tokens) {
+    const double log_ratio = shared ? log_ratios.mean() : token.current - token.old;
+    const double weight = config.use_importance_sampling_correction ? token.weight : 1;
+    const Dual loss = scale * weight * surrogate(token, log_ratio, config, result.totals);
+    result.totals.loss += loss.value;
+    result.gradient[token.index] = static_cast<float>(loss.slope);
+    slopes.add(loss.slope);
+  }
+  if (!shared) return;
+  for (const ValidToken& token : tokens) {
+    result.gradient[token.index] = static_cast<float>(slopes.mean());
+  }
+}
+
+Dual clamp_within(Dual x, std::optional<double> bound) {
+  return bound ? clamp(x, -*bound, *bound) : x;
+}
+
+// One token's KL penalty. The slope is with respect to `current`, which is unfiltered here.
+Dual kl_penalty(double current, double reference, double sampler, const LossConfig& config) {
+  const Dual unclamped{reference - current, -1};
+  const Dual d = clamp_within(unclamped, config.kl_input_clamp_value);
+  const KlType type = config.reference_policy_kl_type;
+  const Dual estimate{kl_estimate(type, d.value), kl_slope(type, d.value) * d.slope};
+
+  // Even a weight of 1 has a slope: the token was drawn from the policy being differentiated.
+  const double u = config.use_on_policy_kl_approximation ? weight_from(current - sampler) : 1;
+  const Dual weight{u, d.value == unclamped.value ? u : 0};
+  return clamp_within(weight * estimate, config.kl_output_clamp_value);
+}
+
+void add_kl_term(std::span<const ValidToken> tokens, double scale, const Sample& sample,
+                 std::span<const float> current, const LossConfig& config, SampleLoss& result) {
+  const double beta = config.kl_loss_weight();
+  if (beta == 0) return;
+  require_length(current, sample, "unfiltered logprobs");
+  require_length(sample.reference_logprobs, sample, "reference logprobs");
+  for (const ValidToken& token : tokens) {
+    const size_t i = token.index;
+    const Dual kl =
+        scale * kl_penalty(current[i], sample.reference_logprobs[i], token.sampler, config);
+    result.totals.kl_penalty += kl.value;
+    result.totals.loss += beta * kl.value;
+    result.unfiltered_gradient[i] = static_cast<float>(beta * kl.slope);
+  }
+}
+
+// Only the gap between the two logprobs matters, and working from it cannot underflow.
+double js_divergence(double gap) {
+  const double larger = -std::log1p(std::expm1(-std::abs(gap)) / 2);  // Over the mixture's.
+  const double smaller = larger - std::abs(gap);
+  return (kl_estimate(KlType::kK3, larger) + kl_estimate(KlType::kK3, smaller)) / 2;
+}
+
+void add_diagnostics(std::span<const ValidToken> tokens, KlType type, LossTotals& totals) {
+  for (const ValidToken& token : tokens) {
+    const double gap = token.old - token.sampler;
+    totals.mult_prob_error.add(std::exp(std::abs(gap)));
+    totals.gen_kl_error.add(kl_estimate(type, gap));
+    totals.policy_kl_error.add(kl_estimate(type, -gap));
+    totals.js_divergence_error.add(js_divergence(gap));
+    totals.entropy.add(-std::exp(token.current - token.sampler) * token.current);
+  }
+}
+
+}  // namespace
+
+SampleLoss sample_loss(const Sample& sample, std::span<const float> current,
+                       std::span<const float> current_unfiltered, const LossConfig& config) {
+  SampleLoss result;
+  result.gradient.resize(current.size());
+  result.unfiltered_gradient.resize(current.size());
+  if (!sample.counts_in_loss()) return result;
+
+  std::vector<ValidToken> tokens = valid_tokens(sample, current, config);
+  result.totals.tokens = std::ssize(tokens);
+  result.totals.tokens_outside_filter = std::ssize(current) - std::ssize(tokens);
+  if (tokens.empty()) return result;
+  result.totals.samples = 1;
+
+  const double scale = config.token_level_loss ? 1 : 1 / static_cast<double>(tokens.size());
+  assign_weights(tokens, config, result.totals);
+  add_policy_term(tokens, scale, config, result);
+  add_kl_term(tokens, scale, sample, current_unfiltered, config, result);
+  add_diagnostics(tokens, config.reference_policy_kl_type, result.totals);
+  return result;
+}
+
+bool needs_backward(const Sample& sample, const LossConfig& config) {
+  if (!sample.counts_in_loss()) return false;
+  return config.kl_loss_weight() != 0 ||
+         std::ranges::any_of(sample.advantages, [](float advantage) { return advantage != 0; });
+}
+
+}  // namespace samestep

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "moe/balance_config.h"
+#include "objectives/policy_loss.h"
+
+// What the learner asks of the trainer's ranks, and what they answer.
+namespace samestep {
+
+enum class PassKind : uint8_t {
+  kOldLogprobs,
+  kReferenceLogprobs,
+  kRouterChoices,  // Counts the routers' own choices.
+  kLoss,
+  kGradient,  // The loss, and its backward pass.
+};
+
+// One replica's micro-batches. Every replica gets equally many, and some may be empty.
+struct PassCommand {
+  PassKind kind = PassKind::kOldLogprobs;
+  std::vector<std::vector<Group>> batches;
+  std::vector<std::optional<int64_t>> padded_rows;  // For each.
+  BalanceTerms balance;
+  std::vector<uint64_t> digests = {};  // Of the columns that wait in the data plane.
+};
+
+// Each figure is reported by one rank alone, so that the ranks' reports add up.
+struct PassResult {
+  std::vector<std::vector<float>> logprobs;  // For each sample, from the last stage.
+  std::vector<LossTotals> losses;            // For each micro-batch, likewise.
+  ExpertLoad load;
+  double balance_loss = 0;
+};
+
+struct UpdateCommand {
+  double denominator = 1;
+  int64_t rollout = 0;
+  ExpertLoad load;  // For the selection biases.
+};
+
+inline auto fields(PassCommand& command) {
+  auto& [kind, batches, padded_rows, balance, digests] = command;
+  return std::tie(kind, batches, padded_rows, balance, digests);
+}
+
+inline auto fields(PassResult& report) {
+  auto& [logprobs, losses, load, balance_loss] = report;
+  return std::tie(logprobs, losses, load, balance_loss);
+}
+
+inline auto fields(UpdateCommand& command) {
+  auto& [denominator, rollout, load] = command;
+  return std::tie(denominator, rollout, load);
+}
+
+}  // namespace samestep

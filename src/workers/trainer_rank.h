@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "config/run_config.h"
+#include "model/files/model_folder.h"
+#include "train/optimizer.h"
+#include "train/trainer.h"
+
+namespace samestep {
+
+// What a rank that trains holds.
+struct TrainerRank {
+  // The model has no weights yet.
+  TrainerRank(Model model, const ModelFolder& folder, const RunConfig& config);
+
+  // From a checkpoint's folder, or if that is empty the pretrained model.
+  void load(const std::filesystem::path& checkpoint, int64_t updates);
+  // Fills a checkpoint's state/ and, without LoRA, its model/. At 0 updates there are no moments.
+  void save(const std::filesystem::path& checkpoint, int64_t updates) const;
+  // Under LoRA, writes the adapter into model/, once every rank has saved.
+  void export_adapters(const std::filesystem::path& checkpoint) const;
+
+  // Only a replica's first rank is given its order, and passes it on.
+  PassResult run_pass(PassCommand command) const;
+
+  const ModelFolder& folder;
+  const std::optional<LoraConfig>& lora;
+  Model policy;
+  // Under LoRA it is the policy itself, with the adapters that it began with, if any.
+  std::optional<Model> reference;
+  Optimizer optimizer;
+  Trainer trainer;
+  // If exports copy from it. Kept open, in case its folder is moved or pruned.
+  std::optional<TensorFiles> passengers;
+};
+
+}  // namespace samestep
