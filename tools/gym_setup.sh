@@ -5,7 +5,7 @@ set -euo pipefail
 folder=$(mkdir -p "$1" && cd "$1" && pwd)
 shift
 
-# _gym/launch.py turns off what these two versions do by default. Read both again before a change.
+# gym/launch.py turns off what these two versions do by default. Read both again before a change.
 packages=(nemo-gym==0.7.0 'ray[default]==2.61.0')
 
 find_python() {

@@ -77,14 +77,14 @@ def swapped_shards():
 
 def trainer_without_temperature():
     """Rank 1 samples as rank 0 asks, but trains by the recipe that it was given."""
-    share_orders = Network.share_orders
+    broadcast_job = Network.broadcast_job
 
-    def forget(self, orders):
-        orders = share_orders(self, orders)
-        orders["config"]["policy"]["generation"]["temperature"] = 1.0
-        return orders
+    def forget(self, job):
+        job = broadcast_job(self, job)
+        job["config"]["policy"]["generation"]["temperature"] = 1.0
+        return job
 
-    Network.share_orders = forget
+    Network.broadcast_job = forget
 
 
 if __name__ == "__main__":

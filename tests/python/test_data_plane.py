@@ -14,8 +14,8 @@ from workspace import series
 
 import samestep
 from samestep._data_plane import join_store, open_store
-from samestep._data_plane.held import Held
-from samestep._data_plane.served import Served
+from samestep._data_plane.memory import MemoryBackend
+from samestep._data_plane.tcp import TcpBackend
 from samestep._run.callbacks import Reporter
 
 SIMPLE = {"backend": "simple"}
@@ -32,7 +32,7 @@ def test_one_rank_holds_values_itself():
 
 def test_another_rank_reads_values_of_any_size_until_rank_0_has_gone():
     first = open_store(SIMPLE, 600, Rank(0)).__enter__()
-    with join_store(first.directions, Rank(1)) as other:
+    with join_store(first.settings, Rank(1)) as other:
         try:
             assert_holds_values(first, other)
             assert first._backend._store.num_keys() == 0
@@ -41,11 +41,11 @@ def test_another_rank_reads_values_of_any_size_until_rank_0_has_gone():
         with pytest.raises(samestep.RunError, match=r"store at 127.0.0.1:\d+ has gone"):
             other.get(["7/0"])
     with pytest.raises(samestep.InputError, match=r"store at 127.0.0.1:\d+ cannot be reached"):
-        join_store(first.directions, Rank(1)).__enter__()
+        join_store(first.settings, Rank(1)).__enter__()
 
 
 def test_a_call_that_hangs_is_given_up_and_freed(monkeypatch):
-    monkeypatch.setattr(Served, "get", lambda self, keys: self._store.get("never put"))
+    monkeypatch.setattr(TcpBackend, "get", lambda self, keys: self._store.get("never put"))
     threads = set(threading.enumerate())
     with open_store(SIMPLE, 0.5, Rank(0)) as store:
         store._backend._store.set_timeout(store._backend._store.timeout * 100)
@@ -63,7 +63,7 @@ def test_one_rank_keeps_its_bits_and_the_store_only_recent_steps(new_workspace, 
     settings = "grpo.max_num_steps=8", "policy.generation.ignore_eos=true", *lag
     expected.train(*settings)
     stores, counts, on_step = [], [], Reporter.on_step
-    monkeypatch.setattr(Held, "start", lambda self, _: stores.append(self) or {})
+    monkeypatch.setattr(MemoryBackend, "start", lambda self, _: stores.append(self) or {})
     monkeypatch.setattr(
         Reporter, "on_step", lambda *a: (counts.append(set(stores[0].pieces)), on_step(*a))
     )

@@ -17,10 +17,10 @@ from samestep._native import engine
 from samestep._ranks import nccl
 from samestep._ranks.devices import choose_device, device_like
 from samestep._ranks.network import _FOREVER, Network, serve_store
-from samestep._ranks.seat import Seat
 from samestep._ranks.sockets import LOOPBACK
+from samestep._ranks.world import World
 
-THIRD_OF_FOUR = Seat(2, 4, 4, LOOPBACK, 0)
+THIRD_OF_FOUR = World(2, 4, 4, LOOPBACK, 0)
 
 
 @pytest.fixture
@@ -36,8 +36,8 @@ def machine(monkeypatch):
     return machine
 
 
-def choose(wanted, precision="bfloat16", seat=THIRD_OF_FOUR):
-    return choose_device(wanted, "cluster.device", precision, seat)
+def choose(wanted, precision="bfloat16", world=THIRD_OF_FOUR):
+    return choose_device(wanted, "cluster.device", precision, world)
 
 
 @pytest.mark.parametrize(
@@ -63,13 +63,13 @@ def test_what_refuses_cuda_leaves_auto_on_the_cpu(machine, capsys, facts, precis
 def test_each_rank_of_a_host_takes_a_card(machine, monkeypatch):
     machine(cards=4)
     assert [choose(wanted) for wanted in ("auto", "cuda", "cpu")] == ["cuda:2", "cuda:2", "cpu"]
-    assert choose("auto", seat=None) == "cuda:0"
+    assert choose("auto", world=None) == "cuda:0"
     assert device_like("cpu", "bfloat16", THIRD_OF_FOUR) == "cpu"
     monkeypatch.setenv("LOCAL_RANK", "3")
-    assert device_like("cuda:0", "bfloat16", Seat(5, 8, 4, "first", 1, "torchrun")) == "cuda:3"
+    assert device_like("cuda:0", "bfloat16", World(5, 8, 4, "first", 1, "torchrun")) == "cuda:3"
     machine(cards=1)
     monkeypatch.setenv("SLURM_GPUS_PER_TASK", "1")
-    assert choose("cuda", seat=Seat(5, 8, 4, "first", 1, "srun")) == "cuda:0"
+    assert choose("cuda", world=World(5, 8, 4, "first", 1, "srun")) == "cuda:0"
 
 
 PER_TASK = {"SLURM_GPUS_PER_TASK": "1"}
@@ -94,22 +94,22 @@ def test_each_of_sruns_tasks_takes_its_card(machine, monkeypatch, variables, vis
     machine(cards=visible)
     for place, card in enumerate(cards):
         monkeypatch.setattr(os, "environ", variables | {"SLURM_LOCALID": str(place)})
-        assert choose("cuda", seat=Seat(4 + place, 8, 4, "first", 1, "srun")) == f"cuda:{card}"
+        assert choose("cuda", world=World(4 + place, 8, 4, "first", 1, "srun")) == f"cuda:{card}"
 
 
 def test_slurm_shares_no_card_however_the_ranks_were_started(machine, monkeypatch):
     third = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "2"}
     machine(cards=4)
     monkeypatch.setattr(os, "environ", PER_TASK | third)
-    assert choose("cuda", seat=None) == "cuda:2"  # Each task is a run of its own.
+    assert choose("cuda", world=None) == "cuda:2"  # Each task is a run of its own.
     monkeypatch.setattr(os, "environ", PER_TASK | {"SLURM_LOCALID": "0"})
-    assert choose("cuda", seat=Seat(3, 4, 4, LOOPBACK, 0)) == "cuda:3"  # In a batch script.
+    assert choose("cuda", world=World(3, 4, 4, LOOPBACK, 0)) == "cuda:3"  # In a batch script.
     machine(cards=1)
     monkeypatch.setattr(os, "environ", PER_TASK | third | {"LOCAL_RANK": "2"})
-    assert choose("cuda", seat=Seat(2, 4, 4, "first", 1, "torchrun")) == "cuda:0"
+    assert choose("cuda", world=World(2, 4, 4, "first", 1, "torchrun")) == "cuda:0"
     monkeypatch.setattr(os, "environ", third | {"SLURM_GPUS_ON_NODE": "2"})
     with pytest.raises(InputError, match="4 ranks need a GPU each"):
-        choose("cuda", seat=Seat(2, 4, 4, "first", 1, "srun"))
+        choose("cuda", world=World(2, 4, 4, "first", 1, "srun"))
 
 
 @pytest.fixture
@@ -160,9 +160,9 @@ def test_a_cut_aborts_all_nccl_backends_at_once(monkeypatch):
         backends.add_to(group, name, serve_store(LOOPBACK), [1, 2], _FOREVER, "cuda:0")
     assert stand_in.call_args.args[3].global_ranks_in_group == [1, 2]
     assert group._register_backend.call_args.args[0].type == "cuda"
-    network.cut_off_samplers()
+    network.abort_sampler_groups()
     assert both.n_waiting == 0
-    network.cut_groups()
+    network.abort_groups()
     both.wait()
 
 

@@ -89,7 +89,7 @@ def resident_mib(pid):
 def test_nemos_sizes_hold_any_value_in_little_memory():
     with open_store(NEMOS_SETTINGS, 600, Rank(0)) as first:
         pids = [pid_of(first, role) for role in ("client", "master")]
-        with join_store(first.directions, Rank(1)) as other:
+        with join_store(first.settings, Rank(1)) as other:
             assert_holds_values(first, other)
         for step in range(40):  # 640 MiB in all.
             first.put([str(step)], [bytes([step]) * 16 * MIB])
@@ -133,7 +133,7 @@ def test_runs_share_a_master_and_leave_nothing_in_it(master, metadata):
             assert brief.get(keys) == [b"brief"] * 50
             assert master.count("key_count") == 100
         assert master.count("key_count") == 50
-        with join_store(lasting.directions, Rank(1)) as other:
+        with join_store(lasting.settings, Rank(1)) as other:
             assert other.get(keys) == [b"lasting"] * 50
     assert master.count("key_count") == master.count("total_capacity_bytes") == 0
 

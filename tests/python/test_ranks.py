@@ -21,7 +21,7 @@ from workspace import series
 
 import samestep
 from samestep._ranks import ranks as ranks_module
-from samestep._ranks.seat import Seat, describe_unused_launcher, find_seat, first_host
+from samestep._ranks.world import World, describe_unused_launcher, find_world, first_host
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tests read /proc")
 
@@ -124,7 +124,7 @@ def test_bad_input_exits_2_with_one_message_whichever_rank_sees_it(work, launch,
     (info := work.folder / "other/samestep-9.9.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: samestep\nVersion: 9.9\n")
     (work.folder / "sitecustomize.py").write_text(
-        "import sys\nif '\"rank\": 1,' in str(sys.orig_argv): sys.argv.insert(3, 'other')\n"
+        "import sys\nif '\"rank\": 1,' in str(sys.orig_argv): sys.argv.insert(2, 'other')\n"
     )
     job = launch(command(work, "cluster.gpus_per_node=3"), work, PYTHONPATH=work.folder)
     assert_ends(job, 2)
@@ -288,13 +288,13 @@ TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "first", "MASTER_PORT
 
 
 def test_torchruns_variables():
-    assert find_seat(2, 2, TORCHRUN) == Seat(3, 4, 2, "first", 29500, "torchrun")
-    assert find_seat(2, 2, TORCHRUN | {"LOCAL_WORLD_SIZE": "4"}).on_host == 4
-    assert find_seat(2, 2, SRUN | TORCHRUN).launcher == "torchrun"
+    assert find_world(2, 2, TORCHRUN) == World(3, 4, 2, "first", 29500, "torchrun")
+    assert find_world(2, 2, TORCHRUN | {"LOCAL_WORLD_SIZE": "4"}).on_host == 4
+    assert find_world(2, 2, SRUN | TORCHRUN).launcher == "torchrun"
     launched = TORCHRUN | {"TORCHELASTIC_RUN_ID": "none"}
-    assert find_seat(1, 1, launched) is None
+    assert find_world(1, 1, launched) is None
     assert describe_unused_launcher(launched) and not describe_unused_launcher({})
-    assert "is 3 x 2" in find_seat(3, 2, TORCHRUN).complaint
+    assert "is 3 x 2" in find_world(3, 2, TORCHRUN).mismatch
 
 
 # Slurm
@@ -310,22 +310,22 @@ SRUN = {
 
 
 def test_sruns_variables():
-    seat = find_seat(2, 2, SRUN)
-    assert seat == Seat(3, 4, 2, "gpu07", seat.port, "srun")
+    world = find_world(2, 2, SRUN)
+    assert world == World(3, 4, 2, "gpu07", world.port, "srun")
     others = [{}, {"SLURM_STEP_ID": "1"}, {"SLURM_JOB_ID": "813"}, {"SLURM_JOB_ID": "67108863"}]
-    ports = {find_seat(2, 2, SRUN | other).port for other in others}
+    ports = {find_world(2, 2, SRUN | other).port for other in others}
     assert len(ports) == 4 and all(1024 < port < 32768 for port in ports)
-    chosen = find_seat(2, 2, SRUN | {"MASTER_ADDR": "head", "MASTER_PORT": "1234"})
+    chosen = find_world(2, 2, SRUN | {"MASTER_ADDR": "head", "MASTER_PORT": "1234"})
     assert (chosen.host, chosen.port) == ("head", 1234)
-    assert find_seat(4, 1, SRUN).on_host == 2
-    assert find_seat(4, 1, SRUN | {"SLURM_STEP_NUM_NODES": "1"}).host == "127.0.0.1"
-    assert find_seat(1, 1, SRUN) is None
+    assert find_world(4, 1, SRUN).on_host == 2
+    assert find_world(4, 1, SRUN | {"SLURM_STEP_NUM_NODES": "1"}).host == "127.0.0.1"
+    assert find_world(1, 1, SRUN) is None
 
 
 @pytest.mark.parametrize("more", [{}, {"SLURM_STEP_NUM_TASKS": "1"}])
 def test_a_batch_script_or_a_single_task_starts_its_own_ranks(more):
     batch = {"SLURM_JOB_ID": "812", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
-    assert find_seat(4, 1, batch | more) == Seat(0, 4, 4, "127.0.0.1", 0)
+    assert find_world(4, 1, batch | more) == World(0, 4, 4, "127.0.0.1", 0)
 
 
 @pytest.mark.parametrize(
@@ -349,7 +349,7 @@ def test_the_first_of_slurms_hosts(hosts, first):
 )
 def test_bad_variables_are_named(env, cause):
     with pytest.raises(samestep.InputError, match=cause):
-        find_seat(2, 2, env)
+        find_world(2, 2, env)
 
 
 TRAIN_AS_TASK = f"""
@@ -398,6 +398,6 @@ def test_ranks_divide_the_cores_unless_those_were_chosen(monkeypatch, launcher, 
     monkeypatch.setattr(ranks_module, "count_cores", lambda: 12)
     monkeypatch.setattr("torch.get_num_threads", lambda: counts[-1])
     monkeypatch.setattr("torch.set_num_threads", counts.append)
-    with ranks_module._share_of_cores(Seat(0, 8, 4, "first", 1, launcher)):
+    with ranks_module._share_of_cores(World(0, 8, 4, "first", 1, launcher)):
         assert counts[-1] == share
     assert counts[-1] == 8

@@ -12,23 +12,23 @@ __all__ = ["Store", "join_store", "open_store"]
 
 
 def open_store(settings: dict[str, Any], timeout_s: float, ranks: "Ranks | None") -> Store:
-    """On rank 0. The store's `directions` lead the other ranks to it."""
+    """For rank 0. The other ranks pass the store's `settings` to `join_store`."""
     prefix = f"samestep/{uuid.uuid4().hex}/"  # Runs may share a Mooncake master.
     return join_store(settings | {"prefix": prefix, "timeout_s": timeout_s}, ranks)
 
 
-def join_store(directions: dict[str, Any], ranks: "Ranks | None") -> Store:
+def join_store(settings: dict[str, Any], ranks: "Ranks | None") -> Store:
     backend: Backend
-    if directions["backend"] == "mooncake_cpu":
-        from samestep._data_plane.mooncake import Mooncake
+    if settings["backend"] == "mooncake_cpu":
+        from samestep._data_plane.mooncake import MooncakeBackend
 
-        backend = Mooncake(directions, ranks)
+        backend = MooncakeBackend(settings, ranks)
     elif ranks:
-        from samestep._data_plane.served import Served
+        from samestep._data_plane.tcp import TcpBackend
 
-        backend = Served(directions, ranks)
+        backend = TcpBackend(settings, ranks)
     else:
-        from samestep._data_plane.held import Held
+        from samestep._data_plane.memory import MemoryBackend
 
-        backend = Held()
-    return Store(backend, directions, ranks)
+        backend = MemoryBackend()
+    return Store(backend, settings, ranks)

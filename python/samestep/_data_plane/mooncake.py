@@ -1,34 +1,27 @@
 """A Mooncake store over TCP, with a master that rank 0 starts or one that is running already.
 
-Each rank's client is a process of its own. In ours it would install signal handlers, write to the
-terminal, and retry for minutes in calls that nothing can interrupt.
+Each rank's client runs in a child process, because it installs signal handlers, writes to the
+terminal, and retries for minutes in calls that nothing can interrupt.
 """
 
 import os
 import shutil
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samestep._data_plane.store import PIECE_BYTES, Backend
 from samestep._errors import InputError, RunError
-from samestep._ranks.children import describe_loss
+from samestep._processes import Child, ChildExited, describe_loss, read_tail
 from samestep._ranks.sockets import LOOPBACK, address_towards
 
 if TYPE_CHECKING:
     from samestep._ranks.ranks import Ranks
 
-_BOOTSTRAP = (
-    "import sys; parent, job, *sys.path[:] = sys.argv[1:]; "
-    "from samestep._data_plane.mooncake_child import main; main(int(parent), job.split())"
-)
 _BUFFER_PER_PIECE = 2 * PIECE_BYTES  # Mooncake's allocator rounds sizes up.
 _LEAST_BYTES = {"global_segment_size": 2**24, "local_buffer_size": _BUFFER_PER_PIECE}
 _FOREVER_S = 10**6  # Our own deadlines decide when something is lost.
@@ -41,26 +34,24 @@ _ENVIRONMENT = {
 }
 
 
-class Mooncake(Backend):
-    def __init__(self, directions: dict[str, Any], ranks: "Ranks | None") -> None:
+class MooncakeBackend(Backend):
+    def __init__(self, settings: dict[str, Any], ranks: "Ranks | None") -> None:
         for name, least in _LEAST_BYTES.items():
-            if directions[name] < least:
+            if settings[name] < least:
                 raise InputError(f"data_plane.{name} must be at least {least} bytes.")
-        self._directions, self._ranks = directions, ranks
+        self._settings, self._ranks = settings, ranks
         self._is_first = ranks is None or ranks.rank == 0
-        self._is_attached = directions["master_address"] is not None
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._is_attached = settings["master_address"] is not None
+        self._processes: dict[str, Child] = {}
         self.name = "Mooncake's client"
-        self.batch = min(self.batch, directions["local_buffer_size"] // _BUFFER_PER_PIECE)
+        self.batch = min(self.batch, settings["local_buffer_size"] // _BUFFER_PER_PIECE)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (close closes it)
-        self._pipe, self._clients_pipe = Pipe()
 
     def start(self, wait_for: Callable[..., Any]) -> dict[str, Any]:
-        with self._clients_pipe as pipe:
-            self._spawn("client", pipe.fileno(), pass_fds=[pipe.fileno()])
+        self._spawn("client")
         wait_for(self._ask, "load")
         own = self._ranks.find_address() if self._ranks else LOOPBACK
-        master = self._directions.get("master") or self._directions["master_address"]
+        master = self._settings.get("master") or self._settings["master_address"]
         master = master or self._start_master(own, wait_for)
         self.name = f"Mooncake's master at {master}"
         host, port = wait_for(self._reach, master)
@@ -68,9 +59,9 @@ class Mooncake(Backend):
             own = address_towards(host, port)
         # Only rank 0 holds values, so none is lost with another rank. Unused pages cost nothing.
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        segment = min(self._directions["global_segment_size"], memory // 4) * self._is_first
+        segment = min(self._settings["global_segment_size"], memory // 4) * self._is_first
         sizes = segment, self.batch * _BUFFER_PER_PIECE
-        metadata = self._directions["metadata_server"]
+        metadata = self._settings["metadata_server"]
         wait_for(self._ask, "connect", own, f"{host}:{port}", metadata, *sizes)
         return {"master": master}
 
@@ -86,46 +77,38 @@ class Mooncake(Backend):
     def find_fault(self) -> str | None:
         for role, process in self._processes.items():
             if (status := process.poll()) is not None:
-                said = f" It last said: {self._last_words()}" if status > 0 else ""
+                said = f" It last said: {read_tail(self._log, lines=1)}" if status > 0 else ""
                 return f"Mooncake's {role} {describe_loss(status)}.{said}"
         return None
 
     def leave(self) -> None:
         if self._is_attached:
-            self._ask("leave", self._directions["prefix"] if self._is_first else None)
+            self._ask("leave", self._settings["prefix"] if self._is_first else None)
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         for process in self._processes.values():
-            process.kill()
-            process.wait()
+            process.stop()
 
     def close(self, log_folder: Path | None) -> None:
-        with self._pipe, self._log, suppress(OSError):  # A full disk must not hide another cause.
+        with self._log, suppress(OSError):  # A full disk must not hide another cause.
             if log_folder:
                 self._log.seek(0)
                 with (log_folder / "mooncake.log").open("ab") as kept:
                     shutil.copyfileobj(self._log, kept)
 
-    def _spawn(self, role: str, *words: object, **options: Any) -> None:
-        job = " ".join(map(str, (role, *words)))
-        self._processes[role] = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, str(os.getpid()), job, *map(str, sys.path)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            env={**os.environ, **_ENVIRONMENT},
-            process_group=0,  # The terminal's Ctrl-C is for rank 0, which decides.
-            **options,
-        )
+    def _spawn(self, role: str, *flags: str) -> None:
+        entry, env = f"samestep._data_plane.mooncake_child:run_{role}", os.environ | _ENVIRONMENT
+        is_client = role == "client"
+        self._processes[role] = Child(entry, *flags, has_channel=is_client, env=env, log=self._log)
 
     def _start_master(self, host: str, wait_for: Callable[..., Any]) -> str:
         def await_listener() -> None:
-            while self._processes["master"].returncode is None:
+            while self._processes["master"].poll() is None:
                 with suppress(OSError), socket.create_connection((host, port)):
                     return
                 time.sleep(0.02)
 
-        # Bound but not listening, this keeps the port from all but one that asks for it by number.
+        # This socket reserves a free port. It does not listen, so the master can bind the port too.
         with socket.socket() as reservation:
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reservation.bind((host, 0))
@@ -142,7 +125,7 @@ class Mooncake(Backend):
         return f"{host}:{port}"
 
     def _reach(self, master: str) -> tuple[str, int]:
-        """Mooncake itself would try again and again, and then give no cause."""
+        """Checks the address first, as Mooncake would retry for minutes and give no cause."""
         host, _, port = master.rpartition(":")
         try:
             with socket.socket() as probe:
@@ -156,15 +139,9 @@ class Mooncake(Backend):
 
     def _ask(self, *request: Any) -> Any:
         try:
-            self._pipe.send(request)
-            reply = self._pipe.recv()
-        except (EOFError, OSError):
-            self._processes["client"].wait()
+            reply = self._processes["client"].call(request)
+        except ChildExited:
             raise RunError(self.find_fault()) from None
         if isinstance(reply, RunError):
             raise reply
         return reply
-
-    def _last_words(self) -> str:
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 1000, 0))
-        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2]

@@ -1,37 +1,29 @@
 """What runs in the processes of Mooncake's master and of a rank's client."""
 
-import ctypes
 import os
 import signal
 import sys
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 from samestep._errors import RunError
+from samestep._processes import Channel
 from samestep._ranks import sockets
 
-_PR_SET_PDEATHSIG = 1
 _NO_SPACE, _NOT_FOUND, _RPC_FAILED, _RPC_TIMED_OUT = -200, -704, -900, -901
+# A job scheduler sends these to every process, but rank 0 needs the store until it has saved.
+_BLOCKED_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
-def main(parent: int, job: list[str]) -> None:
-    if sys.platform == "linux":  # Elsewhere there is no Mooncake, which the client will say.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        return
-    # A scheduler sends these to every process, and rank 0 needs the store until it has stopped.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    role, *words = job
-    if role == "master":
-        from mooncake.cli import main as become_master
+def run_master(*flags: str) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
+    from mooncake.cli import main as exec_master
 
-        sys.argv[1:] = words
-        become_master()
-    else:
-        _serve(Connection(int(words[0])))
+    sys.argv[1:] = flags
+    exec_master()
 
 
-def _serve(rank: Connection) -> None:
+def run_client(rank: Channel) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
     client = Client()
     with suppress(EOFError, ConnectionError):
         while True:
@@ -40,7 +32,7 @@ def _serve(rank: Connection) -> None:
                 rank.send(getattr(client, method)(*arguments))
             except RunError as error:
                 rank.send(error)
-    os._exit(0)  # Mooncake's own farewell waits for the master.
+    os._exit(0)  # A normal exit would wait for the master, which may have gone.
 
 
 class Client:
@@ -63,13 +55,13 @@ class Client:
         self, own: str, master: str, metadata: str | None, segment: int, buffer: int
     ) -> None:
         self._master, self._segment, self._has_master = master, segment, True
-        os.environ["MC_TCP_BIND_ADDRESS"] = own  # Only what it announces, despite the name.
+        os.environ["MC_TCP_BIND_ADDRESS"] = own  # It announces this, but listens on every address.
         if self._store.setup(own, metadata or "P2PHANDSHAKE", segment, buffer, "tcp", "", master):
             other = f", or its metadata server at {metadata}," if metadata else ""
             raise RunError(f"Mooncake's master at {master}{other} did not accept this client.")
         if own.startswith("127."):
             try:
-                sockets.hold_listeners_to("lo")
+                sockets.confine_listeners("lo")
             except OSError as error:
                 raise RunError(
                     f"Mooncake's client cannot be held to loopback ({error.strerror}), which needs "

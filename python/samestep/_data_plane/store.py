@@ -16,17 +16,17 @@ T = TypeVar("T")
 PIECE_BYTES = 2**20
 _COUNT_BYTES = 4  # A value's first piece begins with the number of its pieces.
 _POLL_S = 0.05
-_FAREWELL_S = 10
+_LEAVE_S = 10
 
 
 class Backend:
-    """Holds pieces. `put`, `get`, `remove` and `leave` may hang until `cut`."""
+    """Holds pieces. `put`, `get`, `remove` and `leave` may hang until `abort`."""
 
     name = "The data plane's store"
     batch = 32  # The most pieces in one call.
 
     def start(self, wait_for: Callable[..., Any]) -> dict[str, Any]:
-        """Gives what other ranks must know. Whatever may hang goes through `wait_for`."""
+        """Returns the settings that other ranks need. A call that may hang uses `wait_for`."""
         return {}
 
     def put(self, pieces: dict[str, bytes]) -> None:
@@ -39,13 +39,13 @@ class Backend:
         raise NotImplementedError
 
     def find_fault(self) -> str | None:
-        """One that shows without asking."""
+        """Describes a failure that shows without making a call, such as a dead process."""
         return None
 
     def leave(self) -> None:
         """Tidies a store that outlives the run."""
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """Makes a call that waits on another thread fail."""
 
     def close(self, log_folder: Path | None) -> None:
@@ -53,19 +53,19 @@ class Backend:
 
 
 class Store:
-    def __init__(self, backend: Backend, directions: dict[str, Any], ranks: "Ranks | None") -> None:
-        self.directions = directions
-        self.log_folder: Path | None = None  # Not made until every input has been accepted.
+    def __init__(self, backend: Backend, settings: dict[str, Any], ranks: "Ranks | None") -> None:
+        self.settings = settings
+        self.log_folder: Path | None = None  # Set once the run has a log folder.
         self._backend, self._ranks = backend, ranks
-        self._prefix: str = directions["prefix"]
-        self._patience_s: float = 0.7 * directions["timeout_s"]  # As for a silent rank.
+        self._prefix: str = settings["prefix"]
+        self._timeout_s: float = 0.7 * settings["timeout_s"]  # The same as for a silent rank.
         self._counts: dict[str, int] = {}  # The pieces of each value that this rank has put.
         self._fault: str | None = None
         self._caller: threading.Thread | None = None
 
     def __enter__(self) -> Self:
         try:
-            self.directions = self.directions | self._backend.start(self._wait_for)
+            self.settings = self.settings | self._backend.start(self._wait_for)
         except BaseException as error:
             self._close()
             if type(error) is RunError:  # No work has begun.
@@ -74,7 +74,7 @@ class Store:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._ranks, self._patience_s = None, min(self._patience_s, _FAREWELL_S)
+        self._ranks, self._timeout_s = None, min(self._timeout_s, _LEAVE_S)
         try:
             if not (self._caller and self._caller.is_alive()):
                 with suppress(RunError):
@@ -103,7 +103,7 @@ class Store:
             self._wait_for(self._backend.remove, batch)
 
     def check(self) -> None:
-        """Raises for a fault that no call has met yet. After one has, the run is saving."""
+        """Raises for a new failure. A known one must not interrupt the save that follows it."""
         if not self._fault:
             self._refuse_if_failed()
 
@@ -140,8 +140,8 @@ class Store:
         self._refuse_if_failed()
         self._caller = threading.Thread(target=work, daemon=True)
         self._caller.start()
-        # Polls are counted, and not time, which passes while this process is suspended.
-        for _ in range(int(self._patience_s / _POLL_S) + 1):
+        # Counting polls leaves out any time for which this process was suspended.
+        for _ in range(int(self._timeout_s / _POLL_S) + 1):
             self._caller.join(_POLL_S)
             if results:
                 return results[0]
@@ -151,12 +151,12 @@ class Store:
             if self._ranks:
                 self._ranks.check()
             self._refuse_if_failed()
-        silence = f"gave no answer for {self._patience_s:.0f} s (see cluster.timeout_s)."
+        silence = f"gave no answer for {self._timeout_s:.0f} s (see cluster.timeout_s)."
         self._fault = f"{self._backend.name} {silence}"
         raise RunError(self._fault)
 
     def _close(self) -> None:
-        self._backend.cut()
+        self._backend.abort()
         if self._caller:  # Coming back from torch while Python exits would abort the process.
             self._caller.join(1)
         self._backend.close(self.log_folder)

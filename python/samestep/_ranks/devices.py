@@ -8,8 +8,8 @@ from pathlib import Path
 
 from samestep._core.terminal import printable
 from samestep._errors import InputError
-from samestep._ranks.cards import find_card
-from samestep._ranks.seat import Seat
+from samestep._ranks.gpus import find_gpu
+from samestep._ranks.world import World
 
 DEVICES = ("auto", "cpu", "cuda")
 _OLDEST_CAPABILITY = (8, 0)  # The first with BF16 tensor cores.
@@ -19,7 +19,7 @@ class _Obstacle(Exception):
     """What keeps a job off the GPU, with its remedy."""
 
 
-def choose_device(wanted: str, setting: str, precision: str, seat: Seat | None = None) -> str:
+def choose_device(wanted: str, setting: str, precision: str, world: World | None = None) -> str:
     """This process's device, as torch names it. `setting` is what the user calls `wanted`.
 
     If `auto` leaves a GPU unused, it says why on standard error.
@@ -32,30 +32,30 @@ def choose_device(wanted: str, setting: str, precision: str, seat: Seat | None =
         # Whoever names a set of kernels without naming a device means the CPU's.
         if wanted == "auto" and os.environ.get("SAMESTEP_KERNELS"):
             raise _Obstacle("SAMESTEP_KERNELS names the CPU's kernels. Unset it")
-        return f"cuda:{_usable_card(precision, seat)}"
+        return f"cuda:{_usable_gpu(precision, world)}"
     except _Obstacle as obstacle:
         advice = f"{obstacle}, or set {setting} to cpu."
     if wanted == "cuda":
         raise InputError(f"{setting} is cuda, but {advice}")
-    if _count_cards() > 0 or _driver_shows_gpu():
+    if _count_gpus() > 0 or _driver_shows_gpu():
         notice = f"samestep: Running on the CPU although a GPU is visible, because {advice}"
         print(printable(notice), file=sys.stderr, flush=True)
     return "cpu"
 
 
 def is_choice_urgent(wanted: str) -> bool:
-    """Whether choosing may have something to say. If not it can wait, as it imports torch."""
+    """Whether choosing may refuse or warn. Otherwise it can be put off, as it imports torch."""
     return wanted == "cuda" or (wanted == "auto" and _driver_shows_gpu())
 
 
-def device_like(first: str, precision: str, seat: Seat) -> str:
+def device_like(first: str, precision: str, world: World) -> str:
     """For a rank that follows rank 0, whose device is `first`."""
     if not first.startswith("cuda"):
         return first
-    return choose_device("cuda", "cluster.device", precision, seat)
+    return choose_device("cuda", "cluster.device", precision, world)
 
 
-def _usable_card(precision: str, seat: Seat | None) -> int:
+def _usable_gpu(precision: str, world: World | None) -> int:
     if precision == "float32":
         raise _Obstacle("CUDA runs are in bfloat16 only. Set the precision to bfloat16")
 
@@ -63,7 +63,7 @@ def _usable_card(precision: str, seat: Seat | None) -> int:
 
     from samestep._native import engine
 
-    visible = _count_cards()
+    visible = _count_gpus()
     if visible == 0 and _driver_shows_gpu():
         raise _Obstacle(_explain_blind_torch())
     if not engine.has_cuda_kernels():
@@ -73,22 +73,22 @@ def _usable_card(precision: str, seat: Seat | None) -> int:
         )
     if visible == 0:
         raise _Obstacle("torch sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    if (card := find_card(seat, visible)) is None:
-        assert seat
+    if (gpu := find_gpu(world, visible)) is None:
+        assert world
         raise _Obstacle(
-            f"this host's {seat.on_host} ranks need a GPU each, and torch sees {visible}. "
+            f"this host's {world.on_host} ranks need a GPU each, and torch sees {visible}. "
             "Lower cluster.gpus_per_node"
         )
-    if torch.cuda.get_device_capability(card) < _OLDEST_CAPABILITY:
-        name = torch.cuda.get_device_name(card)
+    if torch.cuda.get_device_capability(gpu) < _OLDEST_CAPABILITY:
+        name = torch.cuda.get_device_name(gpu)
         raise _Obstacle(f"{name} is too old. Use compute capability 8.0 or above")
-    return card
+    return gpu
 
 
-def _count_cards() -> int:
+def _count_gpus() -> int:
     import torch
 
-    with warnings.catch_warnings(action="ignore"):  # Of an old driver, which the caller reports.
+    with warnings.catch_warnings(action="ignore"):  # The caller reports an old driver itself.
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 

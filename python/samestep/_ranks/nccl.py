@@ -1,4 +1,4 @@
-"""NCCL, which carries a run's CUDA tensors. The hosts' own messages stay on Gloo."""
+"""NCCL, which carries a run's CUDA tensors. CPU tensors stay on Gloo."""
 
 import os
 import threading
@@ -17,7 +17,7 @@ _PATIENCE_S = 10  # An abort that hangs must not keep the process from ending.
 
 
 class NcclBackends:
-    """Those of one run's groups. Each connects when it is first given a tensor."""
+    """The backends of some process groups. Each connects when it is first given a tensor."""
 
     def __init__(self, interface: str) -> None:
         """`interface` is the one that Gloo was confined to, if any."""
@@ -30,12 +30,12 @@ class NcclBackends:
     ) -> None:
         if not hasattr(_c10d, "ProcessGroupNCCL"):
             raise InputError("Ranks on CUDA need a build of torch that has NCCL.")
-        if self._interface:  # The sign asks for that very name, and not for a prefix.
+        if self._interface:  # The = makes NCCL match the whole name, and not a prefix.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface}")
         options = _c10d.ProcessGroupNCCL.Options()
         options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, members
         arguments = [_c10d.PrefixStore("nccl", store), group.rank(), group.size(), options]
-        # torch's second NCCL backend would guess a card from the rank, and connect at once.
+        # torch's second NCCL backend would guess a GPU from the rank, and connect at once.
         if _c10d.ProcessGroupNCCL is getattr(_c10d, "ProcessGroupNCCL2", None):
             if hasattr(options, "lazy_init"):
                 options.lazy_init = True
@@ -48,7 +48,7 @@ class NcclBackends:
             self._backends.append(backend)
 
     def abort(self) -> None:
-        """Ends the kernels that wait for a lost rank, and so the host's wait for its card."""
+        """Ends the kernels that wait for a lost rank, and so the host's wait for its GPU."""
         with self._lock:
             backends, self._backends = self._backends, []
         # All at once, since one's abort may wait for another's kernels.

@@ -6,9 +6,9 @@ import json
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,19 +17,21 @@ from torch._C import _distributed_c10d
 from samestep._errors import InputError
 from samestep._ranks import sockets
 from samestep._ranks.nccl import NcclBackends
-from samestep._ranks.seat import Seat
 from samestep._ranks.sockets import LOOPBACK
+from samestep._ranks.world import World
 
 _c10d: Any = _distributed_c10d
 # Heartbeats decide when a rank is lost. A collective may wait out the longest rollout or save.
 _FOREVER = timedelta(days=365)
 _LOG_ONLY_ERRORS = 2
+_UNUSED_TAG = 2**31 - 1
 _names = (f"samestep-{number}" for number in itertools.count())
 
 
 @contextmanager
 def quiet_torch() -> Iterator[None]:
-    """It prints a C++ stack trace for each broken connection, and reads its variable on import."""
+    """Stops torch printing a C++ stack trace for each broken connection. Setting
+    TORCH_CPP_LOG_LEVEL would be too late, as torch reads it on import."""
     level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
     before = level.value
     if "TORCH_CPP_LOG_LEVEL" not in os.environ:
@@ -41,7 +43,7 @@ def quiet_torch() -> Iterator[None]:
 
 
 def serve_store(address: str, port: int = 0) -> Any:
-    """Left to itself, a store would listen on every interface."""
+    """The store is given its socket, as it would otherwise listen on every interface."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, port), family=family, backlog=1024)
     port = listener.getsockname()[1]
@@ -51,8 +53,9 @@ def serve_store(address: str, port: int = 0) -> Any:
 
 
 @cache
-def serve_store_for_good(host: str, port: int) -> Any:
-    """Launched ranks may train again, and reach the store before rank 0 could serve it anew."""
+def serve_lasting_store(host: str, port: int) -> Any:
+    """The store lasts as long as the process, because launched ranks may call train() again and
+    connect before rank 0 could have started a new one."""
     try:
         if host in (LOOPBACK, "localhost"):
             return serve_store(LOOPBACK, port)
@@ -75,107 +78,110 @@ def connect_to_store(host: str, port: int, timeout_s: float) -> Any:
     return store
 
 
-class _Channel:
-    """What some groups talk over. They can be cut, while those of another channel stay whole."""
+class _Backends:
+    """The Gloo and NCCL backends of some process groups, which are aborted together."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.gloo: Any = None
-        self.nccl = NcclBackends("lo" if seat.on_host == seat.size else _chosen_interface())
-        self._seat = seat
-        self._listeners: set[sockets.Address] = set()  # Gloo's, on every rank.
+    def __init__(self, world: World) -> None:
+        self.gloo: list[Any] = []
+        self.nccl = NcclBackends("lo" if world.on_host == world.size else _chosen_interface())
 
-    def open(self, store: Any) -> None:
-        before = sockets.find_listeners()
-        self.gloo = _gloo_device(self._seat)
-        store.set(str(self._seat.rank), json.dumps([*sockets.find_listeners() - before]))
-        for listeners in store.multi_get([str(rank) for rank in range(self._seat.size)]):
-            self._listeners |= {(host, port) for host, port in json.loads(listeners)}
-
-    def cut(self) -> None:
-        """Whatever waits on another rank then fails."""
-        sockets.cut(lambda link: not self._listeners.isdisjoint(link))
+    def abort(self) -> None:
+        """Makes every collective of these groups fail, including those that are waiting."""
+        for backend in [*self.gloo]:
+            _abort_gloo(backend)
         self.nccl.abort()
 
 
-class Network:
-    """One run's connections to the store and, in groups that the engine finds by name, to ranks."""
+def _abort_gloo(backend: Any) -> None:
+    """Gloo's own abort() does nothing, but it closes all of a group's connections when a receive
+    times out. Each peer is tried, as a receive from one that has gone fails without timing out."""
+    for peer in set(range(backend.size())) - {backend.rank()}:
+        with suppress(RuntimeError):
+            backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
-    def __init__(self, seat: Seat, prefix: str, timeout_s: float) -> None:
-        self.trainers = seat.size  # The ranks from this number on only sample.
-        self._seat = seat
+
+class Network:
+    """One run's connections to the store, and its process groups. The engine finds them by name."""
+
+    def __init__(self, world: World, prefix: str, timeout_s: float) -> None:
+        self.trainers = world.size  # The ranks from this number on only sample.
+        self._world = world
         self._prefix = prefix
         self._timeout_s = timeout_s
         self._older_links = sockets.find_links()  # The caller may use torchrun's store too.
         self._store: Any = None
+        self._gloo_device: Any = None
         self._groups: dict[str, object] = {}  # The registry does not keep them alive.
-        self._among_trainers, self._with_samplers = _Channel(seat), _Channel(seat)
+        self._among_trainers, self._with_samplers = _Backends(world), _Backends(world)
 
     def connect(self) -> Any:
         """A new connection to the store, or None if that is not up."""
-        store = connect_to_store(self._seat.host, self._seat.port, self._timeout_s)
+        store = connect_to_store(self._world.host, self._world.port, self._timeout_s)
         return store and _c10d.PrefixStore(self._prefix, store)
 
-    def share_orders(self, orders: Any) -> Any:
-        """Gives rank 0's, once every rank has come."""
+    def broadcast_job(self, job: Any) -> Any:
+        """Waits for rank 0's job, and returns it."""
         if (store := self.connect()) is None:
             raise RuntimeError("the store has gone")
-        if self._seat.rank == 0:
-            store.set("orders", json.dumps(orders))
-        orders = json.loads(store.get("orders"))
+        if self._world.rank == 0:
+            store.set("job", json.dumps(job))
+        job = json.loads(store.get("job"))
         self._store = store
-        self.trainers = self._seat.size - orders["config"]["parallel"]["sampler_ranks"]
-        self._among_trainers.open(_c10d.PrefixStore("gloo/trainers", store))
-        if self.trainers < self._seat.size:
-            self._with_samplers.open(_c10d.PrefixStore("gloo/samplers", store))
-        return orders
+        self.trainers = self._world.size - job["config"]["parallel"]["sampler_ranks"]
+        self._gloo_device = _open_gloo_device(self._world)
+        return job
 
     def make_group(self, partition: list[list[int]], device: str) -> str:
-        members = next(group for group in partition if self._seat.rank in group)
-        place = members.index(self._seat.rank), len(members)
+        members = next(group for group in partition if self._world.rank in group)
+        place = members.index(self._world.rank), len(members)
         store = _c10d.PrefixStore(f"group/{len(self._groups)}/{members[0]}", self._store)
-        channel = self._among_trainers if max(members) < self.trainers else self._with_samplers
+        backends = self._among_trainers if max(members) < self.trainers else self._with_samplers
         options = _c10d.ProcessGroupGloo._Options()
-        options._devices, options._timeout = [channel.gloo], _FOREVER
+        options._devices, options._timeout = [self._gloo_device], _FOREVER
         backend = _c10d.ProcessGroupGloo(store, *place, options)
+        backends.gloo.append(backend)
         kind = _c10d.ProcessGroup.BackendType.GLOO
         group = _c10d.ProcessGroup(store, *place)
         group._set_default_backend(kind)
         group._register_backend(torch.device("cpu"), kind, backend)
         self._groups[name := next(_names)] = group
         if device.startswith("cuda") and len(members) > 1:
-            channel.nccl.add_to(group, name, store, members, _FOREVER, device)
+            backends.nccl.add_to(group, name, store, members, _FOREVER, device)
         _c10d._register_process_group(name, group)
         return name
 
-    def cut_off_samplers(self) -> None:
-        """Breaks every group that has one, and so leaves the trainers free to save."""
-        self._with_samplers.cut()
+    def abort_sampler_groups(self) -> None:
+        """Leaves the groups that have only trainers intact, so that those can still save."""
+        self._with_samplers.abort()
 
-    def cut_groups(self) -> None:
-        self._among_trainers.cut()
-        self._with_samplers.cut()
+    def abort_groups(self) -> None:
+        self._among_trainers.abort()
+        self._with_samplers.abort()
 
     def close(self) -> None:
-        sockets.cut(lambda link: link[1][1] == self._seat.port and link not in self._older_links)
+        port, older = self._world.port, self._older_links
+        sockets.shut_down(lambda own, peer: peer[1] == port and (own, peer) not in older)
         while self._groups:
             _c10d._unregister_process_group(self._groups.popitem()[0])
-        self._store = self._among_trainers.gloo = self._with_samplers.gloo = None
+        self._among_trainers.gloo.clear()
+        self._with_samplers.gloo.clear()
+        self._store = self._gloo_device = None
 
 
-def find_address(seat: Seat) -> str:
-    """Where the other ranks reach this one. That of the host's name is often a loopback one."""
-    if seat.on_host == seat.size:
+def find_address(world: World) -> str:
+    """Where the other ranks reach this one. The host's name often resolves only to loopback."""
+    if world.on_host == world.size:
         return LOOPBACK
     if _chosen_interface():
         before = sockets.find_listeners()
-        device = _gloo_device(seat)  # It listens for as long as it lives.
+        device = _open_gloo_device(world)  # Its listener shows the interface's address.
         (address, _), *_ = sockets.find_listeners() - before
         del device
         return address
-    address = sockets.address_towards(seat.host, seat.port)
-    if address.startswith(("127.", "::1")) and not seat.host.startswith("127."):
+    address = sockets.address_towards(world.host, world.port)
+    if address.startswith(("127.", "::1")) and not world.host.startswith("127."):
         raise InputError(
-            f"Here {seat.host} is a loopback address, which other hosts cannot reach. "
+            f"Here {world.host} is a loopback address, which other hosts cannot reach. "
             "Set GLOO_SOCKET_IFNAME to the interface that leads to them."
         )
     return address
@@ -185,10 +191,11 @@ def _chosen_interface() -> str:
     return os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
 
 
-def _gloo_device(seat: Seat) -> Any:
-    create = _c10d.ProcessGroupGloo.create_device
-    if seat.on_host == seat.size or not (interface := _chosen_interface()):
-        return create(hostname=find_address(seat))
+def _open_gloo_device(world: World) -> Any:
+    # A lazy connection would make _abort_gloo wait for the peer that is lost.
+    create = partial(_c10d.ProcessGroupGloo.create_device, lazy_init=False)
+    if world.on_host == world.size or not (interface := _chosen_interface()):
+        return create(hostname=find_address(world))
     try:
         return create(interface=interface)
     except RuntimeError:

@@ -15,16 +15,16 @@ import torch
 from samestep._core.cores import count_cores
 from samestep._core.terminal import printable
 from samestep._errors import InputError, LostContact, RunError
-from samestep._ranks.children import Children
+from samestep._ranks.local import LocalRanks
 from samestep._ranks.network import (
     Network,
     find_address,
     quiet_torch,
+    serve_lasting_store,
     serve_store,
-    serve_store_for_good,
 )
-from samestep._ranks.seat import Seat
 from samestep._ranks.watchdog import Ending, Watchdog
+from samestep._ranks.world import World
 
 _launched_runs = itertools.count()
 
@@ -32,45 +32,49 @@ _launched_runs = itertools.count()
 class Ranks:
     """While it is entered, heartbeats flow. Leaving it tells the other ranks how the run ended."""
 
-    def __init__(self, seat: Seat, timeout_s: float, *, owns_process: bool) -> None:
-        """Only a process that is ours is ended by force, if it works on after the run has ended."""
-        self.rank, self.size, self.on_host = seat.rank, seat.size, seat.on_host
-        self.device = "cpu"  # This rank's, set before the engine makes its groups.
-        self.orders: Any = None  # What rank 0 gives the others, once its inputs are checked.
+    def __init__(
+        self, world: World, timeout_s: float, *, owns_process: bool, follower_entry: str = ""
+    ) -> None:
+        """If Samestep owns the process, it is ended by force when it works on after the run has
+        ended. Without a launcher, rank 0 starts `follower_entry` for each of the other ranks."""
+        self.rank, self.size, self.on_host = world.rank, world.size, world.on_host
+        self.device = "cpu"  # Set before the engine makes its groups.
+        self.job: Any = None  # What rank 0 gives the others, once its inputs are checked.
         self.result: Any = None  # What rank 0 tells them when the run is done.
-        self._seat = seat
+        self.world = world
         self._timeout_s = timeout_s
         self._owns_process = owns_process
-        self._children = Children()
+        self._follower_entry = follower_entry
+        self._local_ranks = LocalRanks()
         self._server: Any = None
         self._saved_step: int | None = None  # Known once training has stopped.
         self._waiter: threading.Thread | None = None
-        self._leaving = threading.Lock()  # Taken for good by the thread that reports the ending.
+        self._leaving = threading.Lock()  # The thread that reports the ending never releases it.
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(quiet_torch())
-            stack.enter_context(_share_of_cores(self._seat))
+            stack.enter_context(_share_of_cores(self.world))
             stack.enter_context(_handling_sigterm(self._on_sigterm))
             stack.callback(self._stop_serving)
             if self.rank == 0:
                 self._serve()
-            run = next(_launched_runs) if self._seat.launcher else 0
-            prefix = f"samestep/{self._seat.attempt}/{run}"
-            self._network = Network(self._seat, prefix, self._timeout_s)
+            run = next(_launched_runs) if self.world.launcher else 0
+            prefix = f"samestep/{self.world.attempt}/{run}"
+            self._network = Network(self.world, prefix, self._timeout_s)
             self._watchdog = Watchdog(
-                self._seat,
+                self.world,
                 self._timeout_s,
                 connect=self._network.connect,
-                inspect=self._children.find_lost,
-                on_lost_sampler=self._network.cut_off_samplers,
-                on_end=self._break_free,
+                inspect=self._local_ranks.find_lost,
+                on_lost_sampler=self._network.abort_sampler_groups,
+                on_end=self._abort,
             )
             self._watchdog.start()
             stack.callback(self._disconnect)
             self._cleanup = stack.pop_all()
-        if self._seat.complaint:  # Only now, so that the other hosts hear of it.
-            refusal = InputError(self._seat.complaint)
+        if self.world.mismatch:  # Only now, so that the other hosts hear of it.
+            refusal = InputError(self.world.mismatch)
             self.__exit__(None, refusal, None)
             raise refusal
         return self
@@ -80,36 +84,32 @@ class Ranks:
         lost_contact = _find_lost_contact(error)
         with self._cleanup:
             ending = self._agree_on_ending(error, lost_contact)
-            self._watchdog.linger()
-            # A child that is busy takes one grace to break free, and must then have time to report.
+            self._watchdog.wait_until_all_told()
+            # A busy rank takes one grace period to stop its work, and another to report.
             grace_s = 0 if ending.kind == "refused" else 2 * self._watchdog.grace_s
-            self._children.stop(grace_s, self._watchdog.silent)
+            self._local_ranks.stop(grace_s, self._watchdog.silent)
         has_lost_sampler = self.rank == 0 and ending == self._watchdog.lost_sampler
         if lost_contact or has_lost_sampler or (error and ending.kind == "lost"):
             self._raise(ending)
 
-    @property
-    def seat(self) -> Seat:
-        return self._seat
-
     def check(self, *, needs_samplers: bool = True) -> None:
-        """Raises if the work in hand cannot go on, for want of another rank."""
+        """Raises if the current work needs a rank that is lost, or the run has ended."""
         lost_sampler = self._watchdog.lost_sampler if needs_samplers else None
         if ending := self._watchdog.ending or lost_sampler:
             raise LostContact(ending.detail)
 
     def suspect(self, symptom: str) -> None:
-        """A connection has broken, so a rank that stays silent is soon given up."""
+        """A connection has broken, so a silent rank is now timed out sooner."""
         self._watchdog.suspect(symptom.partition("\n")[0])
 
     @contextmanager
     def outliving_samplers(self, saved_step: Callable[[], int | None]) -> Iterator[None]:
-        """For rank 0, while it trains. The loss of a sampler does not end the run before this."""
+        """For rank 0, while it trains. Within this block, a lost sampler lets the trainers save."""
         self._watchdog.awaits_save = True
         try:
             yield
         except SystemExit:  # A launcher that has lost a rank sends SIGTERM to the rest.
-            self._watchdog.call_roll()
+            self._watchdog.check_all_alive()
             raise
         finally:
             self._saved_step = saved_step()
@@ -117,29 +117,29 @@ class Ranks:
 
     def find_address(self) -> str:
         """Where the other ranks reach this one."""
-        return find_address(self._seat)
+        return find_address(self.world)
 
     def should_report(self) -> bool:
-        """Ranks that rank 0 started share its terminal, and leave to it all that it can report."""
+        """Ranks that rank 0 started share its terminal, so they report only a lost rank."""
         ending = self._watchdog.ending
-        is_child = self.rank > 0 and self._seat.launcher is None
+        is_child = self.rank > 0 and self.world.launcher is None
         return not is_child or (ending is not None and ending.kind == "lost")
 
-    def await_orders(self) -> Any:
+    def await_job(self) -> Any:
         while not self._watchdog.connected.wait(0.05):
             self.check()
-        orders = self._unless_ended(lambda: self._network.share_orders(self.orders))
+        job = self._unless_ended(lambda: self._network.broadcast_job(self.job))
         self._watchdog.trainers = self._network.trainers
-        return orders
+        return job
 
     def await_result(self) -> Any:
         ending = self._watchdog.wait()
         return ending.detail if ending.kind == "done" else self._raise(ending)
 
     def make_groups(self, partition: list[list[int]]) -> Any:
-        """For the engine. Gives the name of this rank's group."""
+        """Called by the engine. Returns the name of this rank's process group."""
         if self._waiter is None:
-            self.await_orders()
+            self.await_job()
         return self._unless_ended(lambda: self._network.make_group(partition, self.device))
 
     def _agree_on_ending(
@@ -157,20 +157,20 @@ class Ranks:
         return watchdog.wait()
 
     def _serve(self) -> None:
-        if self._seat.launcher is None:
-            self._server = serve_store(self._seat.host)
-            self._seat = replace(self._seat, port=self._server.port)
-            self._children.start(self._seat, self._timeout_s)
-        elif not self._seat.store_is_launchers:
-            serve_store_for_good(self._seat.host, self._seat.port)
+        if self.world.launcher is None:
+            self._server = serve_store(self.world.host)
+            self.world = replace(self.world, port=self._server.port)
+            self._local_ranks.start(self._follower_entry, self.world, self._timeout_s)
+        elif not self.world.store_is_launchers:
+            serve_lasting_store(self.world.host, self.world.port)
 
     def _stop_serving(self) -> None:
-        self._children.stop(0)
+        self._local_ranks.stop(0)
         self._server = None
 
     def _disconnect(self) -> None:
         self._watchdog.close()
-        self._network.cut_groups()
+        self._network.abort_groups()
         self._network.close()
         # A thread that comes back from torch while Python exits would abort the process.
         for thread in filter(None, (*self._watchdog.threads, self._waiter)):
@@ -195,10 +195,11 @@ class Ranks:
             self._waiter.join(0.05)
         if isinstance(outcome[0], Exception):
             raise outcome.pop()
+        self.check()  # A group that was made after the others were aborted would hang.
         return outcome[0]
 
     def _on_sigterm(self, number: int, frame: object) -> None:
-        """A launcher that has lost a rank sends it to the rest, which have yet to say why."""
+        """A launcher that loses a rank sends SIGTERM. It must not interrupt the error message."""
         if not self._leaving.locked():
             raise SystemExit(128 + number)
 
@@ -233,17 +234,17 @@ class Ranks:
             return f"{ending.detail}, so rank {self.rank} stops.{advice}"
         return f"{ending.detail.rstrip('.')}.{advice}" if advice else str(ending.detail)
 
-    def _break_free(self, ending: Ending, closed: threading.Event) -> None:
-        """The main thread may wait on a rank that will never answer, or have much work left."""
+    def _abort(self, ending: Ending, closed: threading.Event) -> None:
+        """Frees the main thread, which may be waiting on a lost rank or have much work left."""
         if ending.kind == "done":
             return
-        self._network.cut_groups()
+        self._network.abort_groups()
         if ending.kind == "signal" or not self._owns_process:
             return
         if not closed.wait(self._watchdog.grace_s) and self._leaving.acquire(blocking=False):
             if self.should_report():
                 report(self._explain(ending))
-            self._children.stop(self._watchdog.grace_s, self._watchdog.silent)
+            self._local_ranks.stop(self._watchdog.grace_s, self._watchdog.silent)
             os._exit(2 if ending.kind == "refused" else 1)
 
 
@@ -269,14 +270,14 @@ def _handling_sigterm(handler: Callable[[int, object], None]) -> Iterator[None]:
 
 
 @contextmanager
-def _share_of_cores(seat: Seat) -> Iterator[None]:
+def _share_of_cores(world: World) -> Iterator[None]:
     before = torch.get_num_threads()
     wanted = os.environ.get("OMP_NUM_THREADS")
     # torchrun sets it to 1 unless the user has, and Slurm may have given the task cores of its own.
-    is_chosen = wanted and (wanted, seat.launcher) != ("1", "torchrun")
-    if not is_chosen and not (seat.launcher == "srun" and "SLURM_CPUS_PER_TASK" in os.environ):
+    is_chosen = wanted and (wanted, world.launcher) != ("1", "torchrun")
+    if not is_chosen and not (world.launcher == "srun" and "SLURM_CPUS_PER_TASK" in os.environ):
         cores = count_cores() if wanted else min(before, count_cores())
-        torch.set_num_threads(max(1, cores // seat.on_host))
+        torch.set_num_threads(max(1, cores // world.on_host))
     try:
         yield
     finally:

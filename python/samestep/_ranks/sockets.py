@@ -1,5 +1,8 @@
-"""This process's TCP sockets. Torch cannot abort a wait on Gloo or on a store, but shutting down
-the socket beneath it does."""
+"""Works on sockets that a library has opened and does not expose, by listing /dev/fd.
+
+A TCPStore's client has no timeout and no close(): if the server freezes, only shutting down the
+socket ends a call. Mooncake's client listens on every address, and has no setting for that.
+"""
 
 import os
 import socket
@@ -10,7 +13,7 @@ from contextlib import suppress
 LOOPBACK = "127.0.0.1"
 
 Address = tuple[str, int]
-Link = tuple[Address, Address]  # This end, and the other.
+Link = tuple[Address, Address]  # A connection's local address, and its peer's.
 
 
 def address_towards(host: str, port: int) -> str:
@@ -28,15 +31,15 @@ def find_links() -> set[Link]:
     return {link for each in _copies() if (link := _link(each))}
 
 
-def cut(is_wanted: Callable[[Link], bool]) -> None:
+def shut_down(is_wanted: Callable[[Address, Address], bool]) -> None:
     for each in _copies():
-        if (link := _link(each)) and is_wanted(link):
+        if (link := _link(each)) and is_wanted(*link):
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
 
 
-def hold_listeners_to(interface: str) -> None:
-    """For those that a library has bound to every address. Linux only."""
+def confine_listeners(interface: str) -> None:
+    """Makes every listener of this process accept only from one interface. Linux only."""
     for each in _copies():
         if _is_listening(each):
             each.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())

@@ -18,8 +18,10 @@ from samestep._models.hub import fetch_tokenizer, find_model
 from samestep._native import engine
 from samestep._ranks.devices import device_like
 from samestep._ranks.ranks import Ranks, report
-from samestep._ranks.seat import Seat
+from samestep._ranks.world import World
 from samestep._text import Text
+
+ENTRY = f"{__name__}:main"
 
 
 class LazyText:
@@ -39,7 +41,7 @@ class LazyText:
         return Text(folder, None)  # Decoding needs no template.
 
 
-def orders_for(
+def describe_job(
     config: dict[str, Any], model_name: str, tokenizer_name: str, text: Text, store: Store | None
 ) -> dict[str, Any]:
     """Folders are given by name too, as other hosts may keep them elsewhere."""
@@ -48,23 +50,23 @@ def orders_for(
         "version": version("samestep"),
         "model": model_name,
         "tokenizer": [str(text.folder), tokenizer_name],
-        "store": store and store.directions,
+        "store": store and store.settings,
     }
 
 
 def follow(ranks: Ranks) -> Any:
     """Returns rank 0's result."""
-    orders = ranks.await_orders()
-    if orders["version"] != (own := version("samestep")):
-        raise InputError(f"this is Samestep {own}, but rank 0 runs {orders['version']}.")
-    policy = orders["config"]["policy"]
-    ranks.device = device_like(orders["config"]["device"], policy["precision"], ranks.seat)
-    orders["config"]["device"] = ranks.device
+    job = ranks.await_job()
+    if job["version"] != (own := version("samestep")):
+        raise InputError(f"this is Samestep {own}, but rank 0 runs {job['version']}.")
+    policy = job["config"]["policy"]
+    ranks.device = device_like(job["config"]["device"], policy["precision"], ranks.world)
+    job["config"]["device"] = ranks.device
     if not _has_files(policy):
-        source = find_model(orders["model"], find_path)
+        source = find_model(job["model"], find_path)
         policy |= {"model_folder": str(source.folder), "model_additions": source.additions}
-    with join_store(orders["store"], ranks) if orders["store"] else nullcontext() as store:
-        engine.follow(json.dumps(orders["config"]), ranks, LazyText(*orders["tokenizer"]), store)
+    with join_store(job["store"], ranks) if job["store"] else nullcontext() as store:
+        engine.follow(json.dumps(job["config"]), ranks, LazyText(*job["tokenizer"]), store)
     return ranks.await_result()
 
 
@@ -75,11 +77,11 @@ def _has_files(policy: dict[str, Any]) -> bool:
     return has_adapter and Path(policy["model_folder"], "config.json").is_file()
 
 
-def main(seat: str, timeout_s: float) -> None:
-    """A rank that rank 0 started."""
+def main(world: dict[str, Any], timeout_s: float) -> None:
+    """The entry point of a rank that rank 0 started."""
     escape_diagnostics()
     skip_last_collection()
-    ranks = Ranks(Seat(**json.loads(seat)), timeout_s, owns_process=True)
+    ranks = Ranks(World(**world), timeout_s, owns_process=True)
     try:
         with ranks:
             follow(ranks)

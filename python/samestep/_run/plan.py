@@ -9,8 +9,8 @@ from samestep._data import Splits
 from samestep._errors import NotFound
 from samestep._models.hub import ModelSource, find_shape
 from samestep._ranks.devices import choose_device
-from samestep._ranks.seat import Seat
 from samestep._ranks.sockets import LOOPBACK
+from samestep._ranks.world import World
 from samestep._recipe import Recipe
 from samestep._run.environments import EnvironmentRouter
 from samestep._run.prediction import predict
@@ -68,8 +68,8 @@ def _target_device(recipe: Recipe) -> str:
     has_gpus = wanted == "cuda" or (wanted == "auto" and recipe.cluster["num_nodes"] > 1)
     if has_gpus and precision != "float32":
         return "cuda"
-    seat = Seat(0, on_host, on_host, LOOPBACK, 0)
-    return choose_device(wanted, "cluster.device", precision, seat).partition(":")[0]
+    world = World(0, on_host, on_host, LOOPBACK, 0)
+    return choose_device(wanted, "cluster.device", precision, world).partition(":")[0]
 
 
 def _summarise(splits: Splits, text: Text) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from samestep._data_plane import Store
 from samestep._logs import Progress
 from samestep._models.hub import ModelSource, fetch_tokenizer, find_model
 from samestep._ranks.devices import choose_device, is_choice_urgent
-from samestep._ranks.seat import describe_unused_launcher, find_seat
+from samestep._ranks.world import describe_unused_launcher, find_world
 from samestep._recipe import Recipe
 from samestep._recipe.cuts import describe_cuts
 from samestep._run.callbacks import Reporter, Task
@@ -34,14 +34,15 @@ def on_ranks(
 
     Every rank returns the result of `lead`, which must suit JSON, and its own number.
     """
-    seat = find_seat(recipe.cluster["gpus_per_node"], recipe.cluster["num_nodes"])
-    if seat is None:
+    world = find_world(recipe.cluster["gpus_per_node"], recipe.cluster["num_nodes"])
+    if world is None:
         return lead(None), 0
 
     from samestep._ranks.ranks import Ranks
-    from samestep._run.follower import follow
+    from samestep._run.follower import ENTRY, follow
 
-    with Ranks(seat, recipe.cluster["timeout_s"], owns_process=owns_process) as ranks:
+    timeout_s = recipe.cluster["timeout_s"]
+    with Ranks(world, timeout_s, owns_process=owns_process, follower_entry=ENTRY) as ranks:
         if ranks.rank > 0:
             return follow(ranks), ranks.rank
         ranks.result = lead(ranks)
@@ -144,20 +145,20 @@ class PreparedRun:
     def share_config(
         self, config: dict[str, Any], store: Store | None
     ) -> tuple[str, Task, Task | None, Reporter]:
-        """Gives the other ranks their orders, and returns the engine's first arguments."""
+        """Gives the other ranks their job, and returns the engine's first arguments."""
         if self._ranks:
-            from samestep._run.follower import orders_for
+            from samestep._run.follower import describe_job
 
             names = self._recipe.model_name, tokenizer_name(self._recipe)
-            self._ranks.orders = orders_for(config, *names, self.text, store)
+            self._ranks.job = describe_job(config, *names, self.text, store)
         reporter = Reporter(self.progress, self.splits.train, self.text, self._ranks, store)
         return json.dumps(config), *tasks_of(self.splits, self.router, self.text), reporter
 
     def _choose_device(self) -> str:
         wanted = self._recipe.cluster["device"]
         precision = self._recipe.engine["policy"]["precision"]
-        seat = self._ranks.seat if self._ranks else None
-        device = choose_device(wanted, "cluster.device", precision, seat)
+        world = self._ranks.world if self._ranks else None
+        device = choose_device(wanted, "cluster.device", precision, world)
         if self._ranks:
             self._ranks.device = device
         return device

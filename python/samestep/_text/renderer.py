@@ -9,26 +9,19 @@ import os
 import pickle
 import resource
 import signal
-import subprocess
-import sys
 import threading
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
 from samestep._errors import InputError, RunError
+from samestep._processes import Channel, Child, ChildExited
 
-# For each conversation. Published templates take milliseconds, or 0.3 s when first compiled.
-_SECONDS = 3  # Of the processor's time, so that a busy machine refuses nothing.
+# The limits for each conversation. Published templates take at most 0.3 s, when first compiled.
+_SECONDS = 3  # CPU time, so that a busy machine causes no refusal.
 _BYTES = 1 << 28
 _CHARS = 1 << 18
-_GROWTH = 32  # What is added to those two for each byte of the template and the conversation.
+_GROWTH = 32  # Added to _BYTES and _CHARS for each byte of the template and the conversation.
 
-_BOOTSTRAP = (
-    "import sys; descriptor, *sys.path[:] = sys.argv[1:]; "
-    "from samestep._text.renderer import serve; serve(int(descriptor))"
-)
 _REMEDY = "Mend it, or give another as policy.tokenizer.chat_template."
 
 Arguments = dict[str, Any]  # Those of transformers' render_jinja_template.
@@ -41,7 +34,7 @@ class Runaway(InputError):
 class Renderer:
     """The parent's side. One process serves every template and thread, a batch at a time."""
 
-    _process: subprocess.Popen[bytes] | None
+    _child: Child | None
 
     def __init__(self) -> None:
         self._forget()
@@ -49,86 +42,71 @@ class Renderer:
         atexit.register(self._stop)
 
     def start(self) -> None:
-        """Its imports take a second, which need not be waited for."""
+        """Starts the process ahead of its first use, as its imports take a second."""
         with self._lock:
             self._start()
 
     def render(self, batch: list[Arguments]) -> list[str | InputError]:
-        """Each one's text, up to and including the first error."""
+        """Returns each conversation's text, up to and including the first error."""
+        if not batch:
+            return []
         requests = [pickle.dumps(arguments) for arguments in batch]
         with self._lock:
-            self._start()
             try:
-                return self._exchange(requests)
+                return _exchange(self._start(), requests)
             except BaseException:  # After Ctrl-C, the next batch would read this one's replies.
                 self._stop()
                 raise
 
-    def _exchange(self, requests: list[bytes]) -> list[str | InputError]:
-        assert self._process
-        results: list[str | InputError] = []
-        try:
-            self._pipe.send(requests)
-            for _ in requests:
-                results.append(self._pipe.recv())
-                if isinstance(results[-1], InputError):
-                    break
-        except (EOFError, OSError):
-            status = self._process.wait()
-            if status != -signal.SIGPROF:
-                raise RunError(
-                    f"The process that runs chat templates ended with status {status}."
-                ) from None
-            took = f"the chat template ran for more than {_SECONDS} s, and was stopped."
-            results.append(Runaway(f"{took} {_REMEDY}"))
-        return results
-
-    def _start(self) -> None:
-        if self._process and self._process.poll() is None:
-            return
-        self._stop()
-        self._pipe, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-                process_group=0,  # Keeps the terminal's Ctrl-C away.
-            )
+    def _start(self) -> Child:
+        if self._child is None or self._child.poll() is not None:
+            self._stop()
+            env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            self._child = Child(f"{__name__}:serve", has_channel=True, env=env)
+        return self._child
 
     def _stop(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-            self._pipe.close()
-            self._process = None
+        if self._child:
+            self._child.stop()
 
     def _forget(self) -> None:
         """A fork must not share its parent's process."""
         self._lock = threading.Lock()
-        self._process = None
-        vars(self).pop("_pipe", None)
+        self._child = None
 
 
-def serve(descriptor: int) -> None:
-    """The child's side. It ends when the parent's end of the pipe closes, or at the time limit."""
+def _exchange(child: Child, requests: list[bytes]) -> list[str | InputError]:
+    results: list[str | InputError] = []
+    try:
+        results.append(child.call(requests))
+        while len(results) < len(requests) and not isinstance(results[-1], InputError):
+            results.append(child.receive())
+    except ChildExited as exited:
+        if exited.status != -signal.SIGPROF:
+            raise RunError(
+                f"The process that runs chat templates ended with status {exited.status}."
+            ) from None
+        took = f"the chat template ran for more than {_SECONDS} s, and was stopped."
+        results.append(Runaway(f"{took} {_REMEDY}"))
+    return results
+
+
+def serve(parent: Channel) -> None:
+    """Runs in the child. At the time limit, SIGPROF kills it."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    with suppress(EOFError, OSError), Connection(descriptor) as pipe:
-        while True:
-            requests = pipe.recv()
-            _limit_memory(_BYTES + _GROWTH * max(map(len, requests)))
-            for request in requests:
-                signal.setitimer(signal.ITIMER_PROF, _SECONDS)
-                result = _render(render_jinja_template, request)
-                signal.setitimer(signal.ITIMER_PROF, 0)
-                pipe.send(result)
-                if isinstance(result, InputError):
-                    break
-            _limit_memory(None)
+    while True:
+        requests = parent.recv()
+        _limit_memory(_BYTES + _GROWTH * max(map(len, requests)))
+        for request in requests:
+            signal.setitimer(signal.ITIMER_PROF, _SECONDS)
+            result = _render(render_jinja_template, request)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            parent.send(result)
+            if isinstance(result, InputError):
+                break
+        _limit_memory(None)
 
 
 def _render(render: Any, request: bytes) -> str | InputError:

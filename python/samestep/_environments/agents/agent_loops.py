@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from samestep._data import Example
 from samestep._data.tools import read_tools
+from samestep._environments.agents.episode_pool import EpisodePool
 from samestep._environments.agents.group_barrier import GroupBarrier
-from samestep._environments.agents.host import Host
 from samestep._environments.episodes import Episode, Observation
 from samestep._environments.rewards.child import Signature
 from samestep._environments.rewards.scorer import answer_of
@@ -27,7 +27,7 @@ _MALFORMED = "Error: a tool call could not be read. Write it in the form that wa
 
 
 class AgentLoop(Protocol):
-    host: Host
+    pool: EpisodePool
     files_read: set[str]  # By the user's code, as it loaded.
 
     def check(self, example: Example) -> None: ...
@@ -36,9 +36,9 @@ class AgentLoop(Protocol):
 
 
 class EnvironmentLoop:
-    def __init__(self, host: Host, reset: Signature, text: Text, stops: list[str]) -> None:
-        self.host = host
-        self.files_read = host.files_read
+    def __init__(self, pool: EpisodePool, reset: Signature, text: Text, stops: list[str]) -> None:
+        self.pool = pool
+        self.files_read = pool.files_read
         self._reset = reset
         self._text = text
         self._stops = stops
@@ -47,13 +47,13 @@ class EnvironmentLoop:
         self._reset.check("environment's", {"seed", *_columns_of(example)})
 
     def run_episode(self, episode: Episode) -> EpisodeCoroutine:
-        self.host.ask(episode, "reset", {"seed": episode.seed, **_columns_of(episode.example)})
+        self.pool.ask(episode, "reset", {"seed": episode.seed, **_columns_of(episode.example)})
         history = _with_opening(episode.messages, (yield None))
         tools = read_tools(episode.example.columns)
         ids, reward = self._text.encode_chat(history, tools), 0.0
         while turn := (yield Observation(episode.ticket, ids, reward, stop_strings=self._stops)):
             action = with_open_tag(self._text.decode(turn), self._text.open_thought(ids, history))
-            self.host.ask(episode, "step", action)
+            self.pool.ask(episode, "step", action)
             observation, reward, done = yield None
             if done:
                 return float(reward)
@@ -80,14 +80,14 @@ def _with_opening(messages: list[Message], opening: str) -> list[Message]:
 class ToolLoop:
     def __init__(
         self,
-        host: Host,
+        pool: EpisodePool,
         schemas: ToolSchemas,
         barrier: GroupBarrier,
         text: Text,
         settings: dict[str, Any],
     ) -> None:
-        self.host = host
-        self.files_read = host.files_read | barrier.scorer.files_read
+        self.pool = pool
+        self.files_read = pool.files_read | barrier.scorer.files_read
         self._schemas = schemas
         self._format = settings.get("tool_format") or "hermes"
         self._barrier = barrier
@@ -102,7 +102,7 @@ class ToolLoop:
         self._barrier.join(episode)
         try:
             completion, sampled = yield from self._converse(episode)
-            self.host.release(episode)  # Others of its group may be waiting for a process.
+            self.pool.release(episode)  # Others of its group may be waiting for a process.
             self._barrier.end(episode, completion, sampled)
             reward: float = yield None
         finally:  # Reached too when the coroutine is dropped.
@@ -145,7 +145,7 @@ class ToolLoop:
     def _run(self, episode: Episode, reply: Reply) -> Generator[None, Any, list[Message]]:
         outputs = []
         if reply.calls:
-            self.host.ask(episode, "run", [tuple(call) for call in reply.calls])
+            self.pool.ask(episode, "run", [tuple(call) for call in reply.calls])
             outputs = yield None
         results = [
             {"role": "tool", "name": call.name, "content": output}

@@ -1,4 +1,4 @@
-"""The life of a forked process, which plays one episode and answers in lines of JSON."""
+"""What runs in the forked process of one episode. It answers in lines of JSON."""
 
 import json
 import os
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from samestep._environments.agents.programs import Nonsense, Program
 from samestep._environments.rewards.child import describe_error
-from samestep._environments.rewards.forks import in_this_process
+from samestep._processes import in_this_process
 
 CLOSE = "close"
 
 
 class Request(NamedTuple):
     ticket: int
-    method: str  # The program's. CLOSE is the last, and gets no answer.
+    method: str  # A method of the program. CLOSE comes last, and gets no answer.
     argument: Any = None
     seed: int | None = None  # Marks an episode's first request.
 
@@ -28,8 +28,7 @@ class Answer(NamedTuple):
     error: str = ""
 
 
-def live(program: Program, request: Request, link: socket.socket) -> NoReturn:
-    os.register_at_fork(after_in_child=lambda: _let_go(link))
+def run_episode(program: Program, request: Request, link: socket.socket) -> NoReturn:
     _seed_globals(request.seed or 0)
     program.begin()
     requests = link.makefile("rb")
@@ -42,12 +41,6 @@ def live(program: Program, request: Request, link: socket.socket) -> NoReturn:
         print(f"{program.name} raised {describe_error(error)}", file=sys.stderr)
     sys.stderr.flush()
     os._exit(0)
-
-
-def _let_go(link: socket.socket) -> None:
-    """A process that the user forks would hold the link open, and hide this one's death."""
-    if (descriptor := link.detach()) >= 0:
-        os.close(descriptor)
 
 
 def _answer(program: Program, request: Request) -> Answer:

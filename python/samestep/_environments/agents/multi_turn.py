@@ -15,9 +15,9 @@ from samestep._environments.agents.agent_loops import (
     EpisodeCoroutine,
     ToolLoop,
 )
+from samestep._environments.agents.episode_pool import EpisodePool
 from samestep._environments.agents.episode_process import Answer
 from samestep._environments.agents.group_barrier import GroupBarrier
-from samestep._environments.agents.host import Host
 from samestep._environments.agents.programs import EnvironmentProgram, Program, ToolProgram
 from samestep._environments.agents.tool_schemas import schema_of
 from samestep._environments.episodes import Episode, Observation
@@ -133,7 +133,7 @@ class MultiTurnRunner:
     def _drop(self, ticket: int) -> None:
         episode, coroutine = self._open.pop(ticket)
         coroutine.close()
-        self._loops[episode.example.env_name].host.release(episode)
+        self._loops[episode.example.env_name].pool.release(episode)
 
     def _start(self, name: str, stack: ExitStack) -> AgentLoop:
         settings = self._settings[name]
@@ -153,9 +153,9 @@ class MultiTurnRunner:
     ) -> AgentLoop:
         key = f"env.{name}.environment"
         loader = loader_for(settings["environment"], key, self._locate)
-        host = self._host(key, EnvironmentProgram(loader, settings.get("options") or {}), settings)
+        pool = self._pool(key, EnvironmentProgram(loader, settings.get("options") or {}), settings)
         stops = settings.get("stop_strings") or []
-        return EnvironmentLoop(host, stack.enter_context(host), self._text, stops)
+        return EnvironmentLoop(pool, stack.enter_context(pool), self._text, stops)
 
     def _start_tools(self, name: str, settings: dict[str, Any], stack: ExitStack) -> AgentLoop:
         key = f"env.{name}.tools"
@@ -169,11 +169,11 @@ class MultiTurnRunner:
             notify=self._notify,
         )
         self._barriers.append(barrier := GroupBarrier(new_scorer, self._answers.put))
-        host = self._host(key, program, settings)
-        schemas = [schema_of(tool) for tool in stack.enter_context(host)]
+        pool = self._pool(key, program, settings)
+        schemas = [schema_of(tool) for tool in stack.enter_context(pool)]
         self._text.encode_chat([{"role": "user", "content": "Hello"}], schemas)  # Fails early.
         stack.enter_context(barrier.scorer)
-        return ToolLoop(host, schemas, barrier, self._text, settings)
+        return ToolLoop(pool, schemas, barrier, self._text, settings)
 
-    def _host(self, key: str, program: Program, settings: dict[str, Any]) -> Host:
-        return Host(key, program, settings.get("timeout_s", 60), self._answers.put)
+    def _pool(self, key: str, program: Program, settings: dict[str, Any]) -> EpisodePool:
+        return EpisodePool(key, program, settings.get("timeout_s", 60), self._answers.put)

@@ -11,8 +11,8 @@ import reprlib
 from typing import Any, NamedTuple
 
 from samestep._environments.rewards.child import Signature, awaited, read_signature
-from samestep._environments.rewards.forks import in_this_process
 from samestep._environments.rewards.loaders import Loader
+from samestep._processes import in_this_process
 
 # The engine's thread encodes the text, and every other episode would wait for a longer one.
 _MAX_CHARACTERS = 1_000_000

@@ -17,11 +17,11 @@ from samestep._core.paths import Locate
 from samestep._data import Example
 from samestep._environments.episodes import Episode, Trajectory
 from samestep._environments.gym.effort import Effort
+from samestep._environments.gym.open_files import reserve_open_files
 from samestep._environments.gym.penalties import Penalties
 from samestep._environments.gym.process import GymProcess, find_venv
 from samestep._environments.gym.registry import NotAnswering, ServerRegistry
 from samestep._environments.gym.results import read_result
-from samestep._environments.gym.seats import reserve_seats
 from samestep._errors import InputError
 from samestep._text import Text
 
@@ -30,7 +30,7 @@ _NOT_FOR_GYM = ("invalid_tool_call_patterns", "thinking_tags")
 _START_TIMEOUT = "server_spinup_timeout_seconds"  # Gym's own key, which it obeys too.
 # Without a timeout_s, how long an episode may last, not counting the time that the policy samples.
 _PATIENCE_S, _TICK_S = 600, 1
-_USUAL_SEATS = 256
+_DEFAULT_SLOTS = 256
 
 
 class Gym:
@@ -56,8 +56,10 @@ class Gym:
         self._running: dict[int, Future[None]] = {}
         self._finished: queue.SimpleQueue[Trajectory] = queue.SimpleQueue()
         stated = settings.get("num_samples_in_parallel")
-        seats = reserve_seats(settings.get("most_open", _USUAL_SEATS), is_stated=bool(stated))
-        self._seats = asyncio.Semaphore(seats)
+        slots = reserve_open_files(
+            settings.get("most_open", _DEFAULT_SLOTS), is_stated=bool(stated)
+        )
+        self._slots = asyncio.Semaphore(slots)
         self._tls = httpx.create_ssl_context(trust_env=False)  # Slow to make for each client.
 
     def __enter__(self) -> Self:
@@ -148,7 +150,7 @@ class Gym:
         try:
             self.check(episode.example)
             where += f" {self._registry.agent_for(episode.example.columns)}"
-            async with self._seats, asyncio.timeout(timeout_s):
+            async with self._slots, asyncio.timeout(timeout_s):
                 result = await run(episode)
             mask_flagged = self._settings["mask_flagged"]
             shape = partial(self._effort.shape, episode.example.columns[_PARAMS])

@@ -45,7 +45,7 @@ def list_servers(config: Any) -> list[Server]:
 
 
 def require_environments(config: Any) -> None:
-    """Gym would download them now, and would later take a half-built one for whole."""
+    """Gym would build missing ones now, and later mistake a half-built one for complete."""
     for server in list_servers(config):
         python = Path(config["uv_venv_dir"], server.folder, ".venv/bin/python")
         if not python.exists():
@@ -62,10 +62,10 @@ def may_use_ray(server: Server) -> bool:
 
 
 def start_ray(folder: Path) -> str:
-    """A Ray that asks nothing of any other host, and serves only this run."""
+    """Starts a Ray that contacts no other host, and serves only this run."""
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     ray = import_module("ray")
-    # A stated count is not probed for. Finding a TPU would lead to Google's metadata service.
+    # Stating the counts stops Ray probing, which for TPUs contacts Google's metadata service.
     names = import_module("ray._private.accelerators").get_all_accelerator_resource_names()
     # With the dashboard and usage statistics both off, Ray still starts the dashboard's process,
     # which asks three clouds' metadata services where it is. No setting prevents that.

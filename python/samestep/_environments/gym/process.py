@@ -1,22 +1,22 @@
-"""A Gym that Samestep starts: on loopback, reporting to nobody, and gone when Samestep is."""
+"""A Gym that Samestep starts. It listens on loopback, sends no telemetry, and ends with the run."""
 
 import json
 import os
 import socket
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from samestep._errors import InputError
+from samestep._processes import Child, read_tail
 from samestep._ranks.sockets import LOOPBACK
 
 Locate = Callable[[str], Path | None]
 
 _HERE = Path(__file__).parent
 _KEY_VARIABLE = "SAMESTEP_POLICY_API_KEY"
+_GRACE_S = 3
 
 _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -51,39 +51,38 @@ class GymProcess:
             "head_server": {"host": LOOPBACK, "port": port},
             "policy_base_url": [f"{server_url}/v1"],
             "policy_model_name": model_name,
-            # By name, because the head server shows its configuration to anyone who asks.
+            # Only the variable's name, as the head server shows its configuration to anyone.
             "policy_api_key": f"${{oc.env:{_KEY_VARIABLE}}}",
         }
-        folder = Path(tempfile.mkdtemp(prefix="gym-"))  # Short: Ray keeps sockets in it.
+        folder = Path(tempfile.mkdtemp(prefix="gym-"))  # Ray's sockets need a short path.
         (folder / "config.json").write_text(json.dumps(config))
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (stop closes it)
         # -P keeps this folder's modules from hiding others of the same name.
-        guard = sys.executable, "-P", _HERE / "guard.py", folder
-        launch = venv / "bin/python", "-P", _HERE / "launch.py", folder / "config.json"
-        self._guard = subprocess.Popen(
-            [*guard, *launch],
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
+        command = [str(venv / "bin/python"), "-P", f"{_HERE}/launch.py", f"{folder}/config.json"]
+        self._child = Child(
+            "os:execv",
+            command[0],
+            command,
             env=_environment(key),
-            start_new_session=True,  # The terminal's Ctrl-C is for Samestep, which decides.
+            log=self._log,
+            grace_s=_GRACE_S,
+            folder=str(folder),
         )
 
     def has_ended(self) -> bool:
-        return self._guard.poll() is not None
+        return self._child.poll() is not None
 
-    def log_tail(self, lines: int = 30) -> str:
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 8000, 0))
-        return "\n".join(self._log.read().decode(errors="replace").splitlines()[-lines:])
+    def log_tail(self) -> str:
+        return read_tail(self._log, lines=30)
 
     def stop(self) -> None:
-        self._guard.communicate(b"stop")  # A fork of this process may hold the pipe open.
+        self._child.stop()
         self._log.close()
 
 
 def find_venv(name: str | None, locate: Locate) -> Path:
     """The named environment, or that of `make gym`, here or in Samestep's own checkout."""
-    places = [locate(name)] if name else [locate("build/gym"), _HERE.parents[2] / "build/gym"]
+    places = [locate(name)] if name else [locate("build/gym"), _HERE.parents[3] / "build/gym"]
     for place in places:
         if place and os.access(place / "bin/python", os.X_OK):
             return place.absolute()

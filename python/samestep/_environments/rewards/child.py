@@ -7,21 +7,19 @@ import asyncio
 import copy
 import inspect
 import math
-import os
 import reprlib
 import signal
 import traceback
 from collections.abc import Iterable, Mapping
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from samestep._core.paths import LIBRARIES
 from samestep._core.terminal import escape_prints, printable
 from samestep._environments.rewards.files_read import record_files_read
-from samestep._environments.rewards.forks import in_this_process
 from samestep._environments.rewards.loaders import Loader
 from samestep._errors import InputError
+from samestep._processes import Channel, in_this_process
 
 Reply = float | str | None  # For one sample: its score, why it has none, or None to be left out.
 
@@ -55,19 +53,14 @@ class Loaded(NamedTuple):
     files_read: set[str]
 
 
-def main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
+def main(parent: Channel) -> None:
+    """The entry point of every worker. The first message is the function that it is to run."""
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the user's subprocesses.
     escape_prints()
-    parent = Connection(descriptor)
-    try:
-        parent.recv()(parent)
-    except (EOFError, ConnectionError):
-        return
+    parent.recv()(parent)
 
 
-def serve_rewards(loaders: list[Loader], parent: Connection) -> None:
-    os.register_at_fork(after_in_child=parent.close)  # A fork would hide this process's death.
+def serve_rewards(loaders: list[Loader], parent: Channel) -> None:
     functions, signatures = [], []
     with record_files_read() as files_read:
         for loader in loaders:
@@ -90,7 +83,7 @@ def serve_rewards(loaders: list[Loader], parent: Connection) -> None:
 
 
 def _is_built_in(function: Any) -> bool:
-    """Not by __module__, which functools.wraps copies to a user's wrapper."""
+    """It cannot go by __module__, which functools.wraps copies to a user's wrapper."""
     return inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith(
         "samestep."
     )

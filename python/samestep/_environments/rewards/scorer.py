@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from multiprocessing.connection import Pipe
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,8 +14,9 @@ from samestep._environments.rewards.child import Loaded, Signature, serve_reward
 from samestep._environments.rewards.failure_log import FailureLog, Notify
 from samestep._environments.rewards.loaders import Loader, as_list, loader_for
 from samestep._environments.rewards.weighted_sum import Function, Group, GroupResult, WeightedSum
-from samestep._environments.rewards.worker import Closing, Worker
+from samestep._environments.rewards.worker import Worker
 from samestep._errors import InputError
+from samestep._processes import Cancellation, Cancelled
 
 if TYPE_CHECKING:
     from samestep._data import Example
@@ -70,7 +70,7 @@ class Scorer:
         self.files_read: set[str] = set()  # By the functions, as they loaded.
 
     def __enter__(self) -> Self:
-        self._closing, self._open = Pipe(duplex=False)
+        self._cancellation = Cancellation()
         try:
             starts = [
                 (name, environment, self._launch(environment))
@@ -87,14 +87,13 @@ class Scorer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._open.send(None)
+        self._cancellation.cancel()
         for environment in self._environments.values():
             for _worker in range(environment.num_workers):
                 environment.waiting.put(None)
         for thread in self._threads:
             thread.join()
-        self._open.close()
-        self._closing.close()
+        self._cancellation.close()
 
     def check(self, example: "Example") -> None:
         """Refuses an example that lacks a column which one of its reward functions requires."""
@@ -153,7 +152,7 @@ class Scorer:
 
     def _tend(self, environment: _Environment, started: Future[Loaded]) -> None:
         serve = functools.partial(serve_rewards, environment.loaders)
-        worker = Worker(serve, environment.timeout_s, self._closing)
+        worker = Worker(serve, environment.timeout_s, self._cancellation)
         try:
             started.set_result(worker.start())
             while group := environment.waiting.get():
@@ -161,7 +160,7 @@ class Scorer:
                     self._wanted.discard(group.ticket)
                     total = WeightedSum(group, worker.call, self.failures)
                     self._deliver(total.result(environment.functions))
-        except Closing:
+        except Cancelled:
             pass
         except Exception as error:  # Only starting can fail here. Later failures are results.
             started.set_exception(error)

@@ -5,23 +5,25 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any
 
 from samestep._environments.agents.episode_process import CLOSE, Answer, Request
-from samestep._environments.agents.forker import serve_episodes
+from samestep._environments.agents.fork_server import serve_episodes
 from samestep._environments.agents.programs import Program
 from samestep._environments.episodes import Episode
-from samestep._environments.rewards.worker import CallFailed, Closing, Worker
+from samestep._environments.rewards.worker import CallFailed, Worker
 from samestep._errors import InputError
+from samestep._processes import Cancellation, Cancelled, Channel
 
 _CLOSE_GRACE_S = 3  # For the close() of episodes that are open when the run ends.
 
 
-class Host:
-    """Entering gives what the program's `load` returned. Each `ask` gets one answer, delivered
-    from another thread. One thread writes and one reads, so that full pipes cannot deadlock.
+class EpisodePool:
+    """Talks to a fork server, which has a process for each open episode.
+
+    Entering returns what the program's `load` returned. Each `ask` gets one answer, delivered from
+    another thread. One thread writes and one reads, so that a full channel cannot deadlock.
     """
 
     def __init__(
@@ -38,8 +40,8 @@ class Host:
         self.files_read: set[str] = set()  # By the program, as it loaded.
 
     def __enter__(self) -> Any:
-        self._closing, self._open = Pipe(duplex=False)
-        self._worker = Worker(self._serve, None, self._closing)
+        self._cancellation = Cancellation()
+        self._worker = Worker(self._serve, None, self._cancellation)
         loaded: Future[Any] = Future()
         self._writer = threading.Thread(target=self._write, args=(loaded,), daemon=True)
         self._writer.start()
@@ -52,11 +54,10 @@ class Host:
         return loaded.result()
 
     def __exit__(self, *_: object) -> None:
-        self._open.send(None)
+        self._cancellation.cancel()
         self._outbox.put(None)
         self._writer.join()
-        self._open.close()
-        self._closing.close()
+        self._cancellation.close()
 
     def ask(self, episode: Episode, method: str, argument: Any) -> None:
         seed = None if episode.ticket in self._begun else episode.seed
@@ -74,18 +75,20 @@ class Host:
             while request := self._outbox.get():
                 self._send(request)
             with contextlib.suppress(OSError):
-                self._worker.pipe.send(None)
+                self._worker.channel.send(None)
             self._reader.join(_CLOSE_GRACE_S)
-        except Closing:
+        except Cancelled:
             pass
-        except Exception as error:  # Only from the start: _send turns the others into answers.
+        except Exception as error:  # It failed to start. _send turns later failures into answers.
             loaded.set_exception(error)
         finally:
             self._worker.stop()
 
     def _start(self) -> Any:
         loaded, self.files_read = self._worker.start()
-        self._reader = threading.Thread(target=self._read, args=(self._worker.pipe,), daemon=True)
+        self._reader = threading.Thread(
+            target=self._read, args=(self._worker.channel,), daemon=True
+        )
         self._reader.start()
         return loaded
 
@@ -101,14 +104,14 @@ class Host:
         else:
             self._unanswered[request.ticket] = request
         try:
-            self._worker.pipe.send(request)
+            self._worker.channel.send(request)
         except OSError:
             self._lose(request.ticket)
 
-    def _read(self, pipe: Connection) -> None:
+    def _read(self, channel: Channel) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self._answer(pipe.recv())
+                self._answer(channel.recv())
         for ticket in list(self._unanswered):
             self._lose(ticket)
 

@@ -3,7 +3,7 @@
 from samestep._data_plane.store import Backend
 
 
-class Held(Backend):
+class MemoryBackend(Backend):
     def __init__(self) -> None:
         self.pieces: dict[str, bytes] = {}
 

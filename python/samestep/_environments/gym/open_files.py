@@ -7,8 +7,8 @@ from samestep._errors import InputError
 _OTHER_DESCRIPTORS = 512
 
 
-def reserve_seats(wanted: int, *, is_stated: bool) -> int:
-    """Raises the soft limit on open files, which is often only 1024, as far as is needed."""
+def reserve_open_files(wanted: int, *, is_stated: bool) -> int:
+    """Returns how many episodes fit, after raising the soft limit, which is often only 1024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = _OTHER_DESCRIPTORS + 2 * wanted
     if soft < needed:

@@ -1,6 +1,6 @@
 """The built-in store of several ranks: a TCPStore that rank 0 serves.
 
-It is not the one where ranks meet, so that heartbeats never queue behind samples.
+It is separate from the rendezvous store, so that heartbeats never queue behind samples.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,9 +15,9 @@ from samestep._ranks.network import connect_to_store, serve_store
 from samestep._ranks.ranks import Ranks
 
 
-class Served(Backend):
-    def __init__(self, directions: dict[str, Any], ranks: Ranks) -> None:
-        self._directions, self._ranks = directions, ranks
+class TcpBackend(Backend):
+    def __init__(self, settings: dict[str, Any], ranks: Ranks) -> None:
+        self._settings, self._ranks = settings, ranks
         self._address: sockets.Address | None = None
         self._store: Any = None
 
@@ -26,7 +26,7 @@ class Served(Backend):
             self._store = serve_store(self._ranks.find_address())
             host, port = self._store.host, self._store.port
         else:
-            host, port = self._directions["address"]
+            host, port = self._settings["address"]
         self._address = host, port
         self.name = f"The data plane's store at {host}:{port}"
         self._store = self._store or wait_for(self._connect, host, port)
@@ -37,7 +37,7 @@ class Served(Backend):
             # Not multi_set, which the server parses anew whenever more of it arrives.
             for key, piece in pieces.items():
                 self._store.set(key, piece)
-            self._store.num_keys()  # A set has no answer, and others may read at once.
+            self._store.num_keys()  # A set has no reply, so this waits until it is stored.
 
     def get(self, keys: list[str]) -> list[bytes | None]:
         with self._explained():
@@ -50,16 +50,17 @@ class Served(Backend):
             for key in keys:
                 self._store.delete_key(key)
 
-    def cut(self) -> None:
-        if address := self._address:  # Torch may connect to 1.2.3.4 as ::ffff:1.2.3.4.
-            sockets.cut(lambda link: link[1][1] == address[1] and link[1][0].endswith(address[0]))
+    def abort(self) -> None:
+        if self._address:  # Torch may connect to 1.2.3.4 as ::ffff:1.2.3.4.
+            host, port = self._address
+            sockets.shut_down(lambda _, peer: peer[1] == port and peer[0].endswith(host))
 
     def close(self, log_folder: Path | None) -> None:
         self._store = None
 
     def _connect(self, host: str, port: int) -> Any:
         with self._explained():
-            if store := connect_to_store(host, port, self._directions["timeout_s"]):
+            if store := connect_to_store(host, port, self._settings["timeout_s"]):
                 return store
         raise InputError(f"{self.name} cannot be reached.")
 

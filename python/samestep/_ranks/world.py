@@ -11,7 +11,9 @@ from samestep._ranks.sockets import LOOPBACK
 
 
 @dataclass(frozen=True)
-class Seat:
+class World:
+    """The ranks of a run, as one of them sees them."""
+
     rank: int
     size: int
     on_host: int  # The ranks that share this host.
@@ -20,45 +22,45 @@ class Seat:
     launcher: str | None = None  # None: rank 0 starts the others itself.
     attempt: str = "0"  # torchrun may start the ranks again, on the same store.
     store_is_launchers: bool = False
-    complaint: str | None = None  # Why the recipe does not fit what the launcher started.
+    mismatch: str | None = None  # Why the recipe does not fit what the launcher started.
 
 
-def find_seat(per_node: int, nodes: int, env: Mapping[str, str] = os.environ) -> Seat | None:
-    """None for a recipe of one rank, which each of a launcher's processes then runs by itself."""
+def find_world(per_node: int, nodes: int, env: Mapping[str, str] = os.environ) -> World | None:
+    """Returns None for a recipe of one rank, which each of a launcher's processes runs alone."""
     size = per_node * nodes
     if size == 1:
         return None
-    seat = _from_torchrun(env, per_node) or _from_slurm(env, per_node)
-    if seat is None and nodes > 1:
+    world = _from_torchrun(env, per_node) or _from_slurm(env, per_node)
+    if world is None and nodes > 1:
         raise InputError(
             f"cluster.num_nodes is {nodes}, so torchrun or srun must start the {size} ranks. "
             "To run on this host alone, set cluster.num_nodes=1."
         )
-    if seat is None:
-        return Seat(0, size, size, LOOPBACK, 0)
-    if seat.size != size:
-        complaint = (
-            f"{seat.launcher} started {seat.size} ranks, but cluster.gpus_per_node x "
+    if world is None:
+        return World(0, size, size, LOOPBACK, 0)
+    if world.size != size:
+        mismatch = (
+            f"{world.launcher} started {world.size} ranks, but cluster.gpus_per_node x "
             f"cluster.num_nodes is {per_node} x {nodes}. Make them equal, on every host."
         )
-        return replace(seat, complaint=complaint)
-    return seat
+        return replace(world, mismatch=mismatch)
+    return world
 
 
 def describe_unused_launcher(env: Mapping[str, str] = os.environ) -> list[str]:
-    """For a recipe of one rank."""
+    """Warns if torchrun started several processes for a recipe of one rank."""
     if "TORCHELASTIC_RUN_ID" not in env or env.get("WORLD_SIZE") == "1":
         return []
     return ["Each of torchrun's processes trains by itself, as cluster.gpus_per_node is 1."]
 
 
-def _from_torchrun(env: Mapping[str, str], per_node: int) -> Seat | None:
+def _from_torchrun(env: Mapping[str, str], per_node: int) -> World | None:
     if "RANK" not in env or _number(env, "WORLD_SIZE", 1) == 1:
         return None
     if not env.get("MASTER_ADDR"):
         raise InputError("RANK and WORLD_SIZE are set, so MASTER_ADDR must name rank 0's host.")
     size = _number(env, "WORLD_SIZE")
-    return Seat(
+    return World(
         _number(env, "RANK", below=size),
         size,
         _number(env, "LOCAL_WORLD_SIZE", per_node),
@@ -70,7 +72,7 @@ def _from_torchrun(env: Mapping[str, str], per_node: int) -> Seat | None:
     )
 
 
-def _from_slurm(env: Mapping[str, str], per_node: int) -> Seat | None:
+def _from_slurm(env: Mapping[str, str], per_node: int) -> World | None:
     # A batch script has SLURM_NTASKS too, but only srun's tasks belong to a step.
     size = _number(env, "SLURM_STEP_NUM_TASKS", 1)
     if size == 1:
@@ -81,7 +83,7 @@ def _from_slurm(env: Mapping[str, str], per_node: int) -> Seat | None:
     first = env.get("MASTER_ADDR") or first_host(env.get("SLURM_STEP_NODELIST", ""))
     if hosts != 1 and not first:
         raise InputError("SLURM_STEP_NODELIST is not set, so MASTER_ADDR must name rank 0's host.")
-    return Seat(
+    return World(
         _number(env, "SLURM_PROCID", below=size),
         size,
         math.ceil(size / hosts) if hosts else per_node,
