@@ -85,6 +85,8 @@ def test_the_policy_stops_markup_that_got_in_all_the_same(browser, tmp_path):
     page.goto(path.as_uri())
     page.wait_for_selector("main[aria-busy=false]")
     assert page.evaluate("typeof ran") == "undefined"
+    with pytest.raises(playwright.Error, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>markup</b>'")
     page.close()
 
 

@@ -4,6 +4,7 @@ import json
 import zlib
 from base64 import b64encode
 from dataclasses import asdict
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from string import Template
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from vl_convert import javascript_bundle
 
 from samestep._errors import InputError
 from samestep._logs.report.rollouts import ChosenGroups, choose
@@ -43,7 +45,7 @@ def _render(runs: list[LoggedRun]) -> bytes:
     # Each run's groups are a block of their own, which the page parses when they are shown.
     blocks = [data, *(b"[%b]" % b",".join(rollouts[run.folder].groups) for run in runs)]
     style = _read("page.css")
-    script = '"use strict";\n' + "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    script = "\n".join(['"use strict";', _vega(), *(_read(f"{name}.js") for name in _SCRIPTS)])
     page = Template(_read("page.html")).substitute(
         style=style,
         style_hash=_hash(style),
@@ -52,6 +54,13 @@ def _render(runs: list[LoggedRun]) -> bytes:
         data="\n".join(f'<script type="application/json">{x.decode()}</script>' for x in blocks),
     )
     return page.encode()
+
+
+@cache
+def _vega() -> str:
+    """The chart library, 0.9 MB, in a function so that its top-level names do not meet ours."""
+    notice = "// Vega, Vega-Lite and Vega-Embed: BSD 3-Clause licence, https://vega.github.io"
+    return f"{notice}\n(() => {{{javascript_bundle()}}})();"
 
 
 def _share_room(runs: list[LoggedRun]) -> dict[Path, ChosenGroups]:

@@ -1,43 +1,52 @@
-// One metric's lines, on a canvas that is drawn only while it is on screen.
+// One metric's card. Vega-Lite draws its curves, and only while the card is on screen.
 
-const MARGIN = { right: 8, top: 6, bottom: 20 };
 const DASHES = [[], [5, 3], [1, 3]]; // For when the colours run out.
 
-/** Round numbers from `low` to `high`, about `wanted` of them, at least `least` apart. */
-function ticks(low, high, wanted, least = 0) {
-  const rough = Math.max((high - low) / wanted, least);
-  const unit = 10 ** Math.floor(Math.log10(rough));
-  const gap = unit * [1, 2, 5, 10].find((times) => times * unit * 1.25 >= rough);
-  const first = Math.ceil(low / gap - 1e-9);
-  return Array.from({ length: Math.floor(high / gap + 1e-9) - first + 1 }, (_, i) => (first + i) * gap);
-}
+// Vega clears its container with innerHTML = "". The page's policy still refuses any other markup.
+window.trustedTypes?.createPolicy("default", { createHTML: (markup) => (markup === "" ? "" : null) });
+const EMBEDDING = {
+  ast: true, // Vega then interprets its expressions, which it must because the policy forbids eval.
+  expressionFunctions: { tickLabel: (metric, value) => formatOf(metric)(value, 8) },
+  logLevel: 1, // Errors only. A chart is empty at first, and Vega would warn of that.
+  renderer: "canvas", actions: false, tooltip: false, defaultStyle: false,
+};
 
-/** The fewest digits, from three, that tell the ticks apart. */
-function tickLabels(values, format) {
-  for (let digits = 3; ; digits++) {
-    const labels = values.map((value) => format(value, digits));
-    if (digits === 8 || new Set(labels).size === labels.length) return labels;
-  }
-}
-
-/** `share` maps a value to its height, from 0 to 1. */
-function valueAxis(min, max, logarithmic) {
-  if (min > max) return { values: [], share: () => 0 };
-  if (min === max) return { values: [min], share: () => (min === 0 ? 0.03 : 0.5) };
-  const warp = logarithmic ? Math.log10 : (value) => value;
-  const pad = (warp(max) - warp(min)) * 0.05;
-  const [low, high] = [warp(min) - pad, warp(max) + pad];
-  const values = !logarithmic ? ticks(low, high, 4)
-    : high - low > 2 ? ticks(low, high, 4, 1).map((power) => 10 ** power)
-    : ticks(10 ** low, 10 ** high, 4).filter((value) => value > 0);
-  return { values, share: (value) => (warp(value) - low) / (high - low) };
+/** For each run, a faint line through every extreme and a strong one through the moving mean. */
+function chartSpec({ metric, raw, fromZero, logarithmic, plot, node }) {
+  const { rule, muted, bad } = view.colours;
+  const scale = { padding: 6, nice: false, ...(logarithmic ? { type: "log" } : { zero: fromZero }) };
+  const axis = { tickCount: 4, labelExpr: "datum.label && tickLabel(metric, datum.value)" };
+  const curve = (field) => ({
+    y: { field, type: "quantitative", scale, axis }, color: { field: "colour", scale: null }, detail: { field: "run" },
+  });
+  const line = { type: "line", clip: true, order: false, strokeJoin: "round" };
+  const layer = [
+    { transform: [{ fold: ["min", "max"] }], mark: { ...line, strokeWidth: 1, opacity: raw ? 0.7 : 0.28 }, encoding: curve("value") },
+    { mark: { ...line, strokeWidth: 1.75, strokeDash: { expr: "datum.dash" } }, encoding: curve("mean") },
+    { transform: [{ filter: "datum.dotted" }], mark: { type: "circle", size: 20, opacity: 1 }, encoding: curve("mean") },
+    { transform: [{ filter: "datum.broken" }], mark: { type: "rule", clip: true, y: 0, y2: 8, strokeWidth: 3, color: bad } },
+  ];
+  const x = {
+    field: "step", type: "quantitative", scale: { domain: { expr: "steps" }, nice: false },
+    axis: { grid: false, tickCount: 4, tickMinStep: 1, format: ",d", labelOverlap: true },
+  };
+  return {
+    layer, encoding: { x }, data: { name: "points" },
+    params: [{ name: "metric", value: metric }, { name: "steps", value: view.all }],
+    width: plot.clientWidth, height: plot.clientHeight, padding: { top: 6, right: 6, bottom: 2 },
+    autosize: { type: "fit", contains: "padding", resize: true },
+    config: {
+      background: null, view: { stroke: null }, font: getComputedStyle(node).fontFamily,
+      axis: { title: null, domain: false, ticks: false, gridColor: rule, labelColor: muted, labelFontSize: 11, labelPadding: 7 },
+    },
+  };
 }
 
 class Chart {
   constructor({ metric, title = metric, raw = false, fromZero = false }) {
-    Object.assign(this, { metric, raw, fromZero, format: formatOf(metric), left: 0, width: 1 });
+    Object.assign(this, { metric, raw, fromZero, format: formatOf(metric), drawn: Promise.resolve() });
     this.logarithmic = this.visible = this.active = false;
-    this.canvas = el("canvas");
+    this.drawing = el("div.drawing");
     this.flag = el("span");
     this.readout = el("div.readout");
     this.hair = el("div.hair", { hidden: "" });
@@ -45,7 +54,7 @@ class Chart {
     this.tip = el("div.tip", { role: "status" });
     this.plot = el("div.plot",
       { tabindex: 0, role: "application", "aria-label": `${title} by step`, "aria-describedby": "chart-help" },
-      this.canvas, this.brush, this.hair, this.tip);
+      this.drawing, this.brush, this.hair, this.tip);
     const scale = el("button", { "aria-pressed": false, "aria-label": `${title} on a log scale` }, "log");
     scale.onclick = () => {
       scale.setAttribute("aria-pressed", this.logarithmic = !this.logarithmic);
@@ -69,11 +78,11 @@ class Chart {
   }
 
   xOf(step) {
-    return this.left + ((step - view.range[0]) / (view.range[1] - view.range[0])) * this.width;
+    return this.vega.origin()[0] + this.vega.scale("x")(step);
   }
 
   stepAt(x) {
-    return view.range[0] + clamp((x - this.left) / this.width, 0, 1) * (view.range[1] - view.range[0]);
+    return clamp(this.vega?.scale("x").invert(x - this.vega.origin()[0]) ?? 0, ...view.range);
   }
 
   /** The logged step, of any run, that is nearest to `step`. */
@@ -82,74 +91,34 @@ class Chart {
     return found.sort((a, b) => Math.abs(a - step) - Math.abs(b - step))[0] ?? null;
   }
 
+  /** Vega draws asynchronously, so each drawing waits for the one before. */
   draw() {
-    if (!this.visible) return;
-    const { clientWidth: width, clientHeight: height } = this.plot;
-    Object.assign(this.canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
-    const pen = this.canvas.getContext("2d");
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    const admits = this.logarithmic ? (value) => value > 0 : () => true;
-    const lines = this.lines().map((x) => ({ ...x, columns: x.series.columns(view.range, width, admits) }));
-    const columns = lines.flatMap((line) => line.columns);
-    const max = columns.reduce((most, column) => Math.max(most, column.max), -Infinity);
-    const floor = this.fromZero && !this.logarithmic ? 0 : Infinity;
-    const axis = valueAxis(columns.reduce((least, x) => Math.min(least, x.min), floor), max, this.logarithmic);
-    const yOf = (value) => height - MARGIN.bottom - axis.share(value) * (height - MARGIN.top - MARGIN.bottom);
+    this.drawn = this.drawn.then(() => this.visible && this.update());
+  }
 
-    this.drawAxes(pen, width, height, axis.values, yOf);
-    pen.beginPath();
-    pen.rect(this.left - 3, 0, this.width + 6, height);
-    pen.clip();
-    for (const line of lines) this.drawLine(pen, line, yOf);
+  async update() {
+    const spec = chartSpec(this);
+    if (JSON.stringify(spec) !== this.compiled) {
+      this.compiled = JSON.stringify(spec);
+      this.vega?.finalize();
+      this.vega = (await vegaEmbed(this.drawing, spec, EMBEDDING)).view;
+    }
+    const lines = this.lines();
+    await this.vega.signal("steps", view.range).data("points", lines.flatMap((line) => this.points(line))).runAsync();
     this.showFlag(lines);
     this.showCursor();
   }
 
-  drawAxes(pen, width, height, values, yOf) {
-    pen.font = `11px ${getComputedStyle(this.node).fontFamily}`;
-    const labels = tickLabels(values, this.format);
-    this.left = Math.max(22, ...labels.map((label) => pen.measureText(label).width)) + 8;
-    this.width = width - this.left - MARGIN.right;
-    pen.fillStyle = view.colours.rule;
-    for (const value of values) pen.fillRect(this.left, Math.round(yOf(value)), this.width, 1);
-    Object.assign(pen, { fillStyle: view.colours.muted, textBaseline: "middle", textAlign: "right" });
-    values.forEach((value, i) => pen.fillText(labels[i], this.left - 7, yOf(value)));
-    pen.textAlign = "center";
-    const steps = ticks(...view.range, this.width / 62, 1);
-    for (const step of steps) {
-      const label = step && steps.every((x) => x % 1000 === 0) ? `${whole(step / 1000)}k` : whole(step);
-      pen.fillText(label, Math.min(this.xOf(step), width - pen.measureText(label).width / 2), height - 8);
-    }
-  }
-
-  drawLine(pen, { run, columns }, yOf) {
-    const sparse = columns.length <= 24;
+  points({ run, series }) {
+    const columns = series.columns(view.range, this.plot.clientWidth, (value) => value > 0 || !this.logarithmic);
     // A run that is much shorter than the others would be smoothed flat.
     smooth(columns, this.raw ? 0 : Math.min(smoothingReach(), smoothingReach([run.first, run.last])));
-    const trace = (alpha, lineWidth, valuesOf) => {
-      Object.assign(pen, { globalAlpha: alpha, lineWidth, lineJoin: "round" });
-      pen.beginPath();
-      columns.forEach((column, i) => {
-        if (!column.count) return;
-        const x = this.xOf(column.step);
-        if (!columns[i - 1]?.count) pen.moveTo(x, yOf(valuesOf(column)[0]));
-        for (const value of valuesOf(column)) pen.lineTo(x, yOf(value));
-      });
-      pen.stroke();
-    };
-    pen.strokeStyle = pen.fillStyle = view.colours.runs[run.index % 8];
-    pen.setLineDash([]);
-    trace(this.raw ? 0.7 : 0.28, 1, (column) => [column.min, column.max]);
-    pen.setLineDash(DASHES[(run.index >> 3) % DASHES.length]);
-    trace(1, 1.75, (column) => [column.mean]);
-    columns.forEach((column, i) => {
-      if (!column.count || !(sparse || !(columns[i - 1]?.count || columns[i + 1]?.count))) return;
-      pen.beginPath();
-      pen.arc(this.xOf(column.step), yOf(column.mean), 2.25, 0, 2 * Math.PI);
-      pen.fill();
+    const style = { run: run.index, colour: view.colours.runs[run.index % 8], dash: DASHES[(run.index >> 3) % DASHES.length] };
+    return columns.map((column, i) => {
+      const isAlone = !columns[i - 1]?.count && !columns[i + 1]?.count;
+      const dotted = (columns.length <= 24 || isAlone) && column.step === clamp(column.step, ...view.range);
+      return { ...column, ...style, dotted };
     });
-    pen.fillStyle = view.colours.bad;
-    for (const column of columns) if (column.broken) pen.fillRect(this.xOf(column.step) - 1.5, 0, 3, 8);
   }
 
   showFlag(lines) {
@@ -166,9 +135,9 @@ class Chart {
     fill(this.flag, broken > 0 && badge("bad", `${whole(broken)} not finite`), exact && badge("good", "exactly 0"));
   }
 
-  /** The values at the cursor, or without one the last on show. They are never smoothed. */
+  /** The values at the cursor, or the last visible ones if there is no cursor. They are not smoothed. */
   showCursor() {
-    if (!this.visible) return;
+    if (!this.visible || !this.vega) return;
     const { cursor, range } = view;
     const points = this.lines().map(({ run, series: { steps, values } }) => {
       const index = cursor === null ? bisect(steps, range[1] + 1) - 1 : nearest(steps, cursor);
