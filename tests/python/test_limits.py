@@ -108,7 +108,7 @@ def test_expansion_is_judged_against_the_files_size(write, tmp_path, monkeypatch
     )
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), parquet, compression="zstd")
     assert len(source(packed)) == len(source(parquet)) == 4
-    monkeypatch.setattr("samestep._core.files._ALWAYS_EXPANDED", 1000)
+    monkeypatch.setattr("samestep._files._ALWAYS_EXPANDED", 1000)
     assert len(source(write("b.jsonl.gz", gzip.compress(lines(ROW).encode() * 100)))) == 100
     for path in (packed, parquet):
         with refused(f"{path} expands to more than 250 times its size"):

@@ -1,1 +1,1 @@
-"""What every other package may use: files, paths, secrets and the terminal."""
+"""Helpers that every package may use: paths, secrets, terminal output, cores and exiting."""

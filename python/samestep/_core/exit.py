@@ -1,4 +1,4 @@
-"""A quick exit, for a process of Samestep's own."""
+"""Makes Samestep's own processes exit quickly."""
 
 import atexit
 import gc

@@ -4,7 +4,7 @@ import os
 import re
 
 HIDDEN = "(hidden)"
-TYPED = "???"  # For one that was typed into a recipe. OmegaConf then asks for it to be given again.
+TYPED = "???"  # Replaces a secret typed into a recipe. OmegaConf reads it as a missing value.
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _VARIABLE_WORDS = {
@@ -40,13 +40,13 @@ def looks_like_credential(value: str) -> bool:
 
 
 def is_secret_value(name: str, value: str) -> bool:
-    """For one that was typed, by its name or by the form in which services issue keys."""
+    """Whether a value in a recipe is a secret, judged by its name or by its look."""
     is_likely = is_secret_variable(name) and _CREDENTIAL.fullmatch(value[:256])
     return bool(value) and bool(is_secret_setting(name) or is_likely or _ISSUED.fullmatch(value))
 
 
 def may_decide_rewards(name: str) -> bool:
-    """Whether a secret's name is as likely a game's, such as secret_word, as a service's."""
+    """Whether a name such as secret_word may belong to a task, and not to a credential."""
     return name.lower().startswith("secret") and not is_secret_variable(name[len("secret") :])
 
 
@@ -56,7 +56,7 @@ def without_logins(text: str) -> str:
 
 
 def remember_variables() -> None:
-    """Users' code reads keys by itself too, and HTTP errors quote them."""
+    """Remembers the environment's keys, which users' code may read and HTTP errors may quote."""
     for name, value in os.environ.items():
         if is_secret_variable(name) and len(value) >= 2 * _SHORTEST and not value.startswith("/"):
             remember(value)

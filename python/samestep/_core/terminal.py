@@ -1,4 +1,8 @@
-"""Text from users, their files and their models, made safe to write to a terminal."""
+"""Makes text from users, their files and their models safe to write to a terminal.
+
+Escape codes could erase lines or retitle the window, so they are shown as text. Log files keep the
+original characters, and a program that a reward starts writes to standard error unfiltered.
+"""
 
 import io
 import logging
@@ -19,7 +23,7 @@ _FORMAT_WARNING = warnings.formatwarning
 
 
 def printable(text: str) -> str:
-    r"""The text with whatever a terminal would obey spelt out, as in `\x1b[2J`, and no secret."""
+    r"""Hides secrets, and shows control characters as text, as in `\x1b[2J`."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), redact(text))
 
 
@@ -54,7 +58,7 @@ def escape_prints() -> None:
 
 
 def _print_traceback(error: BaseException | None) -> None:
-    if not isinstance(error, SystemExit):  # Which is how a thread leaves quietly.
+    if not isinstance(error, SystemExit):  # A thread raises this to end quietly.
         sys.stderr.write(printable("".join(traceback.format_exception(error))))
 
 

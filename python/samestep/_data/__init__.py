@@ -1,4 +1,4 @@
-"""Datasets, from the recipe's `data` section to tokenised prompts."""
+"""Reads the datasets of a recipe's `data` section, and turns their rows into tokenised prompts."""
 
 from samestep._data.examples import Example
 from samestep._data.prompts import PromptSet

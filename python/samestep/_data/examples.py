@@ -1,4 +1,4 @@
-"""Finds a row's question and answer, and words the prompt."""
+"""Finds a row's question and answer, and builds its prompt."""
 
 import string
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from samestep._core.files import read_text
+from samestep._files import read_text
 from samestep._data.messages import ends_in_reply, is_written_out, read_messages
 from samestep._data.rows import Row, cell, fold, is_blank
 from samestep._data.tools import read_tools
@@ -63,10 +63,10 @@ class RowFormat:
         return Example(prompt, answer, row, self.env_name)
 
     def last_reply(self, row: Row) -> Literal["answer", "prefill", "hidden"] | None:
-        """What becomes of the assistant's message that ends a row's conversation, if one does.
+        """How a final assistant message is used, or None if the row does not end with one.
 
-        Beside an answer, it is the start of the reply in a `prompt` column, as in TRL. In any other
-        column it may be the worked solution, which the model must not see.
+        It is the answer if the row has no other. Otherwise a `prompt` column's is a prefill, as in
+        TRL. Any other column's may be the worked solution, so it is hidden from the model.
         """
         question = self.question(row)
         if not isinstance(question, list) or not ends_in_reply(question):
@@ -79,7 +79,7 @@ class RowFormat:
         return Chat(self.conversation(example.prompt), read_tools(example.columns))
 
     def conversation(self, prompt: Prompt) -> list[dict[str, Any]]:
-        """What goes through the chat template, with the recipe's words told from the data's."""
+        """The messages for the chat template, with the text of the prompt files marked trusted."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages = [dict(message) for message in self._with_system_prompt(messages)]
         if self.system_prompt and messages[0].get("content") == self.system_prompt:

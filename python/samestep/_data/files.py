@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from samestep._core.files import join_lines, open_bytes, read_pieces, refuse_expansion
+from samestep._files import join_lines, open_bytes, read_pieces, refuse_expansion
 from samestep._data.json_rows import json_rows
 from samestep._data.rows import NumberedRows
 from samestep._data.table_rows import table_rows

@@ -1,4 +1,4 @@
-"""NeMo Gym's rows. Gym's agent words the real prompt, so the one made here is an estimate."""
+"""NeMo Gym's rows. Gym's agent builds the real prompt, so the one made here is an estimate."""
 
 import json
 from typing import Any

@@ -32,7 +32,7 @@ class PromptSet:
     def __init__(self, selections: list[Selection], text: Text, max_prompt_tokens: int) -> None:
         self.notices: list[str] = []
         self._sources = [selection.source for selection in selections]
-        self._starts: list[int] = []  # Of each source's prompts.
+        self._starts: list[int] = []  # The index of each source's first prompt.
         self._rows = array("q")
         self._tokens, self._lengths = array("i"), array("q")
         for selection in selections:
@@ -56,7 +56,7 @@ class PromptSet:
         return [self.example(start) for start in self._starts]
 
     def origins(self) -> list[tuple[Source, NDArray[np.int64]]]:
-        """Each dataset, with the index there of each prompt that it gave, in order."""
+        """Each dataset, with the indices of the rows that became prompts, in order."""
         return [*zip(self._sources, np.split(np.array(self._rows), self._starts[1:]), strict=True)]
 
     def _source_of(self, index: int) -> Source:
@@ -125,7 +125,7 @@ def _encode(
 
 
 def _chars(chat: Chat) -> int:
-    """Whatever else a message holds, such as a thought, a template may leave out."""
+    """Counts only what every template shows. One may leave out a thought, for example."""
     parts = [chat.tools, *(message.get("tool_calls") for message in chat.messages)]
     calls_and_tools = sum(len(str(part)) for part in parts if part)
     return calls_and_tools + sum(len(message.get("content", "")) for message in chat.messages)

@@ -1,4 +1,4 @@
-"""Rows that can be read, though perhaps not as they were meant. Only the user can tell."""
+"""Warns of rows that can be read, but perhaps not as the user meant them."""
 
 import re
 from collections import Counter
@@ -21,7 +21,7 @@ _FORMATS = {
 class RowWarnings:
     def __init__(self, is_table: bool) -> None:
         self._is_table = is_table
-        self._spellings: dict[str, str] = {}  # The first of each column, by its folded name.
+        self._spellings: dict[str, str] = {}  # Each column's first spelling, by its folded name.
         self._first_rows: dict[str, int] = {}
         self._counts: Counter[str] = Counter()
 

@@ -1,4 +1,4 @@
-"""What a row is, whichever file it came from."""
+"""A dataset's row, whichever kind of file it came from, and the limits on one."""
 
 import functools
 import re
@@ -18,7 +18,7 @@ TOO_DEEP = f"the row nests more than {_MAX_DEPTH} deep. Write that value as text
 
 @functools.lru_cache(4096)
 def fold(name: str) -> str:
-    """A column's name without the differences that people do not mean."""
+    """Normalises a column's name, so that case, spaces, hyphens and underscores do not matter."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 

@@ -1,16 +1,17 @@
-"""One entry of `data.train` or `data.validation`: where its rows come from, and the rows."""
+"""Reads one entry of `data.train` or `data.validation` from a file, the hub or a generator."""
 
 import re
 from array import array
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep._core.files import read_text
+import numpy as np
+
+from samestep._files import read_text
 from samestep._core.paths import Locate
 from samestep._data.examples import Example, RowFormat, read_prompt_format
 from samestep._data.files import SUFFIXES, Opened, read_rows
 from samestep._data.gym import GymRowFormat
-from samestep._data.puzzles import puzzle_rows
 from samestep._data.row_store import RowStore
 from samestep._data.row_warnings import RowWarnings
 from samestep._data.rows import MAX_COLUMNS, NumberedRows, Row, is_blank, refuse_depth
@@ -63,7 +64,7 @@ class Source:
         self.row_format = GymRowFormat() if is_gym else _row_format(entry, named, locate)
         if named is _PUZZLES and not entry.get("data_path"):
             self.name = "sliding_puzzle"
-            opened = Opened("row", puzzle_rows(entry["rows"], seed, stream))
+            opened = Opened("row", _puzzle_rows(entry["rows"], seed, stream))
         else:
             self.name, opened = _open(entry, named, self.row_format.question_keys, locate)
         self._unit = opened.unit
@@ -80,7 +81,7 @@ class Source:
         return self.row_format.example(self._blank_row | self.row(index))
 
     def row(self, index: int) -> Row:
-        """As its file has it."""
+        """The row as it was read, without the columns that only other rows have."""
         return self._rows[index]
 
     def place(self, index: int) -> str:
@@ -111,7 +112,7 @@ class Source:
         refuse_depth(row)
         example = self.row_format.example(row)
         self._rows.append(row)
-        if isinstance(self.row_format, RowFormat):  # Gym tells a null from an absent field.
+        if isinstance(self.row_format, RowFormat):  # Gym treats null and absent differently.
             self._blank_row |= dict.fromkeys(row)
             if len(self._blank_row) > MAX_COLUMNS:
                 raise InputError(
@@ -176,6 +177,13 @@ def _open(
             return str(path), _dataset_rows(str(path), subset, split)
         path = file
     return str(path), read_rows(path, question_keys)
+
+
+def _puzzle_rows(count: int, seed: int, stream: int) -> NumberedRows:
+    """Each row is a board's seed. Every stream has its own range, which a larger count extends."""
+    first = int(np.random.default_rng(seed).integers(1 << 52)) + (stream << 32)
+    for index in range(count):
+        yield index + 1, {"input": "Solve the sliding puzzle.", "seed": first + index}
 
 
 def _only_table(folder: Path) -> list[Path]:

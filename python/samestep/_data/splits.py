@@ -18,7 +18,7 @@ from samestep._text import Text
 
 RowIndices = NDArray[np.int64]
 Questions = NDArray[np.uint64]  # For each row, a digest that rows with one question share.
-# What is drawn for validation. Runs that began in format 1 drew rows, and keep those.
+# Whether distinct questions or rows are held out. Runs that began in format 1 held out rows.
 SplitBy = Literal["question", "row"]
 
 
@@ -60,7 +60,7 @@ def load_splits(
 
 
 def draw_rows(count: int, size: float, seed: int) -> RowIndices:
-    """The draw of `datasets`' train_test_split, so that NeMo RL holds out the same rows."""
+    """Draws as `datasets`' train_test_split does, so that NeMo RL holds out the same rows."""
     drawn = math.ceil(size * count) if size < 1 else int(size)
     return np.random.default_rng(seed).permutation(count)[:drawn]
 
@@ -70,10 +70,10 @@ def _seed_of(entry: dict[str, Any], run_seed: int) -> int:
 
 
 class _HoldOut:
-    """It comes before lengths are known, so that no limit or tokenizer moves a row across.
+    """Splits rows before tokenising them, so that no length limit or tokenizer changes the split.
 
-    In the environments of `hidden_state` any column may pose the problem, so there two rows have
-    one question only if they are equal.
+    In the environments of `hidden_state`, any column may define the problem. There, two rows count
+    as the same question only if all their columns are equal.
     """
 
     def __init__(self, hidden_state: list[str], split_by: SplitBy) -> None:

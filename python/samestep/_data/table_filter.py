@@ -1,4 +1,10 @@
-"""Tells a table's rows from the text that people and their programs put among them."""
+"""Tells a table's rows from the other lines that people and spreadsheets put below the header.
+
+Lines that cannot be rows are skipped: empty ones, a repeated header (whose column order then
+holds), rules, counts of rows or pages, and totals with no question. Lines that may be rows, such as
+`Source: ...`, `Week 2` or `Total,1012.5`, are refused, since dropping a row and training on a
+footer are both wrong. A footer in unusual words that fills every cell is read as a row.
+"""
 
 import re
 from collections.abc import Collection
@@ -7,7 +13,7 @@ from samestep._data.rows import fold
 from samestep._data.table_header import DETAIL, SEPARATOR_LINE, Line, is_spaced
 
 _ANSWER_NAMES = {"answer", "output"}
-# What no one asks a model: a rule, a code fence, DOS's end of file, a count of rows or of pages.
+# Never a question: a rule, a code fence, DOS's end of file, a count of rows or of pages.
 _DECORATION = re.compile(
     r"[-=_*+:|~\s]*[-=_*]{3}[-=_*+:|~\s]*|```\w*|\x1a|\(\d+ rows?( affected)?\)|"
     r"\d+ (rows?|records?) (selected|affected|exported|returned)\.?|page \d+( ?(of|/) ?\d+)|"
@@ -31,7 +37,7 @@ _TYPE = re.compile(
 )
 _FIGURE = re.compile(r"[^\w]*(\d[\d\s.,]*[^\w]*)?|=[A-Z]+\(.*\)")
 _LONGEST_NOTE = 300  # Characters.
-_USUAL_ROWS = 3  # So many rows show what a table's rows are like.
+_USUAL_ROWS = 3  # After this many rows, a line of another shape is suspect.
 _OR_JSONL = "Remove the line or, if it is a row, save the file as JSONL"
 
 
@@ -43,7 +49,7 @@ class AmbiguousLine(Exception):
 
 
 class RowFilter:
-    """Is shown each record below the header in turn, and raises AmbiguousLine where it must."""
+    """Sees each record below the header in turn, and raises AmbiguousLine for an unclear one."""
 
     def __init__(
         self, header: Line, names: list[str], titles: list[str], keys: Collection[str]
@@ -58,7 +64,7 @@ class RowFilter:
         self._question = self._find_question()
         self._rows = self._bare_rows = self._gaps = 0
         self._blanks = 0  # Empty lines since the last row.
-        self._spacing = 1  # Those before every row: CR CR LF reads as two line ends.
+        self._spacing = 1  # Empty lines before every row, since CR CR LF reads as two line ends.
         self._is_parted = self._lists_words = False
         self._if_last: AmbiguousLine | None = None
         self._previous: tuple[int, str] | None = None  # The record before, if it was a row.
@@ -104,7 +110,7 @@ class RowFilter:
         return len(values) == 1 or spaced
 
     def _is_header(self, number: int, text: str, values: list[str]) -> bool:
-        """Files that were joined each have one."""
+        """Whether the header is repeated here, as it is where files were concatenated."""
         asked = self._asked(values)
         if len(asked) > _LONGEST_NOTE or (asked and fold(asked) not in self._known):
             return False

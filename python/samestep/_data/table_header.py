@@ -1,4 +1,8 @@
-"""Finds a table's header: its first row, below any titles and comments."""
+"""Finds the header of a CSV or TSV file, which must name the question's column.
+
+Above it may stand titles, `# comments`, Excel's `sep=;`, and lines such as `Exported,2024-01-05` if
+an empty line follows them. Any other line as wide as the header may be a row, and is refused.
+"""
 
 import csv
 import re
@@ -10,12 +14,12 @@ from samestep._data.rows import fold
 from samestep._errors import InputError
 
 MAX_TITLE_LINES = 20
-SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\1*,*\s*', re.IGNORECASE)  # Which tells Excel.
+SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\1*,*\s*', re.IGNORECASE)  # Excel's convention.
 _DELIMITERS = ",;\t|"
 _HEADER_CHARS = 1 << 20  # How much of a line is searched for headings.
 _VALUE = re.compile(r"[-+]?\d[\d.,]*|\S+ \S+ .*[.?!]")  # A number or a sentence.
 _FIGURE = re.compile(r"\d[\d.,:/ TZ-]*")  # A number, a date or a time.
-# What labels a detail of the file, above its table or below it.
+# The labels of metadata, such as an author or a date, above a table or below it.
 DETAIL = re.compile(
     r"(((last|date) )?(modified|updated|edited|saved|created|exported|generated|printed|prepared|"
     r"reviewed|checked|approved|submitted|compiled|written)( (by|on|at|date))?|by|authors?|owner|"
@@ -41,7 +45,7 @@ class Line(NamedTuple):
 
     @property
     def is_comment(self) -> bool:
-        return self.text.startswith("#") and self.cells[0] != "#"  # Which heads rows' numbers.
+        return self.text.startswith("#") and self.cells[0] != "#"  # "#" heads a column.
 
     @property
     def holds_values(self) -> bool:
@@ -49,7 +53,7 @@ class Line(NamedTuple):
 
     @property
     def is_detail(self) -> bool:
-        """Whether it tells of the file, as `Exported,2024-01-05` does, and cannot head columns."""
+        """Whether the line is metadata, such as `Exported,2024-01-05`, and so not a header."""
         label, *rest = self.cells
         if not rest:
             return " " in label
@@ -73,7 +77,7 @@ def trimmed(cells: list[str]) -> list[str]:
 
 
 def find_header(path: Path, head: list[str], keys: Collection[str]) -> Line:
-    """The first row of `head`, which must name one of `keys`. A later row's cells may spell one."""
+    """Finds the first row of `head` that names one of `keys`, and is not a title."""
     wanted, delimiters = {fold(key) for key in keys}, _delimiters(path, head)
     header = None
     for place in range(len(head)):
@@ -99,7 +103,7 @@ def find_header(path: Path, head: list[str], keys: Collection[str]) -> Line:
 
 
 def _delimiters(path: Path, head: list[str]) -> str:
-    """Of those that cut a line equally well, the first is taken."""
+    """The candidates in order of preference, which decides if several split a line equally well."""
     declared = SEPARATOR_LINE.fullmatch("".join(head[:1]))
     own = declared[1].strip('" ') if declared else ""
     return own + "\t" * (".tsv" in path.name.lower()) + _DELIMITERS
@@ -112,7 +116,7 @@ def _cut(head: list[str], place: int, delimiter: str) -> Line:
 
 
 def _is_title_of(upper: Line, lower: Line, head: list[str], wanted: set[str]) -> bool:
-    """Both name a key, as a title such as `Prompt` or a comment that lists the columns may."""
+    """Of two lines that name a key, whether the upper is only a title or a comment."""
     if lower.holds_values:
         return False
     if upper.is_comment:
@@ -126,7 +130,7 @@ def _is_title_of(upper: Line, lower: Line, head: list[str], wanted: set[str]) ->
 
 
 def _row_above(header: Line, head: list[str]) -> Line | None:
-    """The first line that is as like a row as `header`, which may then be a mere row itself."""
+    """The first earlier line that looks like a row. If there is one, `header` may be data."""
     above = [_cut(head, place, header.delimiter) for place in range(header.place)]
     rows = [
         line
@@ -135,7 +139,7 @@ def _row_above(header: Line, head: list[str]) -> Line | None:
         and not (line.is_comment or SEPARATOR_LINE.fullmatch(line.text))
         and (header.is_spaced or not line.is_spaced)
     ]
-    if not rows or (len(rows) == 1 and len(header.cells) == 1):  # The second is a title.
+    if not rows or (len(rows) == 1 and len(header.cells) == 1):  # A title over one column.
         return None
     after_gap = any(not line.cells for line in above[rows[-1].place :])
     # An empty line proves little, since one may also follow a header.

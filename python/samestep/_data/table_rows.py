@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from samestep._core.files import MAX_ROW_SIZE
+from samestep._files import MAX_ROW_SIZE
 from samestep._data.rows import MAX_COLUMNS, NumberedRows
 from samestep._data.table_filter import AmbiguousLine, RowFilter
 from samestep._data.table_header import MAX_TITLE_LINES, Line, find_header, trimmed

@@ -1,1 +1,1 @@
-"""Whatever answers or scores the policy: reward functions, math, agents and NeMo Gym."""
+"""Environments, which answer and score the policy: rewards, math, agents and NeMo Gym."""

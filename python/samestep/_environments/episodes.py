@@ -1,4 +1,4 @@
-"""What passes between the engine and whoever plays episodes of several turns with it."""
+"""The messages between the engine and the environments that run multi-turn episodes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from samestep._data import Example
 
 
 class Episode(NamedTuple):
-    ticket: int  # Never used again.
+    ticket: int  # Identifies the episode, and is never reused.
     group: int  # The ticket of its group's first episode.
     example: Example
     messages: list[dict[str, Any]]
@@ -18,7 +18,7 @@ class Episode(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """A dialogue's answer. Here and in a Trajectory, an error leaves the episode unscored."""
+    """An environment's answer. Here and in a Trajectory, an error leaves the episode unscored."""
 
     ticket: int
     token_ids: Sequence[int] = ()  # The whole first prompt, and after that only what is new.
@@ -37,7 +37,7 @@ class AgentTurn(NamedTuple):
 
 
 class Trajectory(NamedTuple):
-    """A whole episode, which an agent has played through the server."""
+    """A whole episode, which a NeMo Gym agent has run through the server."""
 
     ticket: int
     turns: Sequence[AgentTurn] = ()

@@ -1,4 +1,4 @@
-"""What a run leaves on disk, and what it shows while it works."""
+"""A run's output: the console, log files, TensorBoard, W&B, gates and the HTML report."""
 
 from samestep._logs.progress import Progress
 from samestep._logs.run_folder import RunFolder

@@ -1,4 +1,9 @@
-"""Gates: NeMo RL's checks on a run's metrics, interpreted from their syntax trees."""
+"""Gates: conditions on a run's metrics, in the language of NeMo RL's test scripts.
+
+`data["train/loss"]` is a series, and `data["train/loss"]["40"]` is its value at step 40. A gate may
+use arithmetic, comparisons, and, or, not, and _FUNCTIONS. It is interpreted, never run as Python.
+It fails, even under `not`, on a missing metric or step, an empty window, a NaN or a division by 0.
+"""
 
 import ast
 import math
@@ -29,23 +34,16 @@ class Verdict:
 
 def check(path: str | Path, expressions: Sequence[str]) -> list[Verdict]:
     """Judges each gate. Raises InputError, judging none, if one of them is malformed."""
-    trees = [_parse(expression) for expression in expressions]
+    for expression in expressions:
+        check_syntax(expression)
     metrics = load_metrics(path)
-    return [_judge(text, tree, metrics) for text, tree in zip(expressions, trees, strict=True)]
-
-
-def check_syntax(expression: str) -> None:
-    _parse(expression)
+    return [judge_one(expression, metrics) for expression in expressions]
 
 
 def judge(gates: Mapping[str, str], rows: Sequence[Mapping[str, Any]]) -> dict[str, Verdict]:
     """Judges named gates on the rows of a metrics.jsonl."""
     metrics = from_rows(("metrics.jsonl", row) for row in rows) if gates else {}
     return {name: judge_one(gate, metrics) for name, gate in gates.items()}
-
-
-def judge_one(expression: str, metrics: Metrics) -> Verdict:
-    return _judge(expression, _parse(expression), metrics)
 
 
 class _UnmeasurableError(Exception):
@@ -59,6 +57,7 @@ def _values(series: Any) -> list[float]:
 
 
 def _window(series: Series, start: float, end: float) -> list[float]:
+    """Excludes `end`. A negative start, or an end of 0 or less, counts back from the end."""
     after_last = max(map(int, series)) + 1 if _values(series) else 1
     start, end = start + after_last * (start < 0), end + after_last * (end <= 0)
     values = [value for step, value in series.items() if start <= int(step) < end]
@@ -118,7 +117,7 @@ _COMPARISONS: dict[type, tuple[str, Callable[[Any, Any], bool]]] = {
 }
 
 
-def _parse(expression: str) -> ast.expr:
+def check_syntax(expression: str) -> ast.expr:
     try:
         if len(expression) > _MAX_CHARACTERS:
             raise ValueError(f"it is longer than {_MAX_CHARACTERS} characters")
@@ -162,8 +161,8 @@ def _operands(node: ast.expr) -> list[ast.expr]:
     raise ValueError(f"{ast.unparse(node)[:80]} is not allowed; a gate may use {allowed}")
 
 
-def _judge(expression: str, tree: ast.expr, metrics: Metrics) -> Verdict:
-    evaluator = _Evaluator(metrics)
+def judge_one(expression: str, metrics: Metrics) -> Verdict:
+    tree, evaluator = check_syntax(expression), _Evaluator(metrics)
     try:
         value = evaluator.evaluate(tree)
     except (_UnmeasurableError, ArithmeticError, TypeError, ValueError) as error:
@@ -178,7 +177,7 @@ class _Evaluator:
 
     def evaluate(self, node: ast.expr) -> Any:
         value = self._evaluate(node)
-        # Stop here: NaN would pass `!=`, and anything under `not`.
+        # A NaN would otherwise pass `!=`, and any comparison under `not`.
         if isinstance(value, float) and math.isnan(value):
             raise _UnmeasurableError(f"{ast.unparse(node)} is NaN")
         return value
@@ -230,7 +229,7 @@ class _Evaluator:
         args = [self.evaluate(arg) for arg in node.args]
         keywords = {str(keyword.arg): self.evaluate(keyword.value) for keyword in node.keywords}
         if name in _STATISTICS:
-            # Even outside the window: min, sorting and ignore_top_p could each hide a NaN.
+            # Check the whole series, because min, sorting and ignore_top_p could each hide a NaN.
             series = args[0] if args else keywords["series"]
             for step, value in zip(series, _values(series), strict=True):
                 if math.isnan(value):

@@ -1,11 +1,11 @@
 """Logs of one JSON object a line, each with its step. A kill may tear the last line."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from samestep._files import replace_file, write_synced
 from samestep._core.secrets import redact
 
 # JSON allows these in a string, but many readers end a line at them.
@@ -13,7 +13,7 @@ _ESCAPED_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029
 
 
 def append(path: Path, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-    _write_lines(path, "ab", (_encode(step, row) for row in rows))
+    write_synced(path, "ab", (_encode(step, row) for row in rows))
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -22,20 +22,14 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 def cut(path: Path, step: int) -> None:
     """Atomically drops the rows after `step`, and any torn line."""
-    _replace(path, (line for line, row in _whole_lines(path) if row["step"] <= step))
+    replace_file(path, (line for line, row in _whole_lines(path) if row["step"] <= step))
 
 
 def amend(path: Path, step: int, fields: Mapping[str, Any]) -> None:
     """Atomically adds fields to a step's one row."""
     rows = {row["step"]: row for row in read(path)}
     rows[step] = {**rows.get(step, {}), **fields}
-    _replace(path, (_encode(number, row) for number, row in rows.items()))
-
-
-def _replace(path: Path, lines: Iterable[bytes]) -> None:
-    draft = path.with_name(f"{path.name}.tmp")
-    _write_lines(draft, "wb", lines)
-    draft.replace(path)
+    replace_file(path, (_encode(number, row) for number, row in rows.items()))
 
 
 def _encode(step: int, row: Mapping[str, Any]) -> bytes:
@@ -43,13 +37,6 @@ def _encode(step: int, row: Mapping[str, Any]) -> bytes:
     # Dataset columns may hold dates, bytes or lone surrogates, and none should stop a run.
     text = json.dumps(fields, ensure_ascii=False, default=str).translate(_ESCAPED_LINE_BREAKS)
     return f"{redact(text)}\n".encode(errors="backslashreplace")
-
-
-def _write_lines(path: Path, mode: str, lines: Iterable[bytes]) -> None:
-    with path.open(mode) as file:
-        file.writelines(lines)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:

@@ -24,7 +24,7 @@ _SHOWN = {
     _STEP_TIME: "time {:.1f}s",
     "validation/accuracy": "validation reward {:.3f}",  # NeMo RL's name for the mean score.
 }
-# What each reward function gave follows the sum.
+# With several reward functions, each one's mean is shown after the sum.
 _FUNCTIONS = {"train/reward": "train/reward/", "validation/accuracy": "validation/reward/"}
 # Without a terminal, a phase is printed only after this long a silence.
 _QUIET_SECONDS = 30
@@ -47,7 +47,7 @@ class Progress:
             bars.TextColumn("{task.fields[note]}", style="dim", markup=False),
             console=console,
             transient=True,
-            refresh_per_second=4,  # Drawing takes its time from the cores that train.
+            refresh_per_second=4,  # Drawing competes with training for the cores.
             redirect_stdout=sys.stdout.isatty(),
         )
         self._steps = self._bars.add_task("steps", note="")
@@ -72,7 +72,7 @@ class Progress:
             self._phase, description=printable(name), completed=done, total=total, visible=True
         )
         if not self._live and time.monotonic() - self._last_printed >= _QUIET_SECONDS:
-            self._print(f"{name} {done}/{total}")
+            self.say(f"{name} {done}/{total}")
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         if _STEP_TIME in metrics:
@@ -80,13 +80,10 @@ class Progress:
         self._bars.update(self._steps, completed=step, note=self._time_left(step))
         self._bars.update(self._phase, visible=False)
         shown = [_describe(name, metrics) for name in _SHOWN if name in metrics]
-        self._print("  ".join([f"step {step}/{self._total_steps}", *shown]))
-
-    def say(self, text: str) -> None:
-        self._print(text)
+        self.say("  ".join([f"step {step}/{self._total_steps}", *shown]))
 
     def notice(self, text: str) -> None:
-        self._print(text, style="yellow")
+        self.say(text, style="yellow")
 
     def _time_left(self, step: int) -> str:
         if not self._step_times:
@@ -94,7 +91,7 @@ class Progress:
         seconds = fmean(self._step_times) * max(self._total_steps - step, 0)
         return f"{timedelta(seconds=round(seconds))} left"
 
-    def _print(self, line: str, style: str = "") -> None:
+    def say(self, line: str, style: str = "") -> None:
         line = printable(line)
         self._last_printed = time.monotonic()
         with suppress(OSError):  # A reader that went away is no reason to lose the run.

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import yaml
 
+from samestep._files import replace_file
 from samestep._errors import InputError, RunError
 from samestep._logs import jsonl
 from samestep._logs.events import EventFile, cut_events
@@ -167,13 +168,11 @@ def _keep_earlier_recipe(folder: Path, step: int, recipe: Mapping[str, Any]) -> 
         earlier = hide_as_in(recipe, yaml.safe_load((folder / _RECIPE).read_bytes()))
     except (FileNotFoundError, yaml.YAMLError):
         return
-    # One that is there already was the last to take a step.
+    # An existing copy is the recipe that really trained this step, so it is not replaced.
     if earlier != recipe and isinstance(earlier, dict) and not kept.exists():
         _write_recipe(kept, earlier)
 
 
 def _write_recipe(path: Path, recipe: Mapping[str, Any]) -> None:
-    draft = path.with_name("recipe.yaml.tmp")
     text = yaml.dump(dict(recipe), Dumper=_RecipeDumper, sort_keys=False, allow_unicode=True)
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    replace_file(path, [text.encode()])

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep._core.files import join_lines, read_pieces
+from samestep._files import join_lines, read_pieces
 from samestep._errors import InputError
 
 Series = dict[str, float]  # Step, as a string -> value.

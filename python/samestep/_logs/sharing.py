@@ -1,4 +1,4 @@
-"""A recipe as other people may see it."""
+"""Removes the secrets from a recipe before it is logged or shared."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def without_secrets(value: Any, key: str = "") -> Any:
 
 
 def hide_as_in(recipe: Any, earlier: Any, key: str = "") -> Any:
-    """An earlier recipe without the secrets that format 1 wrote out, of which `recipe` knows."""
+    """Hides the secrets that 0.1.0 wrote into `earlier`, in the way that `recipe` hides them."""
     if isinstance(earlier, dict):
         known = recipe if isinstance(recipe, dict) else {}
         return {name: hide_as_in(known.get(name), x, str(name)) for name, x in earlier.items()}

@@ -1,4 +1,7 @@
-"""A copy of the metrics in Weights & Biases."""
+"""Copies a run's metrics and recipe to Weights & Biases. A failure there only prints a notice.
+
+wandb/sent.json records the W&B run's id, so that a resumed run sends it just the missing steps.
+"""
 
 import json
 import os
@@ -11,6 +14,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
+from samestep._files import replace_file
 from samestep._logs.sharing import without_secrets
 
 _FINISH_SECONDS = 30
@@ -28,7 +32,7 @@ class WandbRun:
     ) -> None:
         self._folder, self._notice = folder, notice
         self._exit_code = 0
-        self._mark = folder / "wandb" / "sent.json"
+        self._record = folder / "wandb" / "sent.json"
         self._rows: SimpleQueue[tuple[int, dict[str, float]] | None] = SimpleQueue()
         self._thread = Thread(target=self._work, args=(options, recipe), name="wandb", daemon=True)
         self._thread.start()
@@ -46,9 +50,9 @@ class WandbRun:
 
     def _work(self, options: Mapping[str, Any], recipe: Mapping[str, Any]) -> None:
         try:
-            mark = json.loads(self._mark.read_bytes()) if self._mark.exists() else {}
-            if run := self._start({"id": mark.get("id")} | _as_text(options), recipe):
-                self._send(run, self._first_unsent(run, mark))
+            record = json.loads(self._record.read_bytes()) if self._record.exists() else {}
+            if run := self._start({"id": record.get("id")} | _as_text(options), recipe):
+                self._send(run, self._first_unsent(run, record))
         except Exception as error:  # The client's own errors have no common base.
             self._give_up(str(error).partition("\n")[0].rstrip(".") or type(error).__name__)
             if isinstance(error, ConnectionResetError):  # Its process died.
@@ -74,20 +78,20 @@ class WandbRun:
             reinit="create_new",  # A caller's own run is left alone.
             settings=wandb.Settings(console="off", silent=True, finish_timeout=_FINISH_SECONDS),
         )
-        self._notice(f"W&B: {run.url if online else f'offline, in {self._mark.parent}'}")
+        self._notice(f"W&B: {run.url if online else f'offline, in {self._record.parent}'}")
         return run
 
-    def _first_unsent(self, run: Any, mark: Mapping[str, Any]) -> int:
-        """Online, the server knows. Offline, only the mark does."""
-        if not run.offline or mark.get("id") != run.id:
+    def _first_unsent(self, run: Any, record: Mapping[str, Any]) -> int:
+        """The first step that W&B lacks. Online the server knows it, and offline sent.json does."""
+        if not run.offline or record.get("id") != run.id:
             return int(run.step)
         # A kill loses an unknown part of the client's file, so all its steps are written again.
-        if (name := mark["unfinished"]) and (killed := self._mark.with_name(name)).exists():
+        if (name := record["unfinished"]) and (killed := self._record.with_name(name)).exists():
             killed.rename(killed.with_name(f"superseded-{name}"))
-        return int(mark["next_step"])
+        return int(record["next_step"])
 
     def _send(self, run: Any, first: int) -> None:
-        self._write_mark(run, first, Path(run.dir).parent.name if run.offline else None)
+        self._write_record(run, first, Path(run.dir).parent.name if run.offline else None)
         next_step = first
         for step, metrics in iter(self._rows.get, None):
             if step >= first:
@@ -95,14 +99,12 @@ class WandbRun:
                 run.log(metrics, step=step)
                 next_step = step + 1
         run.finish(self._exit_code)
-        self._write_mark(run, next_step, None)
+        self._write_record(run, next_step, None)
 
-    def _write_mark(self, run: Any, next_step: int, unfinished: str | None) -> None:
-        self._mark.parent.mkdir(exist_ok=True)
-        draft = self._mark.with_suffix(".tmp")
-        mark = {"id": run.id, "next_step": next_step, "unfinished": unfinished}
-        draft.write_text(json.dumps(mark))
-        draft.replace(self._mark)
+    def _write_record(self, run: Any, next_step: int, unfinished: str | None) -> None:
+        self._record.parent.mkdir(exist_ok=True)
+        record = {"id": run.id, "next_step": next_step, "unfinished": unfinished}
+        replace_file(self._record, [json.dumps(record).encode()])
 
     def _give_up(self, cause: str) -> None:
         self._notice(f"Not logging to W&B: {cause}. metrics.jsonl still gets every step.")

@@ -1,1 +1,1 @@
-"""Finding and downloading a named model, and using one outside a run."""
+"""Finds, downloads and exports models, and runs one outside training."""

@@ -1,6 +1,7 @@
 """Finds the files of a named model: a Hugging Face folder, a PEFT adapter or a checkpoint.
 
-A name that is not a folder is downloaded from the hub.
+A name that is not a folder is downloaded from the hub. A model is only data: its Python files and
+pickled weights are never downloaded or opened.
 """
 
 import json
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from samestep._core.files import read_text
+from samestep._files import read_text
 from samestep._core.paths import Locate, find_path
 from samestep._errors import InputError, NotFound
 from samestep._models.download import WEIGHT_FILES, download, without_config
@@ -56,7 +57,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def find_model(name: str, locate: Locate) -> ModelSource:
-    """With its config, tokenizer and weights."""
+    """Finds a model with its config, tokenizer and weights."""
     source = _find(name, locate, _TOKENIZER_FILES + WEIGHT_FILES)
     if not any(source.folder.glob("*.safetensors")):
         raise InputError(
@@ -69,7 +70,7 @@ def find_model(name: str, locate: Locate) -> ModelSource:
 
 
 def _refuse_other_base(checkpoint: Path, source: ModelSource) -> None:
-    """A base is found by its name, which may since have passed to other weights."""
+    """An adapter names its base model, and that name may now hold other weights."""
     if not is_checkpoint(checkpoint):
         return
     from samestep._native import engine
@@ -85,7 +86,7 @@ def _refuse_other_base(checkpoint: Path, source: ModelSource) -> None:
 
 
 def find_shape(name: str, locate: Locate) -> ModelSource:
-    """With its config and any adapter, which decide its shape. Nothing else is downloaded."""
+    """Finds only a model's config and any adapter, which decide its shape."""
     return _find(name, locate, [*_CONFIG_FILES, _ADAPTER_WEIGHTS])
 
 

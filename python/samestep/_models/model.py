@@ -1,4 +1,4 @@
-"""A model outside a run."""
+"""`samestep.Model`, which samples and computes logprobs outside a run."""
 
 import json
 import operator
@@ -26,7 +26,7 @@ class Sample:
 
 
 class Model:
-    """A model on the kernels that train it.
+    """A model that runs on the same kernels as training.
 
     `name` is a hub name or a folder: a Hugging Face model, a PEFT adapter or a checkpoint's step_N.
     """

@@ -11,7 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from samestep._core.files import read_text
+from samestep._files import read_text
 from samestep._core.paths import expand_home
 from samestep._errors import InputError
 from samestep._recipe.budget import MAX_DEPTH, MAX_FILE_CHARS, MAX_REFERENCES_IN_A_VALUE, Budget

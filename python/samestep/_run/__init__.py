@@ -1,1 +1,1 @@
-"""From a recipe to a running engine: what `train`, `eval` and `plan` share."""
+"""Turns a recipe into the engine's inputs, and trains, evaluates or plans with them."""

@@ -1,4 +1,4 @@
-"""What the engine calls while it trains: scoring, episodes and reporting."""
+"""The objects that the engine calls during a run. bindings/ looks their methods up by name."""
 
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Task:
-    """A set of prompts, and the means to answer and score what is sampled from them."""
+    """A split's prompts, with the environments that answer and score their samples."""
 
     def __init__(self, prompts: PromptSet, router: EnvironmentRouter, text: Text) -> None:
         self.tokens = prompts.tokens

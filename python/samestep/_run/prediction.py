@@ -41,13 +41,13 @@ def predict(
 
 
 def _free_replicas(recipe: Recipe, overrides: list[str]) -> None:
-    """A wider layout may need the ranks that such a size has claimed."""
+    """A wider layout needs more ranks, so it also resets the keys that ask for replicas."""
     if any("_parallel_size=" in override for override in overrides):
         overrides.extend(f"{key}=1" for key in recipe.replica_keys)
 
 
 def _memory_bytes(recipe: Recipe, device: str) -> int | None:
-    """Of one rank. The engine knows this host's."""
+    """One rank's memory. None leaves the engine to use this host's."""
     import torch
 
     if named := recipe.cluster["memory_per_rank_gib"]:
@@ -99,7 +99,7 @@ def check_memory(recipe: Recipe, prepared: PreparedRun, on_host: int) -> None:
 
 
 def _is_held_to_the_longest(recipe: Recipe) -> bool:
-    """Other runs may well fit, as many recipes set limits far above the samples that they get."""
+    """Whether the longest samples must fit. Many recipes set limits that samples never reach."""
     if resumes(recipe):
         return False  # It has shown that it can run.
     fixed_lengths = recipe.engine["policy"]["generation"]["ignore_eos"]

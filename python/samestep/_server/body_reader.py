@@ -18,7 +18,7 @@ _Prepared = TypeVar("_Prepared")
 
 
 class _SizeBucket:
-    """For the bodies above some size. A smaller one never waits behind them."""
+    """Limits how many bodies above a size are in memory. Smaller ones never wait behind them."""
 
     def __init__(self, above_bytes: int, in_memory: int) -> None:
         self.above_bytes = above_bytes
@@ -33,7 +33,7 @@ class BodyReader:
         self._threads_for_small = asyncio.Semaphore(4)
 
     async def take(self, http: Request, prepare: Callable[[bytearray], _Prepared]) -> _Prepared:
-        """What `prepare` makes of the body. That should not keep much of it."""
+        """Reads the body and returns `prepare(body)`, which should not keep much of it alive."""
         body = bytearray()
         async with AsyncExitStack() as held:
             held.callback(body.clear)  # An error's traceback would keep it.
@@ -79,7 +79,7 @@ class BodyReader:
 
 
 def _attempt(prepare: Callable[[bytearray], _Prepared], body: bytearray) -> _Prepared | ApiError:
-    """A refusal comes back bare, as its traceback and causes hold all that was parsed."""
+    """Returns an error without its traceback and causes, which keep the parsed body alive."""
     try:
         return prepare(body)
     except (ApiError, InputError) as error:

@@ -23,12 +23,12 @@ class Broker:
         self._service = service
         self._max_queue = max_queue
         self._jobs: dict[int, Job] = {}
-        self._held = 0  # Samples. The engine forgets a finished one, which may yet be unread.
+        self._held = 0  # Samples not yet sent. The engine does not count finished ones.
         self._stopped = False
 
     @property
     def max_tokens(self) -> int:
-        """Of a prompt and its reply together. 0 until the model has loaded."""
+        """The most tokens in a prompt and its reply together, or 0 until the model has loaded."""
         return self._service.max_tokens
 
     def require_ready(self) -> None:

@@ -1,4 +1,4 @@
-"""Every failure, in the shape of OpenAI's."""
+"""Reports every failure in the format of OpenAI's errors."""
 
 from typing import Any
 

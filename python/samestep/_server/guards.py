@@ -1,4 +1,4 @@
-"""What a request must pass before any costly work is done for it."""
+"""Cheap checks that refuse a request before any costly work is done for it."""
 
 import hmac
 
@@ -11,7 +11,7 @@ from samestep._text import Text
 
 _ALWAYS_PARSED_VALUES, _MOST_VALUES_A_TOKEN = 1 << 18, 8
 _PIECE_CHARACTERS = 1 << 16
-_MOST_TOKENS_A_CUT = 64  # That cutting a text may add, by splitting a word.
+_MOST_TOKENS_A_CUT = 64  # The most tokens that cutting a text inside a word can add.
 
 
 def check_key(request: Request, api_key: str | None) -> None:
@@ -27,7 +27,7 @@ def check_key(request: Request, api_key: str | None) -> None:
 def check_value_count(body: bytearray, limit: int) -> None:
     """Millions of JSON values would take gigabytes, and hold the GIL for seconds.
 
-    Marks inside strings count too, which does no harm: so many make a text too long as well.
+    Brackets and commas inside strings count too, but a text with so many is too long anyway.
     """
     allowed = max(_ALWAYS_PARSED_VALUES, _MOST_VALUES_A_TOKEN * limit)
     if len(body) <= allowed:
@@ -40,7 +40,7 @@ def check_value_count(body: bytearray, limit: int) -> None:
 
 
 def check_token_count(request: Body, text: Text, limit: int) -> None:
-    """Counts long text in pieces, and stops at the limit. Whole, it takes 200 bytes a character."""
+    """Tokenises long text in pieces, since encoding it at once takes 200 bytes a character."""
     shown = _text_shown(request)
     if len(shown) <= _PIECE_CHARACTERS:
         return

@@ -1,4 +1,4 @@
-"""What the engine has sampled for one request, until its client reads it."""
+"""Buffers what the engine has sampled for one request until its client reads it."""
 
 import asyncio
 from array import array
@@ -12,7 +12,7 @@ from samestep._server.errors import ApiError
 if TYPE_CHECKING:
     from samestep import _engine
 
-_TOKENS_A_TURN = 64  # Of the event loop, for a reader that is catching up.
+_TOKENS_A_TURN = 64  # A stream that is catching up yields to the event loop after this many.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ class Job:
         return [sample.read(sample.unread) for sample in self._samples]
 
     async def tokens(self) -> AsyncIterator[Update]:
-        """Of each sample in turn."""
+        """Yields one token of each sample in turn."""
         while self._unfinished or self._with_unread:
             if not self._with_unread:
                 await self._next_change()

@@ -23,7 +23,7 @@ _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "conversation_params", "mm_processor_kwargs"),
 }
-# What Samestep lacks, with the value that asks for nothing.
+# Unsupported options, each with the one value that is accepted because it has no effect.
 _NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
@@ -188,7 +188,7 @@ def validate(kind: type[_Body], fields: dict[str, Any]) -> _Body:
 
 
 def without_prompt(request: _Body) -> _Body:
-    """For one that has been encoded, and may wait long in the queue."""
+    """Frees the text of an encoded request, which may wait a long time in the queue."""
     emptied: dict[str, Any] = {"prompt": "", "messages": [], "required_prefix_token_ids": None}
     fields = type(request).model_fields
     return request.model_copy(update={k: v for k, v in emptied.items() if k in fields})

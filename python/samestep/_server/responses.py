@@ -1,4 +1,4 @@
-"""A whole response, or a stream of server-sent events."""
+"""Sends a request's samples as one response, or as a stream of server-sent events."""
 
 import secrets
 import time
@@ -35,7 +35,7 @@ class Responder:
         body = await run_in_threadpool(self._whole, await job.whole_samples())
         if len(body) <= _PIECE_BYTES:
             return Response(body, media_type="application/json")
-        # Sent at once, it would leave the queue for a buffer that nothing bounds.
+        # Sent in one piece, it would move from the bounded queue into an unbounded socket buffer.
         headers = {"Content-Length": str(len(body))}
         return StreamingResponse(_in_pieces(body), 200, headers, "application/json")
 
@@ -51,7 +51,7 @@ class Responder:
                 yield _event(self._wrap([self._describe(update)]))
             if self._request.stream_options.include_usage:
                 yield _event(self._wrap([], usage=self._usage()))
-        except ApiError as error:  # The status has gone already.
+        except ApiError as error:  # The status line has been sent already.
             yield _event(to_json(error.body))
         yield _event(b"[DONE]")
 

@@ -12,9 +12,8 @@ from samestep._ranks.devices import choose_device, is_choice_urgent
 from samestep._server.server import ServerSettings, serving
 from samestep._text import Text
 
-Limits = tuple[
-    int | None, int, int | None
-]  # Tokens a sample, samples a batch, tokens in the cache.
+# The most tokens in a sample, samples in a batch and tokens in the cache.
+Limits = tuple[int | None, int, int | None]
 
 
 def serve_model(

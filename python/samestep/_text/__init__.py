@@ -1,4 +1,4 @@
-"""Text to token ids and back. Every command goes through here, so all see the same ids."""
+"""Tokenizers and chat templates. Every command encodes text here, so all get the same ids."""
 
 from samestep._text.chats import Chat, Message, Prefill, Prompt, TrustedText
 from samestep._text.files import MAX_TEMPLATE_CHARS, has_tokenizer

@@ -1,4 +1,4 @@
-"""What goes into a chat template."""
+"""The types of the conversations that go into a chat template."""
 
 import secrets
 from typing import Any, NamedTuple, Self
@@ -7,13 +7,13 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 Variables = dict[str, Any]
 
-# Begins each stand-in that is passed through a template. No text can guess it, and digits survive
+# Begins each placeholder that goes through a template. No text can guess it, and digits survive
 # whatever a template does: tojson, repr, trim and changes of case.
 NONCE = str(10**19 + secrets.randbelow(9 * 10**19))
 
 
 def mark(index: int) -> str:
-    """Stands in for a text, to find whether and where a template writes it."""
+    """A placeholder for a text, which shows whether and where a template writes that text."""
     return f"{NONCE}9{index:06}"
 
 
@@ -25,9 +25,9 @@ class Chat(NamedTuple):
 
 
 class TrustedText(str):
-    """A message's content with the recipe's own words in it, whose control tokens stay tokens."""
+    """A message's content with text from the recipe's prompt files, whose control tokens count."""
 
-    own: tuple[range, ...]  # Where those words are.
+    own: tuple[range, ...]  # Where the trusted text is.
 
     def __new__(cls, before: str, data: str = "", after: str = "") -> Self:
         text = super().__new__(cls, before + data + after)

@@ -26,7 +26,7 @@ class Encoder:
             return [self._literal.encode(t) if NONCE in t else next(encoded).ids for t in texts]
 
     def encode_after(self, sampled: Sequence[int], text: str) -> list[int]:
-        """As in the middle of a text. At the start of one, SentencePiece would add a space."""
+        """Encodes text that continues `sampled`. On its own, SentencePiece would add a space."""
         last = self._tokens.by_id.get(sampled[-1]) if sampled else None
         before = last.content if last else "0"  # A digit merges with nothing that ends a turn.
         head, whole = self.encode_all([before, before + text])

@@ -1,7 +1,7 @@
-"""Disguises the control tokens that text from outside the recipe spells, before it is templated.
+"""Escapes control tokens in untrusted text, so that data cannot forge a turn of the chat.
 
-A token's first character gives way to an escape, which `Encoder` turns back. The template sees the
-rest of the text as it is, so it trims, quotes and tests it as it would have.
+Before the template runs, a token's first character is replaced by an escape, which `Encoder` turns
+back. The template sees the rest of the text unchanged, so it trims and quotes it as usual.
 """
 
 import json

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from samestep._core.files import read_text
+from samestep._files import read_text
 from samestep._core.paths import find_path
 from samestep._errors import InputError, NotFound
 
-MAX_TEMPLATE_CHARS = 1 << 24  # Of a chat template's file, or a prompt's.
+MAX_TEMPLATE_CHARS = 1 << 24  # The longest chat template file or prompt file.
 
 # The class that takes tokenizer.json as it is, by the name that transformers 4 and 5 both know.
 _GENERIC_CLASS = "PreTrainedTokenizerFast"

@@ -16,7 +16,7 @@ Place = Literal["first", "later", "after_system"]
 Treatment = Literal["shown", "dropped", "refused"]
 
 _FIRST: Place = "first"
-_USUAL = ("user", "assistant", "tool")  # tool_fitting.py sees to the last.
+_USUAL = ("user", "assistant", "tool")  # tool_fitting.py handles the role "tool".
 _SYNONYMS = {  # OpenAI's, ShareGPT's and Llama's.
     "developer": "system",
     "function_call": "assistant",

@@ -36,7 +36,7 @@ class ChatTemplate:
         return text
 
     def attempt(self, chat: Chat) -> str:
-        """Empty if the template refuses the conversation, which may do in another form."""
+        """Like `render`, but empty if the template refuses, so that another form can be tried."""
         try:
             return self.render(chat)
         except Runaway:
@@ -60,7 +60,7 @@ class ChatTemplate:
     def _needs_parts(self) -> bool | Runaway:
         """A vision model's template may skip content that is not a list of parts.
 
-        One that runs away on this simplest of conversations is not run again.
+        A template that exceeds its limits on this simplest of conversations is not run again.
         """
         asked = Chat([{"role": "user", "content": mark(0)}])
         for in_parts in (False, True):

@@ -156,7 +156,7 @@ class Text:
         self._files.save(Path(folder), sources)
 
     def _render(self, chats: Iterable[Chat], tool_format: str) -> Iterator[str]:
-        for batch in _batches(self._fit(chats, tool_format), _chars):
+        for batch in _batches(self._fit(chats, tool_format), lambda chat: len(repr(chat))):
             for text in self._template.render_each(batch):
                 if isinstance(text, InputError):
                     raise type(text)(unescaped(str(text)))
@@ -219,10 +219,6 @@ class Text:
     @cached_property
     def _is_byte_level(self) -> bool:
         return "ByteLevel" in repr(self._backend.decoder)
-
-
-def _chars(chat: Chat) -> int:
-    return len(repr(chat))
 
 
 def _batches(items: Iterator[_Item], size_of: Callable[[_Item], int]) -> Iterator[list[_Item]]:

@@ -9,7 +9,7 @@ _BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 _BARRED = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")  # DeepSeek's bars are the full-width ones.
 _THOUGHT_OR_TOOL = re.compile(r"think|thought|reasoning|tool.|function.call|channel|python.tag")
 _OPENS, _CLOSES = {"begin", "start"}, {"end", "/"}
-# What the tokens around a message are named after. They come in pairs too, but are no part of it.
+# The names of tokens that frame a message. They come in pairs as tags do, but are not content.
 _FRAME = {
     *("system", "developer", "user", "human", "assistant", "model", "bot", "tool", "observation"),
     *("", "s", "im", "turn", "text", "sentence", "role", "header id", "message", "response"),

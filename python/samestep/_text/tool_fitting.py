@@ -1,7 +1,7 @@
 """Makes sure that the model sees a conversation's tools, calls and results, whatever the template.
 
-Templates drop what they have no place for, without a word. So each form is tried with marks in
-it, beginning with the conversation as it is. The first in which every mark comes through is used.
+Templates silently drop what they do not support. So each form of the conversation is rendered with
+placeholders (marks) in it, and the first form whose placeholders all appear in the text is used.
 """
 
 import json

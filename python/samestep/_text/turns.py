@@ -1,6 +1,6 @@
 """Finds what a template writes after the policy's turn: the turn's ending, then the new messages.
 
-The turn itself is never templated, since its ids are known. A stand-in with a mark takes its place.
+The turn itself is not rendered, since its ids are known. A placeholder is rendered in its place.
 """
 
 import re
@@ -92,7 +92,7 @@ class _TurnEnding:
         return text
 
     def calls(self, turn: Message, new_messages: list[Message]) -> str:
-        """Less the rest of the stand-in's call, such as `"}}</tool_call>`."""
+        """Like `plain`, but without the end of the placeholder's call, as in `"}}</tool_call>`."""
         text = self.plain(new_messages, turn)
         renderings = [_TAG_OR_CHARACTER.findall(each) for each in (text, self._if_last(turn))]
         rest_of_turn = "".join(commonprefix(renderings))  # noqa: RUF071 (these are no paths)

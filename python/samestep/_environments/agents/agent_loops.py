@@ -6,7 +6,7 @@ and is resumed with the worker's result. It returns the episode's last reward.
 """
 
 from collections.abc import Generator
-from typing import Any, Protocol
+from typing import Any
 
 from samestep._data import Example
 from samestep._data.tools import read_tools
@@ -20,19 +20,10 @@ from samestep._text.chats import Message
 from samestep._text.replies import Reply, opens_thought, parse_reply, with_open_tag
 from samestep._text.tool_messages import function_of
 
+Schema = dict[str, Any]
 EpisodeCoroutine = Generator[Observation | None, Any, float]
-ToolSchemas = list[dict[str, Any]]
 
 _MALFORMED = "Error: a tool call could not be read. Write it in the form that was described."
-
-
-class AgentLoop(Protocol):
-    pool: EpisodePool
-    files_read: set[str]  # By the user's code, as it loaded.
-
-    def check(self, example: Example) -> None: ...
-
-    def run_episode(self, episode: Episode) -> EpisodeCoroutine: ...
 
 
 class EnvironmentLoop:
@@ -81,7 +72,7 @@ class ToolLoop:
     def __init__(
         self,
         pool: EpisodePool,
-        schemas: ToolSchemas,
+        schemas: list[Schema],
         barrier: GroupBarrier,
         text: Text,
         settings: dict[str, Any],
@@ -129,13 +120,13 @@ class ToolLoop:
             history = [*history, said, *results]
         return completion, sampled
 
-    def _tools_for(self, example: Example) -> ToolSchemas:
+    def _tools_for(self, example: Example) -> list[Schema]:
         """The recipe's, then any others that the row lists."""
         names = {function_of(tool)["name"] for tool in self._schemas}
         listed = read_tools(example.columns) or []
         return self._schemas + [tool for tool in listed if function_of(tool)["name"] not in names]
 
-    def _read(self, turn: list[int], tools: ToolSchemas, open_tag: str) -> Reply:
+    def _read(self, turn: list[int], tools: list[Schema], open_tag: str) -> Reply:
         written = with_open_tag(self._text.decode(turn), open_tag)
         in_thought = opens_thought(open_tag)
         return parse_reply(
@@ -154,6 +145,9 @@ class ToolLoop:
         if reply.malformed:
             results.append({"role": "tool", "name": "", "content": _MALFORMED})
         return results
+
+
+AgentLoop = EnvironmentLoop | ToolLoop
 
 
 def _assistant_message(reply: Reply) -> Message:

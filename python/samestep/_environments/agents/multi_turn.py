@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from samestep._core.paths import Locate
 from samestep._data import Example
@@ -18,8 +18,12 @@ from samestep._environments.agents.agent_loops import (
 from samestep._environments.agents.episode_pool import EpisodePool
 from samestep._environments.agents.episode_process import Answer
 from samestep._environments.agents.group_barrier import GroupBarrier
-from samestep._environments.agents.programs import EnvironmentProgram, Program, ToolProgram
-from samestep._environments.agents.tool_schemas import schema_of
+from samestep._environments.agents.programs import (
+    EnvironmentProgram,
+    Program,
+    ToolProgram,
+    schema_of,
+)
 from samestep._environments.episodes import Episode, Observation
 from samestep._environments.rewards import Scorer
 from samestep._environments.rewards.loaders import loader_for
@@ -28,11 +32,6 @@ from samestep._text import Text
 
 _PUZZLE = "sliding_puzzle_game"
 _PUZZLE_OPTIONS = ("size", "shuffle_moves", "max_moves")
-
-
-class _OpenEpisode(NamedTuple):
-    episode: Episode
-    coroutine: EpisodeCoroutine
 
 
 class MultiTurnRunner:
@@ -58,7 +57,7 @@ class MultiTurnRunner:
         self._reward = reward
         self._notify = notify
         self._answers: SimpleQueue[Answer] = SimpleQueue()
-        self._open: dict[int, _OpenEpisode] = {}
+        self._open: dict[int, tuple[Episode, EpisodeCoroutine]] = {}
         self._ready: list[Observation] = []
         self._barriers: list[GroupBarrier] = []
 
@@ -78,7 +77,7 @@ class MultiTurnRunner:
 
     def begin(self, episode: Episode) -> None:
         coroutine = self._loops[episode.example.env_name].run_episode(episode)
-        self._open[episode.ticket] = _OpenEpisode(episode, coroutine)
+        self._open[episode.ticket] = episode, coroutine
         self._advance(episode.ticket, None)
 
     def step(self, ticket: int, token_ids: list[int]) -> None:
@@ -117,8 +116,9 @@ class MultiTurnRunner:
             self._advance(answer.ticket, answer.result)
 
     def _advance(self, ticket: int, value: Any) -> None:
+        _, coroutine = self._open[ticket]
         try:
-            if observation := self._open[ticket].coroutine.send(value):
+            if observation := coroutine.send(value):
                 self._ready.append(observation)
         except StopIteration as end:
             self._end(ticket, reward=end.value)

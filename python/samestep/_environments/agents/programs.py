@@ -4,6 +4,7 @@ A program is loaded once, before any fork. `load` says what the parent needs to 
 """
 
 import asyncio
+import copy
 import inspect
 import json
 import math
@@ -85,6 +86,22 @@ class Tool(NamedTuple):
     name: str
     docstring: str
     parameters: dict[str, Any]  # JSON Schema.
+
+
+def schema_of(tool: Tool) -> dict[str, Any]:
+    """Describes a tool in the form that transformers gives to templates, which models know."""
+    from transformers.utils.chat_template_utils import parse_google_format_docstring
+
+    description, meanings, _ = parse_google_format_docstring(tool.docstring)
+    properties = copy.deepcopy(tool.parameters["properties"])
+    for name, schema in properties.items():
+        schema.pop("title", None)
+        if meanings and name in meanings:
+            schema["description"] = meanings[name]
+    rest = {key: tool.parameters[key] for key in ("required", "$defs") if key in tool.parameters}
+    parameters = {"type": "object", "properties": properties} | rest
+    function = {"name": tool.name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 class ToolProgram(Program):

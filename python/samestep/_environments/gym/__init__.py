@@ -1,4 +1,4 @@
-"""NeMo Gym as an environment: its agents play whole episodes against Samestep's server."""
+"""NeMo Gym as an environment. Its agents run whole episodes against Samestep's server."""
 
 from samestep._environments.gym.gym import Gym
 

@@ -17,7 +17,7 @@ _SECOND_GUESS = re.compile(
 
 
 def read_boxes(text: str, boxes: list[re.Match[str]], wants_list: bool) -> str | None:
-    """None if the last box is empty, and nothing if it never closes."""
+    """Returns None if the last box is empty, and an empty string if it never closes."""
     *earlier, last = boxes
     end = _closing_brace(text, last.end())
     if end is None:

@@ -18,7 +18,7 @@ _BOX_ONLY = math_verify.LatexExtractionConfig(
     try_extract_without_anchor=False, boxed_match_priority=0
 )
 _ALARM_S = 5
-# In characters, beyond ten times the reference. Babble is wrong, and would outlast the parser.
+# In characters, beyond ten times the reference. A longer answer is wrong, and slow to parse.
 _LONGEST_ANSWER, _LONGEST_WORKING = 300, 4000
 _WORDS = re.compile(r"(?:\\text\w*\{)?\s*\(?([^\W\d_]+(?:[ '-][^\W\d_]+)*)\)?\s*\}?")
 _VARIABLES = re.compile("a?b?c?d?h?k?m?n?p?q?r?s?t?u?v?w?x?y?z?")
@@ -67,7 +67,7 @@ def _kind_of(wanted: str) -> Kind:
 
 
 def _forms(answer: str, wanted: str) -> list[str]:
-    """What an answer comes to: the end of its working, exactly and as it was rounded."""
+    """The result at the end of a chain of equations, both exact and rounded if both are given."""
     if _RELATION.search(wanted) or _LIST.search(answer):
         return [answer]
     result = re.split(r"(?<![<>!])=", answer)[-1].strip()

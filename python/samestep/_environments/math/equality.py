@@ -39,7 +39,7 @@ def are_equal(expected: Any, found: Any, alarm_s: int | None) -> bool:
 
 
 def _readings(expected: Any, found: Any) -> Iterator[Callable[[Any], Any]]:
-    """Exactly, and then rounded as far as a decimal among them is."""
+    """First compares exactly, and then rounds both to the precision of a decimal among them."""
     yield _exact
     if decimals := expected.atoms(sympy.Float) | found.atoms(sympy.Float):
         lengths = (len(Decimal(str(each)).normalize().as_tuple().digits) for each in decimals)

@@ -7,7 +7,7 @@ from samestep._environments.math.boxes import BOX, read_boxes
 from samestep._environments.math.labels import split_choice
 from samestep._environments.math.prose import as_list, find_values, without_clutter
 
-Kind = Literal["value", "list", "words"]  # Of the reference. A letter that names a choice is words.
+Kind = Literal["value", "list", "words"]  # The reference's. A choice's letter counts as words.
 
 _MARK = re.compile(
     rf"(?P<box>{BOX})|(?P<tag><(?:final_)?answer>|<solution>)|(?P<hashes>####|\\boxed )|"
@@ -135,7 +135,7 @@ def _stands_alone(text: str, most_words: int = 3) -> bool:
 
 
 def _reworked(mark: re.Match[str], kind: Kind) -> str | None:
-    """Where the work after "I made a mistake" or "Let me recompute" ends, unless it was a check."""
+    """The last value after "I made a mistake" or "Let me recompute", unless that only checks."""
     after = mark.string[mark.end() :]
     rejects_trial = mark[0].lower().startswith("th") and _precedes(_TRIAL, mark)
     is_redone = _precedes(_DOUBT, mark) or _CONCLUSION.search(after)
@@ -236,7 +236,7 @@ def _opening_value(text: str) -> str | None:
 
 
 def _bold_value(text: str) -> str | None:
-    """The last one, unless the reply draws a conclusion after it."""
+    """The last value in bold, unless the reply draws a conclusion after it."""
     for bold in reversed(list(re.finditer(r"\*\*([^*\n]+)\*\*", text))):
         if bold[1].endswith(":") or not find_values(bold[1]):
             continue

@@ -1,4 +1,4 @@
-"""What a completion says to its reader, without its thoughts and its calls to tools."""
+"""Removes a completion's thoughts and tool calls, leaving what it says to its reader."""
 
 import re
 from typing import Any

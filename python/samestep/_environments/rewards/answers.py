@@ -1,4 +1,8 @@
-"""Answers as text: what the math checkers share, and DAPO's check, which compares strings."""
+"""DAPO's math checker, which compares the last `Answer:` line with the reference as text.
+
+Unlike NeMo RL's, it ignores thoughts and Markdown, and scores 0 if the line offers several answers
+or a later mark contradicts it.
+"""
 
 import re
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ TIMED_OUT = "outlasted its deadline"
 
 
 class FailureLog:
-    """Says the first failure of each kind, the 10th, the 100th and so on. Any thread may add."""
+    """Reports the 1st, 10th, 100th and so on of each kind of failure. It is thread-safe."""
 
     def __init__(self, notify: Notify | None) -> None:
         self._notify = notify

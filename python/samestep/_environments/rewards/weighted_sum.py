@@ -1,4 +1,4 @@
-"""From the calls of the reward functions to a score for each of a group's samples."""
+"""Calls the reward functions on a group, and adds up each sample's weighted scores."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -21,7 +21,7 @@ class Score(float):
 class GroupResult(NamedTuple):
     ticket: int
     scores: list[Score | None]  # None is an unscored sample.
-    error: str | None  # The first failure that cost a score, or else the first that a retry mended.
+    error: str | None  # The first failure that cost a score, or else the first that was retried.
 
 
 class Group(NamedTuple):
@@ -31,8 +31,8 @@ class Group(NamedTuple):
 
 
 class Function(NamedTuple):
-    name: str  # In metrics. No other function of its environment has it.
-    source: str  # For errors.
+    name: str  # Its name in metrics, which is unique within its environment.
+    source: str  # Where it is defined, for error messages.
     weight: float
     scores_samples_apart: bool = False
 

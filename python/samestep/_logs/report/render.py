@@ -64,7 +64,7 @@ def _vega() -> str:
 
 
 def _share_room(runs: list[LoggedRun]) -> dict[Path, ChosenGroups]:
-    """Equal shares, smallest file first, so that what one leaves goes to the others."""
+    """Shares ROLLOUT_BYTES equally. Small files go first, and leave their rest to the others."""
     paths = [run.folder / "rollouts.jsonl" for run in runs]
     paths.sort(key=lambda path: path.exists() and path.stat().st_size)
     room, chosen = ROLLOUT_BYTES - len(paths), {}

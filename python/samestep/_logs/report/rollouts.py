@@ -12,7 +12,7 @@ from samestep._errors import InputError
 from samestep._logs.report.runs import parse_row
 
 _STEP = re.compile(rb'\{"step": (\d{1,15}),')
-_MISSES = 16  # After this many groups that did not fit, the room counts as full.
+_MISSES = 16  # Stop looking after this many groups that did not fit.
 
 Line = tuple[int, int]  # Its number, and its offset in the file.
 
@@ -29,7 +29,7 @@ def choose(path: Path, room: int, encode: Callable[[Any], bytes]) -> ChosenGroup
     if not path.exists():
         return ChosenGroups()
     chosen, misses = {}, 0
-    with path.open("rb") as file:  # Once, as a run that resumes replaces the file.
+    with path.open("rb") as file:  # Opened once, since a resuming run replaces the file.
         steps = _index(file, path)
         rounds = zip_longest(*(steps[step] for step in _spread(sorted(steps))))
         for number, offset in (line for lines in rounds for line in lines if line):
@@ -59,7 +59,7 @@ def _index(file: BinaryIO, path: Path) -> dict[int, list[Line]]:
 
 
 def _spread(steps: list[int]) -> Iterator[int]:
-    """The last, the first, the middle, the quarters: every beginning of this spans the run."""
+    """Yields the last step, the first, the middle and so on, so that any prefix spans the run."""
     last = len(steps) - 1
     yield from steps[-1:] + steps[: min(last, 1)]
     spans = [(0, last)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from samestep._core.files import open_text
+from samestep._files import open_text
 from samestep._core.terminal import print_notice
 from samestep._errors import InputError
 from samestep._logs.gates import Verdict, judge_one
@@ -24,7 +24,7 @@ _METRICS = "metrics.jsonl"
 class LoggedRun:
     folder: Path
     name: str = ""
-    # By name, steps and values in turn. A dict of them would take ten times the memory.
+    # Each metric's steps and values, interleaved. A dict by step would take ten times the memory.
     metrics: "dict[str, array[float]]" = field(default_factory=dict)
     recipe: dict[str, str] = field(default_factory=dict)  # By dotted key.
     gates: dict[str, Verdict] = field(default_factory=dict)

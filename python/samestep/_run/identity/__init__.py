@@ -1,5 +1,7 @@
-"""What tells one run from another besides its recipe's keys: its rows, its rewards' code, and the
-files that word its prompts. Checkpoints record it, and a resumed run is compared with that."""
+"""Detects whether a resumed run has changed in ways that its recipe's keys do not show.
+
+A checkpoint records digests of the rows, the rewards' code, the prompt files and the tokenizer.
+"""
 
 from samestep._run.identity.inputs import digest_inputs
 from samestep._run.identity.provenance import Provenance, split_of_saved_run

@@ -11,12 +11,12 @@ from typing import Any
 
 from samestep._core.paths import is_library
 
-_MOST_FILES = 200  # The nearest. More than these are a library's that is installed from source.
+_MOST_FILES = 200  # Nearest first. More would mean a library that is installed from source.
 _OWN_PACKAGE = Path(__file__).parents[2]
 
 
 def digest_file(path: Path) -> dict[str, str]:
-    """By file name. Comments and layout count for nothing."""
+    """Digests a file and the files that it imports, ignoring comments and formatting."""
     return _digest_all({path.name: path}, path.parent, package=None)
 
 
@@ -27,18 +27,18 @@ def digest_module(name: str, folder: Path | None = None) -> dict[str, str]:
 
 
 def digest_own_module(name: str) -> dict[str, str]:
-    """Nothing for a library."""
+    """Digests a module of the user's. A library's module gives an empty result."""
     files = {label: path for label, path in _find(name, None) if not is_library(path)}
     return _digest_all(files, None, package=None)
 
 
 def digest_source(path: Path) -> str:
-    """Of that file alone."""
+    """Digests that file alone, without its imports."""
     return _digest_tree(_parse(path))
 
 
-def _digest_tree(tree: ast.AST) -> str:
-    return hashlib.sha256(repr(_outline(tree)).encode()).hexdigest()[:16]
+def digest_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _digest_all(files: dict[str, Path], folder: Path | None, package: str | None) -> dict[str, str]:
@@ -64,8 +64,8 @@ def _parse(path: Path) -> ast.AST:
         return ast.Constant(source)
 
 
-def _outline(tree: ast.AST) -> list[Any]:
-    """Unlike ast.dump, it leaves out the empty fields that each version of Python adds."""
+def _digest_tree(tree: ast.AST) -> str:
+    """Unlike ast.dump, this leaves out the empty fields that each version of Python adds."""
     outline: list[Any] = []
     for node in ast.walk(tree):
         outline.append(type(node).__name__)
@@ -73,7 +73,7 @@ def _outline(tree: ast.AST) -> list[Any]:
             if value is not None and value != []:
                 members = value if isinstance(value, list) else [value]
                 outline.append([field, *(... if isinstance(x, ast.AST) else x for x in members)])
-    return outline
+    return digest_bytes(repr(outline).encode())
 
 
 def _imports(tree: ast.AST, label: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep._core.files import read_text
+from samestep._files import read_text
 from samestep._core.secrets import HIDDEN
 from samestep._data import Example, PromptSet
 from samestep._data.examples import RowFormat

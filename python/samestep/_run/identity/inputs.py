@@ -1,6 +1,5 @@
 """Digests of what a recipe only names: the code that scores, and the files that word prompts."""
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,16 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from samestep._core.files import read_text
+from samestep._files import read_text
 from samestep._core.secrets import is_secret_variable
 from samestep._environments.rewards.loaders import as_list, folder_of_module
 from samestep._recipe import Recipe
 from samestep._run.environments import env_names
-from samestep._run.identity.code import digest_file, digest_module, digest_source
+from samestep._run.identity.code import digest_bytes, digest_file, digest_module, digest_source
 from samestep._run.identity.objects import digest_object
 from samestep._text import MAX_TEMPLATE_CHARS
 
-_MOST_BYTES = 1 << 26  # Of a larger file, such as a judge's weights, these and its size count.
+_MOST_BYTES = 1 << 26  # Only the start and size of a larger file, such as weights, are digested.
 _CODE_KEYS = {"python": ["reward"], "agent": ["reward", "tools", "environment"]}
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
@@ -29,8 +28,8 @@ _TOKENIZER_FILES = (
 def digest_inputs(
     recipe: Recipe, reward: Any, files_read: set[str], tokenizer: Path
 ) -> dict[str, str]:
-    """By what a message calls each. `reward` is what `samestep.train` was given, and `files_read`
-    are those that the user's code opened as it was loaded."""
+    """Keyed by each input's name in messages. `reward` is what `samestep.train` was given, and
+    `files_read` are the files that the user's code opened while it was loaded."""
     code = dict(_code(recipe, reward))
     others = {label: x for label, x in _data_files(files_read) if x not in code.values()}
     return code | others | dict([*_prompt_files(recipe), *_tokenizer(recipe, tokenizer)])
@@ -59,7 +58,7 @@ def _named_code(label: str, code: str, recipe: Recipe) -> Iterator[tuple[str, st
 
 
 def _data_files(paths: set[str]) -> Iterator[tuple[str, str]]:
-    """Such as a rubric, or a module on a path that the code adds. They go by name, as a run's
+    """Digests files such as a rubric. They are keyed by name and not by path, since a run's
     folder may be moved."""
     digests = defaultdict(list)
     for path in map(Path, paths):
@@ -68,13 +67,13 @@ def _data_files(paths: set[str]) -> Iterator[tuple[str, str]]:
         elif _is_the_users(path):
             with suppress(OSError), path.open("rb") as file:
                 start = file.read(_MOST_BYTES)
-                digests[path.name].append(_digest(start + b"%d" % path.stat().st_size))
+                digests[path.name].append(digest_bytes(start + b"%d" % path.stat().st_size))
     for name in sorted(digests):
         yield f"{name}, which the reward reads", " ".join(sorted(digests[name]))
 
 
 def _is_the_users(path: Path) -> bool:
-    """Not the system's, a library's settings, a cache, or a file of keys, which may be rotated."""
+    """Excludes system files, libraries' settings, caches, and keys, which may be rotated."""
     hidden = (part for part in path.parts if part.startswith("."))
     near = path.is_relative_to(Path.cwd()) and not path.name.startswith(".")
     is_system = path.parts[1] in ("etc", "usr", "lib", "run", "var") or any(hidden)
@@ -93,7 +92,7 @@ def _prompt_files(recipe: Recipe) -> Iterator[tuple[str, str]]:
 
 def _tokenizer(recipe: Recipe, folder: Path) -> Iterator[tuple[str, str]]:
     for path in sorted(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)):
-        yield f"the tokenizer's {path.relative_to(folder)}", _digest(path.read_bytes())
+        yield f"the tokenizer's {path.relative_to(folder)}", digest_bytes(path.read_bytes())
     template = recipe.tokenizer["chat_template"]
     if template not in (None, "default") and (path_of_template := recipe.locate(template)):
         yield "the file of policy.tokenizer.chat_template", _digest_text(path_of_template)
@@ -104,8 +103,4 @@ def _locate(recipe: Recipe, name: str) -> Path:
 
 
 def _digest_text(path: Path) -> str:
-    return _digest(read_text(path, MAX_TEMPLATE_CHARS).encode())
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+    return digest_bytes(read_text(path, MAX_TEMPLATE_CHARS).encode())

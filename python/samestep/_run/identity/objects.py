@@ -86,7 +86,7 @@ def _unless_secret(name: object, value: Any) -> Any:
 
 
 def _module_parts(name: str) -> tuple[str, dict[str, str]]:
-    """A library goes by its name, so that upgrading it changes no run."""
+    """Only a library's name is digested, so that upgrading it does not stop a run from resuming."""
     return name.partition(".")[0], digest_own_module(name)
 
 

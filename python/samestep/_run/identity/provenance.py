@@ -18,7 +18,7 @@ _OTHER_ROWS = "data.train: its rows differ, so the epoch would start afresh"
 
 
 class Review(NamedTuple):
-    """As `Review` in src/run/edge.h."""
+    """How a checkpoint's inputs differ from this run's. The bindings read it in this order."""
 
     recipe: dict[str, str]
     changes: list[str]

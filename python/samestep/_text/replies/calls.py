@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from samestep._text.replies.schemas import ToolSchemas, parameter_names, parameter_types
 
-# As far as JSON can go. A tag inside one of its strings is text.
+# Matches the longest run of JSON, so that a tag inside one of its strings is not taken as a tag.
 _JSON = re.compile(r'\s*+[{\[](?:[^"<\\]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
 
 # Qwen3-Coder's values are not quoted, so a tag in one is told by what surrounds it.
@@ -42,10 +42,10 @@ class ToolCall(NamedTuple):
 class Format(NamedTuple):
     opener: str
     closer: str
-    end: Callable[[str, int], int]  # Of the call that starts there. A closer before it is text.
+    end: Callable[[str, int], int]  # Finds a call's end. A closing tag before that is text.
     parse: Callable[[str, ToolSchemas], list[ToolCall]]
     write: Callable[[list[ToolCall]], str]
-    sample: str  # For a model that has to be taught.
+    sample: str  # Shown to a model whose template does not describe tool calls.
 
 
 def _end_of_json(text: str, start: int) -> int:
@@ -65,8 +65,7 @@ def _hermes(block: str, _: ToolSchemas) -> list[ToolCall]:
 
 def _nemotron_json(block: str, _: ToolSchemas) -> list[ToolCall]:
     # NVIDIA's own parser supplies missing brackets, so models were never pressed to write them.
-    block = block.strip()
-    listed = block.removeprefix("[").removesuffix("]")
+    listed = block.strip().removeprefix("[").removesuffix("]")
     calls = [_from_object(call) for call in _load(f"[{listed}]")]
     if not calls:
         raise ValueError("no calls")

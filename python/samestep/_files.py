@@ -1,8 +1,9 @@
-"""Users' text files, in any Unicode encoding, with any line ends, and gzipped or not."""
+"""Reads users' text files, with any line ends and gzipped or not, and writes files safely."""
 
 import gzip
 import io
 import json
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,13 +13,13 @@ from typing import TextIO
 from samestep._errors import InputError
 
 MAX_ROW_SIZE = 1 << 28  # Rows that hold a program's test cases come to tens of megabytes.
-_ALWAYS_EXPANDED = 1 << 28  # Bytes. More than this must be explained by the file's own size.
-_MAX_COMPRESSION = 250  # Prose shrinks 4 times, and rows that share a long preamble 100.
+_ALWAYS_EXPANDED = 1 << 28  # A gzip or Parquet file may always unpack to this many bytes.
+_MAX_COMPRESSION = 250  # Or to this many times its size. Very repetitive rows reach 100.
 _PIECE_CHARS = 1 << 20
 
 
 def read_text(path: Path, limit: int) -> str:
-    """A whole file of at most `limit` characters."""
+    """Reads a whole file, and refuses one of more than `limit` characters."""
     pieces, size = [], 0
     for piece in read_pieces(path):
         pieces.append(piece)
@@ -57,7 +58,7 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
 
 
 def join_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
-    """Whole lines, of which none is larger than a row may be."""
+    """Joins pieces into whole lines, and refuses a line that is longer than a row may be."""
     parts, size, number = [], 0, 1
     for piece in pieces:
         parts.append(piece)
@@ -82,13 +83,27 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
                 yield file
                 return
             with gzip.open(file) as unpacked:
-                # Seeking unpacks and keeps nothing, so that no row is parsed before a refusal.
+                # Seeking measures the unpacked size in constant memory, before any row is parsed.
                 refuse_expansion(path, unpacked.seek(_most_expanded(path) + 1))
                 unpacked.seek(0)
                 yield unpacked
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path} cannot be read: {cause}.") from error
+
+
+def replace_file(path: Path, parts: Iterable[bytes]) -> None:
+    """Writes a file atomically, so that a kill leaves either the old content or the new."""
+    draft = path.with_name(f"{path.name}.tmp")
+    write_synced(draft, "wb", parts)
+    draft.replace(path)
+
+
+def write_synced(path: Path, mode: str, parts: Iterable[bytes]) -> None:
+    with path.open(mode) as file:
+        file.writelines(parts)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def refuse_expansion(path: Path, expanded_bytes: int) -> None:
