@@ -185,7 +185,7 @@ def test_any_json_will_do_as_a_schema(schema):
 
 @fuzz
 @given(st.text("ab", max_size=12), st.lists(st.text("ab", min_size=1, max_size=4), max_size=3))
-def test_a_seeker_stops_before_the_first_marker_to_end(text, markers):
+def test_a_scanner_stops_before_the_first_marker_to_end(text, markers):
     ends = [(n, m) for n in range(len(text) + 1) for m in markers if text[:n].endswith(m)]
     end, start = min(((n, n - len(m)) for n, m in ends), default=(len(text), len(text)))
     for pieces in ([text], text[:end]):

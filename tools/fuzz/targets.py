@@ -66,7 +66,7 @@ TARGETS = {
     "tool_calls": Target(
         [
             f"python/samestep/_text/replies/{name}.py"
-            for name in ("calls", "reader", "schemas", "seeker")
+            for name in ("calls", "reader", "schemas", "scanner")
         ],
         [
             b'65<think>Hm.</think> So <tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>',
@@ -81,7 +81,7 @@ TARGETS = {
     "rows": Target(
         [
             f"python/samestep/_data/{name}.py"
-            for name in ("json_rows", "table_rows", "table_header", "table_notes")
+            for name in ("json_rows", "table_rows", "table_header", "table_filter")
         ],
         [
             b'cTitle\r\n\r\nQuestion;Answer\r\n"a;""b""";2,5\r\n',

@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from samestep._files import read_text
 from samestep._data.messages import ends_in_reply, is_written_out, read_messages
 from samestep._data.rows import Row, cell, fold, is_blank
 from samestep._data.tools import read_tools
 from samestep._errors import InputError
+from samestep._files import read_text
 from samestep._text import MAX_TEMPLATE_CHARS, Chat, Prefill, Prompt, TrustedText
 
 

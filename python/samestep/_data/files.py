@@ -5,11 +5,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from samestep._files import join_lines, open_bytes, read_pieces, refuse_expansion
 from samestep._data.json_rows import json_rows
 from samestep._data.rows import NumberedRows
 from samestep._data.table_rows import table_rows
 from samestep._errors import InputError
+from samestep._files import join_lines, open_bytes, read_pieces, refuse_expansion
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep._files import read_text
 from samestep._core.paths import Locate
 from samestep._data.examples import Example, RowFormat, read_prompt_format
 from samestep._data.files import SUFFIXES, Opened, read_rows
@@ -16,6 +15,7 @@ from samestep._data.row_store import RowStore
 from samestep._data.row_warnings import RowWarnings
 from samestep._data.rows import MAX_COLUMNS, NumberedRows, Row, is_blank, refuse_depth
 from samestep._errors import InputError, NotFound
+from samestep._files import read_text
 from samestep._models.hub import is_hub_name
 from samestep._text import MAX_TEMPLATE_CHARS
 

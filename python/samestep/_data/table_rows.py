@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from samestep._files import MAX_ROW_SIZE
 from samestep._data.rows import MAX_COLUMNS, NumberedRows
 from samestep._data.table_filter import AmbiguousLine, RowFilter
 from samestep._data.table_header import MAX_TITLE_LINES, Line, find_header, trimmed
 from samestep._errors import InputError
+from samestep._files import MAX_ROW_SIZE
 
 
 def table_rows(path: Path, lines: Iterator[str], question_keys: Collection[str]) -> NumberedRows:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep._files import replace_file, write_synced
 from samestep._core.secrets import redact
+from samestep._files import replace_file, write_synced
 
 # JSON allows these in a string, but many readers end a line at them.
 _ESCAPED_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}

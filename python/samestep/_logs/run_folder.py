@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import yaml
 
-from samestep._files import replace_file
 from samestep._errors import InputError, RunError
+from samestep._files import replace_file
 from samestep._logs import jsonl
 from samestep._logs.events import EventFile, cut_events
 from samestep._logs.sharing import hide_as_in

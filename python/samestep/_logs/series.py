@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep._files import join_lines, read_pieces
 from samestep._errors import InputError
+from samestep._files import join_lines, read_pieces
 
 Series = dict[str, float]  # Step, as a string -> value.
 Metrics = dict[str, Series]

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from samestep._files import read_text
 from samestep._core.paths import Locate, find_path
 from samestep._errors import InputError, NotFound
+from samestep._files import read_text
 from samestep._models.download import WEIGHT_FILES, download, without_config
 from samestep._text import has_tokenizer
 

@@ -11,9 +11,9 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from samestep._files import read_text
 from samestep._core.paths import expand_home
 from samestep._errors import InputError
+from samestep._files import read_text
 from samestep._recipe.budget import MAX_DEPTH, MAX_FILE_CHARS, MAX_REFERENCES_IN_A_VALUE, Budget
 from samestep._recipe.keys import join
 

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from samestep._files import read_text
 from samestep._core.paths import find_path
 from samestep._errors import InputError, NotFound
+from samestep._files import read_text
 
 MAX_TEMPLATE_CHARS = 1 << 24  # The longest chat template file or prompt file.
 

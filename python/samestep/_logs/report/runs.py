@@ -11,9 +11,9 @@ from typing import Any
 
 import yaml
 
-from samestep._files import open_text
 from samestep._core.terminal import print_notice
 from samestep._errors import InputError
+from samestep._files import open_text
 from samestep._logs.gates import Verdict, judge_one
 from samestep._logs.sharing import without_secrets
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from samestep._files import read_text
 from samestep._core.secrets import is_secret_variable
 from samestep._environments.rewards.loaders import as_list, folder_of_module
+from samestep._files import read_text
 from samestep._recipe import Recipe
 from samestep._run.environments import env_names
 from samestep._run.identity.code import digest_bytes, digest_file, digest_module, digest_source
