@@ -1,4 +1,4 @@
-"""From a recipe to the engine's inputs. train, plan and eval share it, and so see the same ids."""
+"""Builds the engine's inputs from a recipe. train, plan and eval share it, so their ids agree."""
 
 import json
 import signal
@@ -92,7 +92,7 @@ def resumes(recipe: Recipe) -> bool:
 
 
 def tasks_of(splits: Splits, router: EnvironmentRouter, text: Text) -> tuple[Task, Task | None]:
-    """For training and for validation."""
+    """Returns the training task, and the validation task if there is one."""
     validation = Task(splits.validation, router, text) if splits.validation else None
     return Task(splits.train, router, text), validation
 
@@ -112,13 +112,13 @@ def checkpoint_dir(recipe: Recipe) -> Path:
 
 
 class PreparedRun:
-    """All that rank 0 needs but the weights, checked. What it opens lasts as long as `stack`."""
+    """Loads and checks all that rank 0 needs except the weights. `stack` closes what it opens."""
 
     def __init__(
         self, stack: ExitStack, recipe: Recipe, ranks: "Ranks | None", reward: Any = None
     ) -> None:
         self._recipe, self._ranks = recipe, ranks
-        # Choosing imports torch, which a refusal of anything else should not have to wait for.
+        # Choosing a device imports torch, which is slow, so other input is checked first if it can.
         early = self._choose_device() if is_choice_urgent(recipe.cluster["device"]) else None
         self.progress = stack.enter_context(Progress())
         self.router = EnvironmentRouter(stack, recipe, reward, self.progress.notice)
@@ -135,7 +135,7 @@ class PreparedRun:
         self.device = early or self._choose_device()
 
     def fetch_weights(self) -> dict[str, Any]:
-        """Gives the engine's configuration."""
+        """Downloads the model if necessary, and returns the engine's configuration."""
         model = find_model(self._recipe.model_name, self._recipe.locate)
         config = engine_config(self._recipe, model, self.device)
         generation = config["policy"]["generation"]

@@ -63,7 +63,7 @@ def _with_opening(messages: list[Message], opening: str) -> list[Message]:
     if not opening:
         return messages
     last = max(i for i, message in enumerate(messages) if message["role"] == "user")
-    # A sum, unlike an f-string, remembers which words are the prompt file's.
+    # Unlike an f-string, `+` keeps a TrustedText's record of which parts are trusted.
     extended = messages[last] | {"content": messages[last]["content"] + f"\n\n{opening}"}
     return [*messages[:last], extended, *messages[last + 1 :]]
 

@@ -8,7 +8,7 @@ import socket
 import sys
 from typing import Any, NamedTuple, NoReturn
 
-from samestep._environments.agents.programs import Nonsense, Program
+from samestep._environments.agents.programs import BadInterface, Program
 from samestep._environments.rewards.child import describe_error
 from samestep._processes import in_this_process
 
@@ -47,7 +47,7 @@ def _answer(program: Program, request: Request) -> Answer:
     try:
         method = getattr(program, request.method)
         return Answer(request.ticket, in_this_process(lambda: method(request.argument)))
-    except Nonsense as error:
+    except BadInterface as error:
         return Answer(request.ticket, None, f"{program.name}.{request.method} {error}")
     except BaseException as error:
         return Answer(request.ticket, None, f"{program.name} raised {describe_error(error)}")

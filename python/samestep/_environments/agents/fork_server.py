@@ -19,7 +19,7 @@ from functools import partial
 from typing import NoReturn
 
 from samestep._environments.agents.episode_process import CLOSE, Answer, Request, run_episode
-from samestep._environments.agents.programs import Nonsense, Program
+from samestep._environments.agents.programs import BadInterface, Program
 from samestep._environments.rewards.child import describe_error
 from samestep._environments.rewards.failure_log import TIMED_OUT
 from samestep._environments.rewards.files_read import record_files_read
@@ -33,7 +33,7 @@ def serve_episodes(program: Program, timeout_s: float | None, parent: Channel) -
     try:
         with record_files_read() as files_read:
             loaded = in_this_process(program.load)
-    except Nonsense as error:
+    except BadInterface as error:
         return parent.send(f"{program.name} {error}")
     except BaseException as error:
         return parent.send(f"{program.name} raised {describe_error(error)}")

@@ -34,7 +34,7 @@ class GroupBarrier:
         self._stop_waiting_for(episode)
 
     def leave(self, episode: Episode) -> None:
-        """It has its score, or has failed or been abandoned."""
+        """Removes an episode that has been scored, has failed or has been abandoned."""
         if group := self._open.get(episode.group):
             group.ended.pop(episode.ticket, None)
             self._stop_waiting_for(episode)

@@ -1,4 +1,4 @@
-"""The engine's side: turns its calls and the workers' answers into observations."""
+"""Runs multi-turn episodes for the engine, and turns the workers' answers into observations."""
 
 import time
 from collections.abc import Callable
@@ -35,7 +35,7 @@ _PUZZLE_OPTIONS = ("size", "shuffle_moves", "max_moves")
 
 
 class MultiTurnRunner:
-    """Plays the episodes of the environments in `env_names` while this context is entered.
+    """Runs the episodes of the environments in `env_names` while this context is entered.
 
     `begin`, `step` and `finish` are each answered by one Observation from `poll`. One thread calls
     them all, and only that thread uses the tokenizer.
@@ -98,7 +98,7 @@ class MultiTurnRunner:
         self._ready.clear()
 
     def poll(self, wait_s: float) -> list[Observation]:
-        """Waits at most `wait_s` for the first."""
+        """Returns the new observations, and waits at most `wait_s` for the first."""
         deadline = time.monotonic() + wait_s
         with suppress(Empty):
             while True:

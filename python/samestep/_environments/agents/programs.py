@@ -19,7 +19,7 @@ from samestep._processes import in_this_process
 _MAX_CHARACTERS = 1_000_000
 
 
-class Nonsense(Exception):
+class BadInterface(Exception):
     """The user's code broke the interface. The message says how, and has no traceback."""
 
 
@@ -51,11 +51,11 @@ class EnvironmentProgram(Program):
         self._class = self._loader.load()
         reset: Any = getattr(self._class, "reset", None)
         if not (inspect.isclass(self._class) and callable(reset) and hasattr(self._class, "step")):
-            raise Nonsense("is not a class with the methods reset and step")
+            raise BadInterface("is not a class with the methods reset and step")
         try:
             inspect.signature(self._class).bind(**self._options)
         except TypeError as error:
-            raise Nonsense(f"does not take the options given: {error}") from None
+            raise BadInterface(f"does not take the options given: {error}") from None
         if inspect.isfunction(inspect.getattr_static(self._class, "reset")):
             reset = reset.__get__(self._class)  # Leaves `self` out of the signature.
         self._reset = read_signature(f"{self.name}.reset", reset)
@@ -69,12 +69,12 @@ class EnvironmentProgram(Program):
     def step(self, action: str) -> tuple[str, float, bool]:
         result = self._call(self._instance.step, action)
         if not isinstance(result, tuple | list) or len(result) != 3:
-            raise Nonsense(f"returned {reprlib.repr(result)}, not (observation, reward, done)")
+            raise BadInterface(f"returned {reprlib.repr(result)}, not (observation, reward, done)")
         observation, reward, done = result
         if not hasattr(reward, "__float__") or not math.isfinite(reward):
-            raise Nonsense(f"returned the reward {reprlib.repr(reward)}, not a finite number")
+            raise BadInterface(f"returned the reward {reprlib.repr(reward)}, not a finite number")
         if done not in (True, False):
-            raise Nonsense(f"returned {reprlib.repr(done)} for done, not True or False")
+            raise BadInterface(f"returned {reprlib.repr(done)} for done, not True or False")
         return "" if done else _as_text(observation), float(reward), bool(done)
 
     def close(self) -> None:
@@ -123,19 +123,23 @@ class ToolProgram(Program):
 
         name, function = loader.name.rpartition(":")[2], loader.load()
         if name in self._functions:
-            raise Nonsense(f"called {name} is listed twice")
+            raise BadInterface(f"called {name} is listed twice")
         if not inspect.isroutine(function) or any(map(_is_unnamed, _parameters(function))):
-            raise Nonsense(f"must be a function whose parameters have names; {loader.name} is not")
+            raise BadInterface(
+                f"must be a function whose parameters have names; {loader.name} is not"
+            )
         try:
             self._functions[name] = pydantic.validate_call(function)
             parameters = pydantic.TypeAdapter(function).json_schema()
         except (pydantic.PydanticUserError, NameError) as error:
             cause = str(error).partition(". ")[0]
-            raise Nonsense(f"has a type that JSON cannot hold: {loader.name}: {cause}") from None
+            raise BadInterface(
+                f"has a type that JSON cannot hold: {loader.name}: {cause}"
+            ) from None
         return Tool(name, inspect.getdoc(function) or "", parameters)
 
     def _answer(self, name: str, arguments: dict[str, Any]) -> str:
-        """A mistake is the model's to read and mend, so it is an answer too."""
+        """An error is returned as the tool's result, so that the model can correct its call."""
         import pydantic
 
         if name not in self._functions:
@@ -148,7 +152,7 @@ class ToolProgram(Program):
         except pydantic.ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             return f"Error: bad arguments. {'; '.join(faults)}."
-        except Nonsense as error:
+        except BadInterface as error:
             return f"Error: {name} {error}."
         except BaseException as error:  # A tool that runs the model's code may meet exit().
             return _as_text(f"Error: {type(error).__name__}: {str(error)[:1000]}")
@@ -164,7 +168,7 @@ def _is_unnamed(parameter: inspect.Parameter) -> bool:
 
 def _as_text(text: Any) -> str:
     if not isinstance(text, str):
-        raise Nonsense(f"returned {reprlib.repr(text)} where text belongs")
+        raise BadInterface(f"returned {reprlib.repr(text)} where text belongs")
     if len(text) > _MAX_CHARACTERS:
-        raise Nonsense(f"returned {len(text)} characters, and the limit is {_MAX_CHARACTERS}")
+        raise BadInterface(f"returned {len(text)} characters, and the limit is {_MAX_CHARACTERS}")
     return text.encode(errors="replace").decode()  # Tokenizers refuse lone surrogates.

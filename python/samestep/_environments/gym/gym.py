@@ -159,7 +159,7 @@ class Gym:
             limit_s = timeout_s or _PATIENCE_S
             problem = f"{where} did not answer in {limit_s:g} s (env.nemo_gym.timeout_s)"
             trajectory = Trajectory(episode.ticket, error=problem)
-        except Exception as error:  # Whatever went wrong, the engine is owed an answer.
+        except Exception as error:  # The engine waits for a trajectory, even after an error.
             problem = f"{where} failed: {str(error) or type(error).__name__}"
             trajectory = Trajectory(episode.ticket, error=problem)
         self._finished.put(trajectory)

@@ -40,7 +40,7 @@ class ServerRegistry:
         return servers
 
     def check_policy(self, server_url: str) -> None:
-        """Otherwise Samestep would get no tokens, or train on those of some other model."""
+        """Checks that Gym samples from this server, and returns the token ids that it sampled."""
         if not self.agents:
             raise InputError("NeMo Gym has no agent. Add one's file to env.nemo_gym.config_paths.")
         models = self._of_kind("responses_api_models").values()

@@ -60,7 +60,8 @@ def _render(runs: list[LoggedRun]) -> bytes:
 def _vega() -> str:
     """The chart library, 0.9 MB, in a function so that its top-level names do not meet ours."""
     notice = "// Vega, Vega-Lite and Vega-Embed: BSD 3-Clause licence, https://vega.github.io"
-    return f"{notice}\n(() => {{{javascript_bundle()}}})();"
+    bundle = javascript_bundle("window.vegaEmbed = vegaEmbed;")
+    return f"{notice}\n(() => {{{bundle}}})();"
 
 
 def _share_room(runs: list[LoggedRun]) -> dict[Path, ChosenGroups]:
