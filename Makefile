@@ -73,7 +73,7 @@ cuda-compile: setup
 	cmake --build build --target cuda_compile
 	$(BIN)/python tools/cuda_report.py build/cuda_sm_90
 
-# Downloads nothing, so it does not depend on setup. See docs/gpu.md.
+# Downloads nothing, so it does not depend on setup. See tools/gpu_check/README.md.
 gpu-check:
 	@PYTHONPATH=tools$${PYTHONPATH:+:$$PYTHONPATH} $(or $(wildcard $(BIN)/python),$(PYTHON)) -m gpu_check $(ARGS)
 

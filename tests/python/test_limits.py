@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md that Python enforces."""
+"""The limits on the size of input that Python enforces."""
 
 import gzip
 import json

@@ -1,1 +1,1 @@
-"""Coverage-guided fuzzing of the parsers that Samestep has of its own. See docs/limits.md."""
+"""Coverage-guided fuzzing of the parsers that Samestep has of its own. See README.md."""

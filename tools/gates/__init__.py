@@ -1,1 +1,1 @@
-"""The runner of the gate matrix: see docs/matrix.md."""
+"""The runner of the gate matrix: see recipes/matrix/README.md."""
