@@ -9,23 +9,17 @@ from samestep._core.paths import find_path
 from samestep._recipe import (
     asynchrony,
     backends,
-    controller,
-    data_plane,
     datasets,
     document,
     engine,
     environments,
-    gates,
     gym,
     keys,
     layout,
     lengths,
     limits,
     lora,
-    mirrors,
-    missing,
     parallel,
-    placement,
     quantisation,
     rules,
     server,
@@ -44,9 +38,9 @@ __all__ = ["Recipe", "load"]
 class Recipe:
     name: str
     folder: Path
-    resolved: dict[str, Any]  # The keys and the defaults in effect, less secrets. It loads again.
+    resolved: dict[str, Any]  # The keys and defaults in effect, as a recipe without secrets.
     ignored: dict[str, str]  # Why each of these keys, which the user set, has no effect.
-    identity: dict[str, Any]  # By dotted key, what a resumed run may not change, bar defaults.
+    identity: dict[str, Any]  # The keys that a resumed run may not change, if not at their default.
     identity_with_secrets: dict[str, Any] = field(repr=False)  # As format 1 recorded it.
     model_name: str
     tokenizer: dict[str, Any]
@@ -89,35 +83,33 @@ def load(
     for override in overrides:
         apply_override(written, override)
 
-    missing.refuse_other_algorithms(written)
+    rules.refuse_other_algorithms(written)
     typed_keys = written.typed_keys()
     length_is_derived = lengths.settle(written, context)
     secrets = Secrets(written.tree)
     s = Settings(written)
     secrets.trace(s.tree)
-    for part in (backends, placement, data_plane, controller, asynchrony, quantisation, lora):
+    backends.refuse_two_trainers(s)
+    for part in (asynchrony, quantisation, lora):
         part.select(s)
-    missing.refuse_features(s)  # Such a feature brings keys that are unknown here.
+    rules.refuse_features(s)  # It comes first, since a missing feature brings unknown keys.
     s.ignored()  # A misspelt key is reported before the trouble that it causes.
     if reward_given:
         datasets.use_python_rewards(s)
     train, validation, notices = datasets.read(s)
     env_names = {dataset["env_name"] for dataset in train + validation}
-    validates = evaluating or rules.has_validation(train, validation)
-    rules.switch_off_unused(s, validates)
+    datasets.select_validation(s, train, asked_for=evaluating or bool(validation))
     environments.select(s, env_names, reward_given)
-    controller.link_timeouts(s, env_names)
+    asynchrony.link_timeouts(s, env_names)
     server.select(s, env_names)
     s.ignored()  # Again, for the sections that are only now read.
-    sharing = parallel.resolve(s)  # It switches off keys too, which then go unchecked.
+    sharing = parallel.resolve(s)  # It switches off keys too, so it precedes their check.
     s.check_given()
     backends.translate(s)
     limits.derive(s, train, validation)
     asynchrony.correct_by_default(s)
-    more_rules = *environments.rules(s, env_names, reward_given), *mirrors.rules(s)
-    rules.refuse_contradictions(
-        s, (*more_rules, *asynchrony.rules(s), *quantisation.rules(s), *lora.rules(s))
-    )
+    rules.refuse_contradictions(s)
+    environments.check_rewards(s, env_names, reward_given)
 
     length = backends.max_sequence_length(s)
     data = {
@@ -127,7 +119,7 @@ def load(
         "max_input_seq_length": min(s["data.max_input_seq_length"] or length, length),
     }
     identity = _identity(s, data)
-    serving = server.settings(s, env_names)
+    serving = server.settings(s)
     return Recipe(
         name=path.stem,
         folder=path.absolute().parent,
@@ -141,11 +133,11 @@ def load(
         env=environments.settings(s, env_names, serving),
         server=serving,
         logger=s.section("logger") | {"wandb": s.section("logger.wandb")},
-        engine=engine.build(s, env_names, validates, sharing.config),
+        engine=engine.build(s, env_names, sharing.config),
         cluster=s.section("cluster"),
         replica_keys=layout.replica_keys(s),
-        data_plane=data_plane.settings(s),
-        gates=gates.read(s),
+        data_plane=asynchrony.data_plane(s),
+        gates=rules.read_gates(s),
         notices=notices
         + environments.notices(s)
         + asynchrony.notices(s)
@@ -158,7 +150,8 @@ def load(
 
 
 def _identity(s: Settings, data: dict[str, Any]) -> dict[str, Any]:
-    free = {*keys.MAY_CHANGE, "data.default"}  # The datasets below have the defaults merged in.
+    free = {key for key, entry in keys.ENTRIES.items() if entry.may_change}
+    free.add("data.default")  # The datasets below have these defaults merged in.
     values = s.in_effect() | gym.identity(s) | asynchrony.identity(s) | quantisation.identity(s)
     values |= lora.identity(s) | server.identity(s) | variables.identity(s)
     identity = {k: value for k, value in values.items() if not keys.is_within(k, free)}
@@ -171,9 +164,7 @@ def _identity(s: Settings, data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_default(key: str, value: Any) -> bool:
-    return value == _default_of(key) or (value is None and key in keys.NULL_IS_DEFAULT)
-
-
-def _default_of(key: str) -> Any:
     entry = keys.HONOURED.get(keys.listed_as(key))
-    return entry.default if entry else None
+    if entry is None:
+        return value is None
+    return value == entry.default or (value is None and entry.null_is_default)

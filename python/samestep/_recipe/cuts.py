@@ -1,4 +1,4 @@
-"""Says where one limit cuts another, for the cases that only the data can show."""
+"""Notices about limits that conflict in ways that only the loaded data shows."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def _cut_replies(recipe: Recipe, splits: Splits) -> str | None:
     sets = filter(None, (splits.train, splits.validation))
     room = total - np.concatenate([np.diff(prompts.offsets) for prompts in sets])
     cut = int((room < reply).sum())
-    if not cut or reply >= total:  # Such a reply is meant to run to the end, or has its notice.
+    if not cut or reply >= total:  # lengths.py reports a reply limit above the total.
         return None
     return (
         f"{REPLY} is {reply:,}, but {cut:,} of {len(room):,} prompts leave room for fewer, down to "

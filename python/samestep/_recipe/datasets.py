@@ -5,7 +5,7 @@ from typing import Any
 from samestep._data import DATASET_NAMES, PROCESSORS
 from samestep._recipe.document import Tree
 from samestep._recipe.keys import DATASET_LISTS, HONOURED
-from samestep._recipe.missing import lacking
+from samestep._recipe.rules import lacking
 from samestep._recipe.settings import Settings
 
 Dataset = dict[str, Any]
@@ -52,6 +52,12 @@ def read(s: Settings) -> tuple[list[Dataset], list[Dataset], list[str]]:
     return [*train.values()], [*validation.values()], []
 
 
+def select_validation(s: Settings, train: list[Dataset], asked_for: bool) -> None:
+    validates = asked_for or any(dataset["split_validation_size"] for dataset in train)
+    metric = str(s.given.get("checkpointing.metric_name", "val:"))
+    s.learn(validation=validates, unmeasured_metric=metric.startswith("val:") and not validates)
+
+
 def _dataset(s: Settings, place: str, split: str) -> Dataset:
     dataset = s.section("data.default")
     dataset |= {name: s[f"{place}.{name}"] for name in dataset if f"{place}.{name}" in s.given}
@@ -72,13 +78,13 @@ def _dataset(s: Settings, place: str, split: str) -> Dataset:
 
 
 def _default_rows(s: Settings, split: str) -> int:
-    """Of a generated dataset. Validation gets as many as it asks for."""
+    """The size of a generated dataset. Validation gets at least `grpo.max_val_samples` rows."""
     asked = s["grpo.max_val_samples"] if split == "data.validation" else None
     return max(_GENERATED_ROWS[split], asked or 0)
 
 
 def _wants_puzzles(s: Settings, datasets: list[Dataset]) -> bool:
-    """NeMo RL's puzzle recipe has a dataset only by inheritance, which its script never reads."""
+    """NeMo RL's puzzle recipe inherits a dataset, which its script never reads."""
     return (
         (s.tree.get("env") or {}).get(PUZZLE) is not None
         and (s["grpo.max_rollout_turns"] or 1) > 1

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,27 @@ from omegaconf.errors import OmegaConfBaseException
 from samestep._core.paths import expand_home
 from samestep._errors import InputError
 from samestep._files import read_text
-from samestep._recipe.budget import MAX_DEPTH, MAX_FILE_CHARS, MAX_REFERENCES_IN_A_VALUE, Budget
 from samestep._recipe.keys import join
 
 Tree = dict[str, Any]
+
+MAX_FILE_CHARS = 1 << 20
+MAX_DEPTH = 32  # OmegaConf runs out of stack before 100.
+MAX_REFERENCES_IN_A_VALUE = 256  # Its text is built before it can be measured.
+_LIMITS = {"files": 128, "values": 50_000, "characters": 1 << 24, "references": 5_000}
+
+
+class Budget:
+    """Limits how far a recipe expands. A few lines of aliases or `${...}` can mean billions."""
+
+    def __init__(self) -> None:
+        self._spent: Counter[str] = Counter()
+
+    def overdrawn_by(self, **amounts: int) -> str | None:
+        """Spends these, and describes the first limit that is now passed."""
+        self._spent.update(amounts)
+        over = (name for name in amounts if self._spent[name] > _LIMITS[name])
+        return next((f"the recipe expands to over {_LIMITS[name]:,} {name}" for name in over), None)
 
 
 @dataclass
@@ -77,7 +95,7 @@ def inherit(parent: Any, child: Any) -> Any:
 def read(path: Path) -> Document:
     """Reads a recipe and, through `defaults`, its parents."""
     document = _read_with_parents(path, (), Budget())
-    # A recipe with no parents still carries its markers.
+    # Stacking also removes the `_override_` markers of a recipe that has no parents.
     document.tree = _stack([document]).tree
     return document
 

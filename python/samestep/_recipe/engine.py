@@ -1,55 +1,63 @@
-"""The configuration that the C++ engine reads. Every key is always present."""
+"""The configuration that the C++ engine reads, in which every key is always present.
+
+Keys are passed on as they are, unless they are declared with `to_engine: false`. The functions here
+add what has to be translated or computed.
+"""
 
 from typing import Any
 
-from samestep._recipe import asynchrony, backends, lora, quantisation, schedules
+from samestep._recipe import asynchrony, backends, keys, lora, quantisation, schedules
+from samestep._recipe.document import inherit
+from samestep._recipe.interpolation import nest
 from samestep._recipe.settings import Settings
 
 Config = dict[str, Any]
 
+_SECTIONS = ("grpo", "loss_fn", "checkpointing", "data", "policy")
+_WITHHELD = {key for key, entry in keys.ENTRIES.items() if not entry.to_engine}
+_PASSED_ON = [
+    key
+    for key in keys.HONOURED
+    if keys.is_within(key, _SECTIONS) and not keys.is_within(key, _WITHHELD)
+]
 # What the engine gets for a limit that is null. No run reaches either.
 _ENDLESS = {"max_num_epochs": 2**31 - 1, "max_num_steps": 2**53}
 
 
-def build(s: Settings, environments: set[str], validates: bool, parallel: Config) -> Config:
+def build(s: Settings, environments: set[str], parallel: Config) -> Config:
     strictest = min(s[f"env.{name}.max_unscored_fraction"] for name in environments)
-    return {
-        "grpo": _grpo(s, environments, validates),
-        "loss_fn": s.section("loss_fn"),
+    computed = {
+        "grpo": _grpo(s),
         "checkpointing": _checkpointing(s),
-        "data": {"shuffle": s["data.shuffle"], "max_unscored_fraction": strictest},
+        "data": {"max_unscored_fraction": strictest},
         "logger": {"rollout_groups_per_step": s["logger.rollout_groups_per_step"]},
         "policy": _policy(s),
         "parallel": parallel,
     }
+    config: Config = inherit(nest({key: s[key] for key in _PASSED_ON}), computed)
+    return config
 
 
-def _grpo(s: Settings, environments: set[str], validates: bool) -> Config:
-    grpo = s.section("grpo")
-    del grpo["normalize_rewards"], grpo["use_leave_one_out_baseline"]  # adv_estimator has them.
-    del grpo["skip_reference_policy_logprobs_calculation"]
-    grpo |= {name: endless for name, endless in _ENDLESS.items() if grpo[name] is None}
-    grpo["max_rollout_turns"] = grpo["max_rollout_turns"] or 1
-    if "nemo_gym" in environments:  # The whole validation set.
-        grpo["max_val_samples"] = None
-    if not validates or grpo["val_period"] < 0:
-        grpo["val_period"] = 0
-    grpo["async_grpo"] = asynchrony.settings(s)
-    parts = "adv_estimator", "reward_shaping", "reward_scaling"
-    return grpo | {part: s.section(f"grpo.{part}") for part in parts}
+def _grpo(s: Settings) -> Config:
+    endless = {name: limit for name, limit in _ENDLESS.items() if s[f"grpo.{name}"] is None}
+    return endless | {
+        "max_rollout_turns": s["grpo.max_rollout_turns"] or 1,
+        "max_val_samples": None if s.facts["gym"] else s["grpo.max_val_samples"],
+        "val_period": max(s["grpo.val_period"], 0) if s.facts["validation"] else 0,
+        "async_grpo": asynchrony.settings(s),
+    }
 
 
 def _checkpointing(s: Settings) -> Config:
-    config = s.section("checkpointing")
-    metric = None if s.why_off("checkpointing.metric_name") else config["metric_name"]
+    metric = None if s.why_off("checkpointing.metric_name") else s["checkpointing.metric_name"]
     if metric:
         stage, _, name = metric.partition(":")
         metric = f"{'validation' if stage == 'val' else stage}/{name}"
     seconds = None
-    if deadline := config.pop("checkpoint_must_save_by"):
+    if deadline := s["checkpointing.checkpoint_must_save_by"]:
         days, hours, minutes, seconds = map(int, deadline.split(":"))
         seconds += 60 * (minutes + 60 * (hours + 24 * days))
-    return config | {"metric_name": metric, "must_save_by_seconds": seconds}
+    return {"metric_name": metric, "must_save_by_seconds": seconds}
 
 
 def _policy(s: Settings) -> Config:
@@ -60,18 +68,13 @@ def _policy(s: Settings) -> Config:
     if decay_vectors is None:
         decay_vectors = not s[f"{backends.MEGATRON}.enabled"]
     return {
-        "precision": policy["precision"],
-        "hf_config_overrides": policy["hf_config_overrides"],
         "lora": lora.settings(s),
         "max_total_sequence_length": backends.max_sequence_length(s),
-        "train_global_batch_size": policy["train_global_batch_size"],
         "train_mb_tokens": s[f"policy.{batching}.train_mb_tokens"],
         "logprob_mb_tokens": s[f"policy.{batching}.logprob_mb_tokens"],
-        "logprob_chunk_size": policy["logprob_chunk_size"],
         "activation_checkpointing": bool(policy["activation_checkpointing"]),
         "freeze_moe_router": bool(policy["freeze_moe_router"]),
         "moe_router_load_balancing_type": policy["moe_router_load_balancing_type"] or "none",
-        "moe_aux_loss_coeff": policy["moe_aux_loss_coeff"],
         "moe_router_bias_update_rate": policy["moe_router_bias_update_rate"] or 0.0,
         "moe_router_enable_expert_bias": s[f"{backends.MEGATRON}.moe_router_enable_expert_bias"],
         "router_replay": bool(s["policy.router_replay.enabled"]),
@@ -89,10 +92,6 @@ def _policy(s: Settings) -> Config:
 
 
 def _generation(s: Settings) -> Config:
-    generation = s.section("policy.generation")
-    del generation["backend"]
-    del generation["tensor_parallel_size"], generation["expert_parallel_size"]  # In "parallel".
-    for name in ("top_k", "val_top_k"):
-        if generation[name] in (0, -1):
-            generation[name] = None
-    return generation | {"quantisation": quantisation.settings(s)}
+    top_ks = {name: s[f"policy.generation.{name}"] for name in ("top_k", "val_top_k")}
+    unlimited = {name: None for name, top_k in top_ks.items() if top_k in (0, -1)}
+    return unlimited | {"quantisation": quantisation.settings(s)}

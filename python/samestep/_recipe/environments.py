@@ -1,11 +1,9 @@
 """The `env` section: which environments a run uses, and their settings."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from samestep._recipe import gym
 from samestep._recipe.datasets import AGENT, GYM, PUZZLE
-from samestep._recipe.rules import Rule
 from samestep._recipe.settings import Settings
 
 TURNS = "grpo.max_rollout_turns"
@@ -16,16 +14,13 @@ MAX_MOVES = f"env.{PUZZLE}.cfg.max_moves"
 
 def select(s: Settings, env_names: set[str], reward_given: bool) -> None:
     """Reads the sections of the environments in use, and switches off the others' keys."""
-    for name in env_names & {AGENT, PUZZLE}:
-        s.use(f"env.{name}")
+    s.learn(agent=AGENT in env_names, puzzle=PUZZLE in env_names)
     gym.select(s, env_names)
     if reward_given:
         rewards = "env.python.reward", "env.agent.reward"
         s.switch_off("the reward function passed to samestep.train wins", *rewards)
     for name in {"math", "python"} - env_names:
         s.switch_off(f"no dataset has env_name: {name}", f"env.{name}")
-    if not s["env.agent.environment"]:
-        s.switch_off("there is no env.agent.environment to take them", "env.agent.options")
     _limit_turns(s, env_names)
 
 
@@ -40,49 +35,23 @@ def _limit_turns(s: Settings, env_names: set[str]) -> None:
         s.record(MAX_MOVES, s[TURNS])
 
 
-def rules(s: Settings, env_names: set[str], reward_given: bool) -> Iterator[Rule]:
-    has_class = bool(s["env.agent.environment"])
-    if AGENT in env_names:
-        yield from _agent_rules(s, has_class)
-    scored = env_names & ({"python"} if has_class else {"python", AGENT})
+def check_rewards(s: Settings, env_names: set[str], reward_given: bool) -> None:
+    scored = env_names & ({"python"} if s["env.agent.environment"] else {"python", AGENT})
     for name in sorted(scored):
-        yield from _reward_rules(s, name)
-    yield (
-        reward_given and not scored,
-        "data.train",
-        "every dataset's environment gives its own rewards; call samestep.train without reward",
-    )
-    yield s[f"{_BOARD}.size"] < 2, f"{_BOARD}.size", "must be at least 2"
-    yield from gym.rules(s) if GYM in env_names else gym.rules_without_gym(s)
-
-
-def _agent_rules(s: Settings, has_class: bool) -> Iterator[Rule]:
-    yield (
-        not (has_class or s["env.agent.tools"]),
-        "env.agent",
-        'needs an environment, as in "game.py:Game", or tools, as in ["tools.py:search"]',
-    )
-    for key in ("env.agent.tools", "env.agent.reward", "env.agent.reward_weights"):
-        yield has_class and s[key], key, "excludes env.agent.environment, which plays and scores"
-
-
-def _reward_rules(s: Settings, name: str) -> Iterator[Rule]:
-    key = f"env.{name}.reward"
-    functions, weights = _as_list(s[key]), s[f"{key}_weights"]
-    yield (
-        not functions and not s.why_off(key),
-        key,
-        f'is required by env_name: {name}; name a function, as in "rewards.py:score"',
-    )
-    yield (
-        functions and weights is not None and len(weights) != len(functions),
-        f"{key}_weights",
-        f"needs one weight for each function in {key}",
-    )
+        key = f"env.{name}.reward"
+        functions, weights = _as_list(s[key]), s[f"{key}_weights"]
+        if not functions and not reward_given:
+            remedy = 'name a function, as in "rewards.py:score"'
+            raise s.error(key, f"is required by env_name: {name}; {remedy}")
+        if functions and weights is not None and len(weights) != len(functions):
+            raise s.error(f"{key}_weights", f"needs one weight for each function in {key}")
+    if reward_given and not scored:
+        problem = "every dataset's environment gives its own rewards"
+        raise s.error("data.train", f"{problem}; call samestep.train without reward")
 
 
 def notices(s: Settings) -> list[str]:
-    if s[TURNS] == 1:  # As NeMo RL's base recipe has it.
+    if s[TURNS] == 1:  # A recipe easily inherits this from NeMo RL's base recipe.
         return [f"{TURNS} is 1, so the policy never sees its environment's answer."]
     return gym.notices(s)
 

@@ -148,7 +148,7 @@ def _check_stated(stated: dict[str, _Stated], topology: Topology, layout: Layout
 
 
 def _prepad(s: Settings, trainer: Layout) -> bool:
-    """MTP rules it out too, but a recipe with MTP has been refused by now."""
+    """Multi-token prediction also excludes prepadding, but has been refused by now."""
     if not backends.read(s, "hybridep.prepad"):
         return False
     key = f"{_SECTION}.prepad"

@@ -3,9 +3,10 @@
 import operator
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import (
@@ -14,8 +15,7 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
-from samestep._recipe.budget import Budget
-from samestep._recipe.document import Document, Tree, merge
+from samestep._recipe.document import Budget, Document, Tree, merge
 from samestep._recipe.kinds import convert
 
 _RESOLVERS: dict[str, Callable[[Any, Any], Any]] = {
@@ -69,32 +69,57 @@ def escape(value: Any) -> Any:
     return value
 
 
-def _meter(tree: Any, config: Any, budget: Budget) -> None:
-    """Charges for each `${...}` in this config. OmegaConf has no limit, no cache and no hook, so
-    the method by which each map or list evaluates its members is shadowed on that object."""
-    resolve = config.resolve_parse_tree
+class _Metered:
+    """A value that holds `${...}`, and that is charged to a budget each time it is evaluated.
 
-    def charge(**amounts: int) -> None:
-        if excess := budget.overdrawn_by(**amounts):
-            raise InterpolationResolutionError(excess)
+    OmegaConf has no limit of its own, and its only hook is a resolver. So the config holds a call
+    of our resolver in the value's place, and the resolver swaps the text back in to evaluate it.
+    """
 
-    def metered(parse_tree: Any, **context: Any) -> Any:
-        charge(references=parse_tree.getText().count("${"))
-        value = resolve(parse_tree=parse_tree, **context)
-        text = str(value)  # Of a map or a list, without evaluating it.
-        charge(characters=len(text), values=text.count(",") * OmegaConf.is_config(value))
+    # Resolvers are global, so a call is looked up by its container's id and its number.
+    _alive: ClassVar[WeakValueDictionary[tuple[int, int], "_Metered"]] = WeakValueDictionary()
+
+    def __init__(self, number: int, holder: Any, name: Any, text: str, budget: Budget) -> None:
+        self._holder, self._name, self._text, self._budget = holder, name, text, budget
+        self._alive[id(holder), number] = self
+        holder[name] = self._call = f"${{samestep.metered:{number}}}"
+
+    @classmethod
+    def resolve(cls, number: int, *, _parent_: Any) -> Any:
+        return cls._alive[id(_parent_), number]._evaluate()
+
+    def _evaluate(self) -> Any:
+        self._charge(references=self._text.count("${"))
+        self._holder[self._name] = self._text
+        try:
+            value = self._holder[self._name]
+        finally:
+            self._holder[self._name] = self._call
+        text = str(value)  # For a map or a list, this does not evaluate the members.
+        self._charge(characters=len(text), values=text.count(",") * OmegaConf.is_config(value))
+        if isinstance(value, str):  # oc.decode can turn escaped references into real ones.
+            self._charge(references=value.count("${"))
         return value
 
-    vars(config)["resolve_parse_tree"] = metered
+    def _charge(self, **amounts: int) -> None:
+        if excess := self._budget.overdrawn_by(**amounts):
+            raise InterpolationResolutionError(excess)
+
+
+def _interpolations(tree: Any, config: Any) -> Iterator[tuple[Any, Any, str]]:
+    """Each text that holds `${...}`, after its container in `config` and its name there."""
     for name, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
         if isinstance(child, dict | list):
-            _meter(child, config[name], budget)
+            yield from _interpolations(child, config[name])
+        elif isinstance(child, str) and "${" in child:
+            yield config, name, child
 
 
 class Interpolator:
     def __init__(self, document: Document, defaults: dict[str, Any]) -> None:
         for name, operation in _RESOLVERS.items():
             OmegaConf.register_new_resolver(name, partial(_arithmetic, operation), replace=True)
+        OmegaConf.register_new_resolver("samestep.metered", _Metered.resolve, replace=True)
         self._document = document
         self._evaluated: dict[str, Any] = {}
         tree = with_defaults(document.tree, defaults)
@@ -102,7 +127,8 @@ class Interpolator:
             self._config = OmegaConf.create(tree)
         except OmegaConfBaseException as error:
             raise document.blame(error) from None
-        _meter(tree, self._config, Budget())
+        budget, found = Budget(), enumerate(_interpolations(tree, self._config))
+        self._metered = [_Metered(number, *each, budget) for number, each in found]
 
     def user_tree(self) -> Tree:
         """The keys that the user set, evaluated."""

@@ -3,7 +3,7 @@
 import re
 import reprlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -84,15 +84,21 @@ _KINDS: dict[str, tuple[str, Converter]] = {
 }
 
 
+def _options(kind: str) -> Iterator[tuple[str, Converter]]:
+    """`|` separates the kinds that a key takes. A word that is no kind stands for itself."""
+    return (_KINDS.get(word) or (word, _matching(re.escape(word))) for word in kind.split("|"))
+
+
+def describe(kind: str) -> list[str]:
+    return [description for description, _ in _options(kind)]
+
+
 def convert(kind: str, value: Any) -> Any:
-    """Returns `value` as the first of the `|`-separated kinds that fits, or raises ValueError."""
-    wanted = []
-    for option in kind.split("|"):
-        description, converter = _KINDS.get(option) or (option, _matching(re.escape(option)))
+    """Returns `value` as the first of the kinds that fits, or raises ValueError."""
+    for _, converter in _options(kind):
         with suppress(ValueError):
             return converter(value)
-        wanted.append(description)
-    raise ValueError(f"must be {' or '.join(wanted)}, not {show(value)}")
+    raise ValueError(f"must be {' or '.join(describe(kind))}, not {show(value)}")
 
 
 def show(value: Any) -> str:

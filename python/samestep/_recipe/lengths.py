@@ -42,7 +42,7 @@ def _as_written(written: Document, key: str) -> Any:
 
 def _derive(written: Document, context: int) -> dict[str, int]:
     s = Settings(written)
-    backends.select(s)
+    backends.refuse_two_trainers(s)
 
     def stated(key: str) -> int:
         """0 for a length that is unset, or that only follows the total."""
@@ -95,7 +95,7 @@ def fit_reward_shaping(s: Settings) -> None:
 
 
 def notices(s: Settings) -> list[str]:
-    """Of lengths that conflict. One that equals the total only says that it has no limit."""
+    """Reports conflicting lengths. A length that equals the total is no limit of its own."""
     totals = {key: s[key] for key in (TOTAL, *backends.SAMPLER_LENGTHS) if s[key]}
     lowest = min(totals, key=totals.__getitem__)
     sizes = totals | {key: s[key] or 0 for key in (REPLY, PROMPT) if s[key] != s[TOTAL]}

@@ -1,4 +1,4 @@
-"""Pairs of limits in which either could cut the other. One that is set wins over a default."""
+"""Limits that depend on each other. A default never undercuts a limit that the recipe sets."""
 
 from samestep._recipe import keys, lengths, schedules
 from samestep._recipe.backends import MEGATRON
@@ -14,7 +14,7 @@ _BATCH_SEQUENCES = "policy.generation.max_batch_sequences"
 
 
 def derive(s: Settings, train: list[Dataset], validation: list[Dataset]) -> None:
-    """Records each default that has to give way, so that the resolved recipe shows it."""
+    """Records each default that has to change, so that the resolved recipe shows it."""
     _lift_other_run_limit(s)
     _fit_megatron_schedule(s)
     _fit_validation(s, train, validation)
@@ -71,7 +71,7 @@ def _share_unscored_limit(s: Settings, env_names: set[str]) -> None:
 
 
 def notices(s: Settings, train: list[Dataset], validation: list[Dataset]) -> list[str]:
-    """Of limits that conflict. They go by values alone, so a resolved recipe gets the same."""
+    """Reports conflicting limits by their values alone, so a resolved recipe gets the same."""
     found = lengths.notices(s) + _validation_notices(s, train, validation)
     if s[_BATCH_SEQUENCES] > max(s[_BATCH_TOKENS], keys.HONOURED[_BATCH_SEQUENCES].default):
         found.append(

@@ -1,35 +1,18 @@
 """LoRA, under the keys of whichever of NeMo RL's trainers is enabled."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from samestep._recipe.backends import MEGATRON
-from samestep._recipe.rules import Rule
 from samestep._recipe.settings import Settings
 
 _PEFT = f"{MEGATRON}.peft"
 _SECTIONS = ("policy.dtensor_cfg.lora_cfg", "policy.automodel_cfg.lora_cfg", _PEFT)
-# An adapter that the model already has decides these, so the engine refuses any that disagree.
+# If the model is already an adapter, the engine refuses any of these that the recipe contradicts.
 _SHAPE_KEYS = "dim", "alpha", "target_modules", "exclude_modules", "match_all_linear"
-_BIAS_RATE = "policy.moe_router_bias_update_rate"
 
 
 def select(s: Settings) -> None:
-    used = _section(s)
-    s.switch_off("LoRA is switched off", *(section for section in _SECTIONS if section != used))
-    if used not in (None, _PEFT) and s[f"{used}.match_all_linear"]:
-        s.switch_off("match_all_linear is set, and wins", f"{used}.target_modules")
-
-
-def rules(s: Settings) -> Iterator[Rule]:
-    if section := _section(s):
-        dropout = f"{section}.dropout"
-        yield s[dropout], dropout, "would make sampler and trainer disagree; set it to 0"
-        yield (
-            s[_BIAS_RATE],
-            _BIAS_RATE,
-            "would change the base model, which LoRA keeps; set it to 0",
-        )
+    s.learn(lora=_section(s) is not None)
 
 
 def settings(s: Settings) -> dict[str, Any] | None:
@@ -48,7 +31,7 @@ def settings(s: Settings) -> dict[str, Any] | None:
 
 
 def identity(s: Settings) -> dict[str, Any]:
-    """Under names of its own, since a resumed run may change the trainer."""
+    """Uses names that belong to no trainer, since a resumed run may change its trainer."""
     chosen = settings(s) or {}
     return {f"lora.{name}": value for name, value in chosen.items() if name != "given"}
 

@@ -1,4 +1,4 @@
-"""A recipe as a command uses it: its variables set, and its default length within its model's."""
+"""Loads a recipe for a command: sets its variables, and fits a default length to the model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress

@@ -8,8 +8,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from samestep._errors import InputError
-from samestep._recipe.budget import MAX_DEPTH
-from samestep._recipe.document import Document, inherit
+from samestep._recipe.document import MAX_DEPTH, Document, inherit
 from samestep._recipe.keys import HONOURED, join
 
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from math import gcd
 from typing import Any
 
-from samestep._recipe import backends, hybridep, layout, placement
+from samestep._recipe import backends, hybridep, keys, layout, placement
 from samestep._recipe.hybridep import Topology
 from samestep._recipe.layout import Layout
 from samestep._recipe.placement import Placement, Ranks
@@ -55,7 +55,7 @@ def _topology(s: Settings, trainer: Layout, sampler: Layout) -> Topology | None:
 
 
 def _asks_for_hybridep(s: Settings) -> bool:
-    kind, flex_backend = backends.TRANSLATIONS["moe_dispatcher"]
+    kind, flex_backend = keys.spellings_of(_DISPATCHER)
     if s[_DISPATCHER] is None and s[kind] != "flex":
         s.switch_off(f"{kind} is not flex", flex_backend)
     return backends.read(s, "moe_dispatcher") in ("hybridep", ["flex", "hybridep"])

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from samestep._recipe.settings import Settings
 
 _COLOCATED = "policy.generation.colocated"
-RESOURCES = f"{_COLOCATED}.resources"
-_GPUS, _NODES = f"{RESOURCES}.gpus_per_node", f"{RESOURCES}.num_nodes"
+_GPUS, _NODES = f"{_COLOCATED}.resources.gpus_per_node", f"{_COLOCATED}.resources.num_nodes"
 
 
 class Ranks(NamedTuple):
@@ -36,11 +35,6 @@ class Placement:
 
 def is_colocated(s: Settings) -> bool:
     return s[f"{_COLOCATED}.enabled"] is not False
-
-
-def select(s: Settings) -> None:
-    if not is_colocated(s):
-        s.use(RESOURCES)
 
 
 def read(s: Settings) -> Placement:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
-from samestep._recipe.backends import SCHEDULE_DETAILS
 from samestep._recipe.keys import HONOURED
 from samestep._recipe.settings import Settings
 
@@ -52,12 +51,7 @@ def _constant(start: int, value: float) -> Phase:
 
 
 def learning_rate(s: Settings) -> list[Phase]:
-    if s["policy.lr_schedule"]:
-        return _warm_up_and_decay(s)
-    for name in SCHEDULE_DETAILS:
-        if s[f"policy.{name}"] is not None:
-            raise s.error(f"policy.{name}", "needs policy.lr_schedule, such as constant or cosine")
-    return _torch_schedule(s)
+    return _warm_up_and_decay(s) if s["policy.lr_schedule"] else _torch_schedule(s)
 
 
 def weight_decay(s: Settings) -> list[Phase]:

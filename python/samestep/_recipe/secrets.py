@@ -55,7 +55,7 @@ class Secrets:
         return [variable for _, variable in found if variable in self._is_secret]
 
     def for_display(self, tree: Tree) -> Tree:
-        """As a recipe, which reads the same variables again."""
+        """Hides the secrets, leaving a recipe that reads the same variables again."""
 
         def show(key: str, text: str) -> str:
             if text in self._marked:
@@ -97,7 +97,7 @@ class Secrets:
                 or _secrets.looks_like_credential(value)
             )
             is_hidden = is_secret or not _PLAIN.fullmatch(value)
-            # Such as PASS_THRESHOLD. It stays hidden, but may not change.
+            # A short number, as in PASS_THRESHOLD, stays hidden but may not change on resume.
             is_setting = _PLAIN.fullmatch(value) and len(value) < 8
             is_secret &= not is_setting and not _secrets.may_decide_rewards(name)
         else:  # We know what the key is for. Numbers and columns' names are no secrets.
@@ -115,7 +115,7 @@ def _kind_of(key: str) -> str | None:
     """None if the value is for someone else's code."""
     for part in keys.lineage(keys.listed_as(key)):
         if entry := keys.HONOURED.get(part):
-            return entry.kind if _FREE_KINDS.isdisjoint(entry.kind.split("|")) else None
+            return entry.type if _FREE_KINDS.isdisjoint(entry.type.split("|")) else None
     return None
 
 
@@ -132,6 +132,6 @@ def _is_typed_secret(key: str, text: str) -> bool:
 
 
 def _digest(text: str) -> str:
-    """A slow one, so that a password cannot be guessed from it."""
+    """Uses a slow hash, so that a password cannot be guessed from the digest."""
     digest = hashlib.scrypt(os.fsencode(text), salt=b"samestep", n=1 << 14, r=8, p=1, dklen=4)
     return f"(hidden, {digest.hex()})"

@@ -12,7 +12,7 @@ from samestep._errors import InputError
 from samestep._recipe import keys
 from samestep._recipe.settings import Settings
 
-# Trainers' come first in the table, and so win where only one value can.
+# The trainers' maps are declared first, so their allocator settings win over the samplers'.
 _MAPS = [key for key in keys.HONOURED if key.endswith(".env_vars")]
 _ALLOCATOR = re.compile(r"PYTORCH_(CUDA_)?ALLOC_CONF")
 # The loader and Python have read these before any recipe is.
@@ -56,7 +56,7 @@ def read(s: Settings) -> list[Variable]:
 
 
 def identity(s: Settings) -> dict[str, str]:
-    """Under a name of its own, since a resumed run may change the backends."""
+    """Uses names that belong to no backend, since a resumed run may change its backends."""
     own = (each for each in read(s) if not _OF_LIBRARIES.fullmatch(each.name))
     return {f"policy.env_vars.{each.name}": each.value for each in own}
 
@@ -93,7 +93,7 @@ def exported(variables: list[Variable]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            if _already_read_by(name):  # It stays in effect, as a second run has to know.
+            if _already_read_by(name):  # It is still in effect, which a second run must see.
                 continue
             if value is None:
                 os.environ.pop(name, None)

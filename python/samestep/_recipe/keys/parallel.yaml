@@ -1,0 +1,143 @@
+title: Devices and parallelism
+intro: |
+  A run has `cluster.gpus_per_node` × `cluster.num_nodes` ranks, each a process with one GPU or a
+  share of the CPU. Ranks that the sizes below leave over are data-parallel. A checkpoint resumes
+  under any layout. See [Several GPUs](../gpus.md) and [Slurm](../slurm.md).
+
+  ```yaml
+  cluster: {gpus_per_node: 8}
+  policy: {tensor_parallel_size: 2, expert_parallel_size: 4}
+  ```
+
+  The product of the tensor, pipeline and context sizes must divide the ranks. The product of the
+  expert and expert-tensor sizes must divide the ranks of one pipeline stage.
+---
+policy.tensor_parallel_size:
+  <<: &size {type: count, if_unset: 1, may_change: true, to_engine: false, one_when_unset: true}
+  help: Ranks that split each layer's heads and widths, and the vocabulary. It may be at most the
+    number of Mamba groups, and at most the number of key-value heads or a multiple of that. It
+    changes logprobs by rounding.
+policy.pipeline_parallel_size:
+  <<: *size
+  help: Pipeline stages over which the trainer's layers are spread. Each needs at least one layer.
+policy.num_layers_in_{first,last}_pipeline_stage:
+  type: count
+  if_unset: an even share
+  <<: &layout {may_change: true, to_engine: false}
+  help: Layers in that stage, if there are several stages.
+policy.expert_parallel_size:
+  <<: *size
+  help: Ranks over which each layer's experts are spread. It must divide the number of experts.
+policy.expert_tensor_parallel_size:
+  type: count
+  if_unset: the tensor size if the expert size is 1, and else 1
+  <<: *layout
+  help: Ranks that split each expert's width. It must divide the tensor size.
+policy.context_parallel_size:
+  <<: *size
+  help: Accepted for NeMo RL's recipes. Sequences are not split, so these ranks are data-parallel.
+policy.defer_grad_sync:
+  type: flag
+  if_unset: false
+  <<: *layout
+  help: Sends gradients to the ranks that own them once an update, instead of in every micro-batch.
+    It suits slow links, and costs 4 bytes for each weight that a rank holds.
+policy.moe_dispatcher:
+  type: alltoall|hybridep
+  if_unset: alltoall
+  <<: *layout
+  help: How tokens reach experts on other ranks, in both trainer and sampler. `alltoall` sends a
+    token once for each expert. `hybridep` sends it once to each NVLink domain, through buffers of a
+    fixed size. Both give the same bits.
+policy.generation.{tensor,expert}_parallel_size:
+  type: count
+  if_unset: the trainer's, or 1 if the sampler's own ranks cannot hold that
+  <<: *layout
+  help: The sampler's own size. The sampler has no pipeline. If it is colocated, unquantised and laid
+    out like the trainer, the two share one copy of the weights.
+
+cluster:
+  may_change: true
+  help: The hardware that the run uses.
+cluster.device:
+  type: auto|cpu|cuda
+  default: auto
+  help: Where the model runs. `auto` takes CUDA if Samestep was built with it, the precision is
+    BF16, each rank has a GPU and `SAMESTEP_KERNELS` is unset.
+cluster.gpus_per_node:
+  type: count
+  default: 1
+  help: Ranks on each node, on CPUs too. On one node, Samestep starts them itself.
+cluster.num_nodes:
+  type: count
+  default: 1
+  help: Nodes in the run. With several, start the ranks with torchrun or srun.
+cluster.timeout_s:
+  type: positive
+  default: 120.0
+  help: The run ends within this many seconds of losing a rank, which counts as lost after 0.7 of
+    this time without a heartbeat. A rollout or a save may take any time. Ranks have this long to
+    join, and at least a minute.
+cluster.memory_per_rank_gib:
+  type: positive
+  if_unset: this machine's
+  help: A GPU's memory, or a rank's share of its host's, with which `samestep plan` and the check
+    before training compare the predicted peak. If it is set, a new run must fit even with every
+    sample at its longest.
+cluster.check_memory:
+  type: flag
+  default: true
+  help: Refuses to train if the predicted memory is more than 15% above what there is. If false,
+    Samestep only warns.
+
+policy.generation.colocated:
+  <<: *layout
+  help: Which ranks sample. Placement alone changes no sample.
+policy.generation.colocated.enabled:
+  type: flag|null
+  default: true
+  help: Every rank both samples and trains. If false, the last ranks only sample and the others only
+    train, and each layout must fit its own ranks.
+policy.generation.colocated.resources:
+  unread_if: {policy.generation.colocated.enabled is not false: sampling is colocated}
+policy.generation.colocated.resources.gpus_per_node:
+  type: count
+  help: On one node, the number of ranks that sample. On several, it must be null or
+    `cluster.gpus_per_node`.
+policy.generation.colocated.resources.num_nodes:
+  type: count
+  help: On several nodes, the number of nodes that sample. On one, it must be null or 1.
+
+policy.hybridep:
+  <<: *layout
+  help: >
+    The topology for the `hybridep` dispatcher, read only if experts are spread over ranks. Each
+    value comes from the first of these that has it: the key here, Megatron's key, the variable in
+    `policy.megatron_cfg.env_vars`, the variable in the environment, the preset, the default.
+policy.hybridep.preset:
+  type: h100|b200|gb200
+  help: The hardware. `h100` and `b200` have domains of 8 ranks without MNNVL, and `gb200` has a
+    domain size of 72 with MNNVL.
+policy.hybridep.ranks_per_domain:
+  type: count
+  if_unset: the most that fits, up to 64
+  help: Ranks of an expert group in one NVLink domain (`NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN`).
+    It must divide the expert size and be at most 72. Multiplied by the expert-tensor size, it must
+    fit `domain_size` and, on several nodes without MNNVL, divide `cluster.gpus_per_node`.
+policy.hybridep.domain_size:
+  type: count
+  if_unset: 72 with MNNVL, and else one node
+  help: GPUs that NVLink joins (`NVLINK_DOMAIN_SIZE`).
+policy.hybridep.mnnvl:
+  type: flag
+  if_unset: true if the expert size is above 4
+  help: Whether an NVLink domain may span nodes (`USE_MNNVL`).
+policy.hybridep.chunk_tokens:
+  type: count
+  if_unset: 128
+  help: Tokens in one message (`NUM_OF_TOKENS_PER_CHUNK_COMBINE_API`), up to 65,536.
+policy.hybridep.prepad:
+  type: flag
+  if_unset: false
+  help: Agrees on a padded length once for each micro-batch, which saves an exchange in every layer.
+    It needs one pipeline stage, and `policy.sequence_packing` without `policy.dynamic_batching`.
