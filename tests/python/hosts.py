@@ -28,11 +28,11 @@ class Host:
         """Moves this thread here, and with it the threads and processes that it starts."""
         with Path("/proc/thread-self/ns/net").open() as home:
             with Path(f"/proc/{self.pid}/ns/net").open() as here:
-                _enter(here)
+                enter_namespace(here)
             try:
                 yield self
             finally:
-                _enter(home)
+                enter_namespace(home)
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def two_hosts():
         yield hosts
 
 
-def _enter(namespace):
+def enter_namespace(namespace):
     if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
         raise OSError(os.strerror(ctypes.get_errno()))
 

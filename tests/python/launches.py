@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from forked_jobs import ForkedJob
 from hosts import two_hosts
-from processes import Job
 
 BIN = Path(sys.executable).parent
 ENDLESS = "grpo.max_num_steps=10000"
@@ -18,10 +18,11 @@ LOOPBACK = "0100007F"
 
 @pytest.fixture
 def launch():
+    """Starts a Python script, or with `kind=Job` any program, and kills what is left of it."""
     jobs = []
 
-    def launch(command, work, **variables):
-        jobs.append(Job(command, work.folder, **variables))
+    def launch(command, work, kind=ForkedJob, **options):
+        jobs.append(kind(command, work.folder, **options))
         return jobs[-1]
 
     yield launch
@@ -56,11 +57,12 @@ def torchrun(hosts, launch):
         cluster = "cluster.num_nodes=2", f"cluster.gpus_per_node={ranks}"
         return [
             launch(
-                host.command(
-                    *(*prefixes[n], BIN / "torchrun", *flags, f"--node-rank={n}"),
-                    *("--no-python", *command(work, *cluster, *overrides[n])),
-                ),
+                [
+                    *(BIN / "torchrun", *flags, f"--node-rank={n}", "--no-python"),
+                    *(*prefixes[n], *command(work, *cluster, *overrides[n])),
+                ],
                 work,
+                inside=host.pid,
             )
             for n, host in enumerate(hosts)
         ]

@@ -20,11 +20,13 @@ class Job:
         self._output = folder / f"{name}.txt"
         env = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
         env |= {key: str(value) for key, value in variables.items()} | {"TEST_JOB": name}
-        with self._output.open("a") as output:
-            self.process = subprocess.Popen(
-                list(map(str, command)), cwd=folder, env=env, stdout=output, stderr=output
-            )
+        self._output.touch()
+        self.process = self._start(list(map(str, command)), folder, env)
         self.pid = self.process.pid
+
+    def _start(self, command, folder, env):
+        with self._output.open("a") as output:
+            return subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
 
     @property
     def said(self):

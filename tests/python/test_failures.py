@@ -4,7 +4,6 @@ import functools
 import shutil
 from contextlib import ExitStack
 
-import launches
 import pytest
 from disks import own_disks
 from launches import assert_ends, command
@@ -15,8 +14,6 @@ from workspace import Workspace
 
 import samestep
 from samestep._text import Text
-
-launch = launches.launch  # The fixture.
 
 FAILED, REFUSED = 1, 2
 SAVED, LAST = 2, 6
@@ -108,7 +105,7 @@ def test_fault_checkpoint_a_full_disk_leaves_the_old_one_whole(
     saved = train(work, SAVED, ranks).checkpoint_bytes()
     with disks.small(work.checkpoints, int(room * bytes_in(work.checkpoints))):
         words = command(work, *TO_THE_END, f"cluster.gpus_per_node={ranks}")
-        job = launch(disks.command(*words), work)
+        job = launch(words, work, inside=disks.pid)
         assert_fails(job, FAILED, "Step 4 could not be saved", work.checkpoints, FULL, "intact")
     assert work.checkpoint_bytes() == saved
     assert_recovers(work, ranks)
@@ -140,7 +137,7 @@ def test_a_disk_that_fills_under_the_logs_stops_the_run_which_saves_if_it_can(
     hold.touch()
     with disks.small(work.folder / on_the_disk, 1 << 20):
         words = command(work, *TO_THE_END, PATIENT, f"cluster.gpus_per_node={ranks}")
-        job = launch(disks.command(*words), work)
+        job = launch(words, work, inside=disks.pid)
         job.until_said("Training")
         disks.fill(work.folder / "logs")
         disks.inside(hold).unlink()
@@ -158,7 +155,7 @@ def test_a_read_only_folder_is_refused_before_any_step(
 ):
     saved = train(work, SAVED).checkpoint_bytes()
     disks.make_read_only(work.folder / name)
-    job = launch(disks.command(*command(work, *TO_THE_END)), work)
+    job = launch(command(work, *TO_THE_END), work, inside=disks.pid)
     assert_fails(job, REFUSED, work.folder / name, READ_ONLY, key)
     assert work.checkpoint_bytes() == saved
     assert_recovers(work)

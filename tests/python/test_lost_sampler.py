@@ -31,7 +31,7 @@ def start(launch, work):
     def start(ranks, phases, *overrides, launcher=()):
         script = Path(__file__).with_name("pausing_rank.py")
         words = "train", work.recipe, f"cluster.gpus_per_node={ranks}", *SETTINGS, *overrides
-        return launch([*(launcher or [sys.executable]), script, phases, *words], work)
+        return launch([*launcher, script, phases, *words], work)
 
     return start
 

@@ -20,7 +20,7 @@ from planes import (
     assert_same_run,
     require_mooncake,
 )
-from processes import has_ended, listening_addresses, read
+from processes import Job, has_ended, listening_addresses, read
 
 import samestep
 from samestep._data_plane import join_store, open_store
@@ -55,7 +55,7 @@ class Master:
 
     def __init__(self, launch, work):
         flags = "--client_ttl=100000", "--enable_http_metadata_server=true"
-        self.job = launch([BIN / "mooncake_master", *flags], work)
+        self.job = launch([BIN / "mooncake_master", *flags], work, kind=Job)
         self.job.until(lambda: all(accepts("127.0.0.1", port) for port in (50051, 8080, 9003)))
 
     def count(self, name):

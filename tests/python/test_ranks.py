@@ -9,13 +9,13 @@ import resource
 import signal
 import sys
 import time
+import uuid
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from launches import ENDLESS, LOOPBACK, SHORT_TIMEOUT, TIMEOUT_S, assert_ends, command
 from planes import APART
-from processes import listening_addresses
+from processes import Job, listening_addresses
 from rank_pool import free_port
 from workspace import series
 
@@ -36,7 +36,8 @@ def script(launch, work):
             "def train(*overrides, **options):\n"
             "    return samestep.train('tiny.yaml', overrides, **options)\n"
         )
-        return launch([sys.executable, "-u", "-c", preamble + source], work, **variables)
+        (path := work.folder / f"script_{uuid.uuid4().hex}.py").write_text(preamble + source)
+        return launch([path], work, **variables)
 
     return start
 
@@ -126,7 +127,7 @@ def test_bad_input_exits_2_with_one_message_whichever_rank_sees_it(work, launch,
     (work.folder / "sitecustomize.py").write_text(
         "import sys\nif '\"rank\": 1,' in str(sys.orig_argv): sys.argv.insert(2, 'other')\n"
     )
-    job = launch(command(work, "cluster.gpus_per_node=3"), work, PYTHONPATH=work.folder)
+    job = launch(command(work, "cluster.gpus_per_node=3"), work, Job, PYTHONPATH=work.folder)
     assert_ends(job, 2)
     [error] = job.errors
     assert error.startswith("On rank 1: this is Samestep 9.9")
@@ -180,7 +181,7 @@ def test_train_works_again_outlasts_the_timeout_and_raises_for_a_frozen_rank(scr
         "    return value\n"
     )
     source = slowly + TRAIN_TWICE.replace("OPTIONS", repr(SHORT_TIMEOUT))
-    job = script(source, PYTHONPATH=Path(__file__).parent)
+    job = script(source)
     job.until_said("step 3/")
     os.kill(job.rank(1), signal.SIGSTOP)
     assert_ends(job, 0)
