@@ -27,6 +27,12 @@ struct Retention {
   bool higher_is_better = true;
   std::optional<int64_t> keep_top_k;  // Without it, all stay.
   int64_t ranked_from = 0;            // Earlier steps had another measure. They stay, unranked.
+
+  // The latest stays even if it is not among the best, and the next is written before any goes.
+  std::optional<int64_t> most_on_disk() const {
+    if (!keep_top_k) return std::nullopt;
+    return std::max<int64_t>(*keep_top_k + (metric_name ? 1 : 0), 1) + 1;
+  }
 };
 
 // The step_N folders of one run, whatever they hold. A save is: stage, write files, seal, publish,

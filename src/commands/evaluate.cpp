@@ -31,7 +31,7 @@ void mask_as_in_training(Group& group, const RunConfig& config) {
   const RolloutConfig& rollout = config.rollout;
   const bool dropped = rollout.use_dynamic_sampling && !has_signal(group, rollout.reward_scaling);
   for (Sample& sample : group.samples) {
-    const bool overlong = config.learner.overlong_filtering && sample.finish == Finish::kLength;
+    const bool overlong = config.grpo.overlong_filtering && sample.finish == Finish::kLength;
     sample.masked |= dropped || overlong;
   }
 }

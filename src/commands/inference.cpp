@@ -43,7 +43,7 @@ std::vector<std::vector<float>> Inference::logprobs(const std::vector<Tokens>& s
     groups.push_back({0, {sequence[0]}, {std::move(rest)}});
   }
   const TrainerConfig defaults;
-  const Trainer trainer(*model_, nullptr, nullptr, defaults);
+  const Trainer trainer(*model_, defaults);
   compute_logprobs(TrainerGroup::alone(trainer), PassKind::kOldLogprobs, all_samples(groups),
                    defaults, heartbeat);
   std::vector<std::vector<float>> result(groups.size());

@@ -18,7 +18,7 @@ namespace {
 
 ExpertShape shape_on_one_rank(const Architecture& model, WeightFormat format,
                               const TuneOptions& options) {
-  if (model.routed_layers == 0) {
+  if (model.routed_layers() == 0) {
     throw InputError(options.model_folder.string(),
                      " is a model without experts, so there is nothing to tune");
   }

@@ -14,7 +14,8 @@ void settle_streaming(RunConfig& config, const Notify& notify) {
   std::optional<int64_t>& least = config.async_grpo.min_groups_for_streaming_train;
   if (least >= config.rollout.num_prompts_per_step) least.reset();
   if (!least || (!config.rollout.use_dynamic_sampling &&
-                 can_learn_in_parts(config.learner, config.rollout.samples_per_step()))) {
+                 can_learn_in_parts(config.learner, *config.objective(),
+                                    config.rollout.samples_per_step()))) {
     return;
   }
   least.reset();

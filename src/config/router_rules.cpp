@@ -25,7 +25,7 @@ void fit_bias(bool has_bias, RunConfig& config, const Notify& notify) {
 
 void fit_loss(const Architecture& model, BalanceConfig& config, const Notify& notify) {
   if (config.moe_router_load_balancing_type == BalanceScope::kNone) return;
-  if (model.routed_layers == 0) {
+  if (model.routed_layers() == 0) {
     notify("moe_router_load_balancing_type has no effect, as this model has no experts");
     config.moe_router_load_balancing_type = BalanceScope::kNone;
     return;
@@ -42,8 +42,8 @@ void fit_loss(const Architecture& model, BalanceConfig& config, const Notify& no
 }  // namespace
 
 RunConfig with_routers_of(const Architecture& model, RunConfig config, const Notify& notify) {
-  const auto biased = [](const ExpertMixer* mixer) { return mixer->selection_bias.has_value(); };
-  fit_bias(std::ranges::any_of(model.expert_mixers(), biased), config, notify);
+  const auto biased = [](const RoutedLayer& layer) { return layer.selection_bias.has_value(); };
+  fit_bias(std::ranges::any_of(model.routed, biased), config, notify);
   fit_loss(model, config.learner.trainer.balance, notify);
   return config;
 }

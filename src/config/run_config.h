@@ -11,16 +11,19 @@
 
 #include "core/interval.h"
 #include "core/precision.h"
+#include "core/recipe_keys.h"
 #include "model/files/model_source.h"
 #include "model/lora_config.h"
 #include "model/quantisation.h"
 #include "moe/dispatch_config.h"
+#include "objectives/grpo.h"
 #include "objectives/rewards.h"
 #include "parallel/layout.h"
 #include "rollout/request.h"
 #include "train/config.h"
 
-// All that a run is told. Fields are named after their recipe keys; docs/recipes.md explains them.
+// All that a run is told. Fields are named after their recipe keys; docs/reference/recipe.md
+// explains them.
 namespace samestep {
 
 struct GenerationConfig {
@@ -32,6 +35,8 @@ struct GenerationConfig {
   bool router_replay = false;
   SamplerLimits limits;
   QuantisationConfig quantisation;
+
+  SAMESTEP_RECIPE_KEYS(max_new_tokens, ignore_eos, stop_token_ids, stop_strings)
 };
 
 struct RolloutConfig {
@@ -53,6 +58,10 @@ struct RolloutConfig {
     return std::max<int64_t>(1,
                              std::llround(static_cast<double>(num_prompts_per_step) * multiplier));
   }
+
+  SAMESTEP_RECIPE_KEYS(num_prompts_per_step, num_generations_per_prompt, max_rollout_turns,
+                       max_num_epochs, use_dynamic_sampling, dynamic_sampling_max_gen_batches,
+                       batch_multiplier)
 };
 
 struct ValidationConfig {
@@ -65,6 +74,10 @@ struct ValidationConfig {
   SamplingFilter filter;
   std::optional<std::string> stop_at_validation_metric;
   std::optional<double> stop_at_validation_threshold;
+
+  SAMESTEP_RECIPE_KEYS(val_period, val_start_at, val_at_start, val_at_end, max_val_samples,
+                       val_num_generations_per_prompt, stop_at_validation_metric,
+                       stop_at_validation_threshold)
 };
 
 struct CheckpointConfig {
@@ -79,6 +92,9 @@ struct CheckpointConfig {
   bool fresh = false;  // Sets the checkpoints aside, instead of resuming.
   // What may not change on resume, as text by recipe key.
   std::map<std::string, std::string> identity;
+
+  SAMESTEP_RECIPE_KEYS(save_period, save_optimizer, metric_name, higher_is_better, keep_top_k,
+                       must_save_by_seconds, allow_changes)
 };
 
 struct ParallelConfig {
@@ -117,6 +133,10 @@ struct AsyncConfig {
   bool is_repeatable() const {
     return max_trajectory_age_steps == 0 && sampler != SamplerKind::kWindowed;
   }
+
+  SAMESTEP_RECIPE_KEYS(max_trajectory_age_steps, in_flight_weight_updates,
+                       recompute_kv_cache_after_weight_updates, min_groups_for_streaming_train,
+                       max_inflight_prompts, max_buffered_rollouts)
 };
 
 struct RunConfig {
@@ -136,8 +156,19 @@ struct RunConfig {
   GenerationConfig generation;
   RolloutConfig rollout;
   LearnerConfig learner;  // Its filter is overwritten by generation's.
+  GrpoConfig grpo;
   ValidationConfig validation;
   CheckpointConfig checkpointing;
+
+  // A new one each time, as an objective may keep a step's statistics.
+  std::unique_ptr<Objective> objective() const { return make_grpo(grpo); }
+  // Under LoRA the reference is the policy without its trained adapters.
+  bool has_reference_model() const { return objective()->needs_reference() && !lora; }
+  // Otherwise the sampler reads the trainer's weights in place.
+  bool sampler_has_own_model() const {
+    return !parallel.is_colocated() || parallel.sampler != parallel.trainer ||
+           generation.quantisation.format;
+  }
 };
 
 // Reads the JSON that the Python edge resolves a recipe to. That has checked the values already.

@@ -1,80 +1,33 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "core/error.h"
 #include "core/types.h"
-#include "kernels/arguments.h"
-#include "kernels/attention_layout.h"
-#include "kernels/recurrent_layout.h"
+#include "model/layer.h"
 #include "model/parameter_table.h"
 
-// A model as plain data. A family's file builds one from config.json, and Model runs it.
+// A model without its weights. A family's file builds one from config.json, and Model runs it.
 namespace samestep {
 
-struct Projection {
-  ParameterId weight = 0;
-  std::optional<ParameterId> bias;
-};
-
-struct HeadNorms {
-  ParameterId queries = 0;
-  ParameterId keys = 0;
-};
-
-struct AttentionMixer {
-  Projection qkv;
-  std::optional<HeadNorms> head_norms;
-  Projection out;
-  int64_t kv_layer = 0;  // Its place in the cache.
-};
-
-struct MlpMixer {
-  Activation activation = Activation::kSwiGlu;
-  Projection up;  // With SwiGLU, the gate's rows come first.
-  Projection down;
-};
-
-// Routed experts may work in a narrower space than the router and the shared expert.
-struct LatentProjections {
-  Projection in;
-  Projection out;
-};
-
-struct ExpertMixer {
-  Projection router;
-  std::optional<ParameterId> selection_bias;
-  ParameterId up = 0;  // As in ExpertWeights.
-  ParameterId down = 0;
-  std::optional<MlpMixer> shared;  // Serves every token, and is added unweighted.
-  std::optional<LatentProjections> latent;
-  int64_t routed_layer = 0;  // Its place in a trace.
-  std::string module;        // Of the routed experts, as transformers 5 names it, with its dot.
-};
-
-struct MambaMixer {
-  Projection in;
-  ParameterId taps = 0;
-  std::optional<ParameterId> conv_bias;
-  ParameterId dt_bias = 0;
-  ParameterId a_log = 0;
-  ParameterId skip = 0;
-  ParameterId norm = 0;
-  Projection out;
-  int64_t state_layer = 0;  // Its place in the cache.
-};
-
-using Mixer = std::variant<AttentionMixer, MlpMixer, ExpertMixer, MambaMixer>;
-
-// x + mixer(norm(x)). A transformer layer is two of these.
+// x + layer(norm(x)). What transformers calls a decoder layer is usually two of these.
 struct Block {
   ParameterId norm = 0;
-  Mixer mixer;
+  LayerPtr layer;
+  Interval parameters;  // The ids of the norm and of the layer's own, without adapters.
+};
+
+// What tuning and load balancing need to find of a layer of experts.
+struct RoutedLayer {
+  ParameterId up = 0;
+  std::optional<ParameterId> selection_bias;
 };
 
 struct Architecture {
@@ -88,27 +41,44 @@ struct Architecture {
   int64_t vocab = 0;
   int64_t max_positions = 0;
   float norm_eps = 0;
-  AttentionShape attention;
-  int64_t kv_layers = 0;
-  std::vector<float> rope_frequencies;  // Empty if attention sees no positions.
-  MambaShape mamba;
-  int64_t state_layers = 0;
-  ExpertShape experts;
-  int64_t routed_layers = 0;
-  std::optional<double> aux_loss_coeff;  // The config's, for a recipe that gives none.
   float embedding_scale = 1;
-  float branch_scale = 1;  // Of each mixer's output.
+  float branch_scale = 1;  // Of each layer's output.
   float logit_scale = 1;
+  // RoPE's frequencies. Layers that share a set share its table of cosines and sines.
+  std::vector<std::vector<float>> ropes;
+
+  // All layers of experts have one shape, as they share a dispatcher and a record of routes.
+  ExpertShape experts;
+  std::vector<RoutedLayer> routed;
+  std::optional<double> aux_loss_coeff;  // The config's, for a recipe that gives none.
+
+  // Keys that an exported config.json must have, because releases of transformers differ in them.
+  std::map<std::string, int64_t> exported_settings;
 
   int64_t hidden() const { return table.parameters[embedding].columns; }
   int64_t layers() const { return std::ssize(blocks) / blocks_per_layer; }
+  int64_t routed_layers() const { return std::ssize(routed); }
+  int64_t route_ids_per_token() const { return routed_layers() * experts.routing.top_k; }
 
-  std::vector<const ExpertMixer*> expert_mixers() const {
-    std::vector<const ExpertMixer*> mixers;
-    for (const Block& block : blocks) {
-      if (const auto* mixer = std::get_if<ExpertMixer>(&block.mixer)) mixers.push_back(mixer);
+  // `add_layer` enters the layer's parameters into the table.
+  void add_block(const std::string& norm_name, const std::function<LayerPtr()>& add_layer) {
+    const int64_t first = std::ssize(table.parameters);
+    const ParameterId norm = table.add({{norm_name, hidden()}});
+    LayerPtr layer = add_layer();
+    blocks.push_back({norm, std::move(layer), {first, std::ssize(table.parameters) - first}});
+  }
+
+  // The weights of these blocks' products, routers apart. These can be adapted and quantised.
+  std::vector<ParameterId> linear_weights(Interval of_blocks) const {
+    std::vector<ParameterId> ids;
+    for (int64_t block = of_blocks.begin; block < of_blocks.end(); ++block) {
+      const Interval own = blocks[block].parameters;
+      for (int64_t id = own.begin; id < own.end(); ++id) {
+        const Parameter& parameter = table.parameters[id];
+        if (parameter.is_product() && parameter.role == Role::kOrdinary) ids.push_back(id);
+      }
     }
-    return mixers;
+    return ids;
   }
 };
 

@@ -1,45 +1,34 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
-#include <span>
 #include <vector>
 
-#include "core/types.h"
-#include "kernels/arguments.h"
-#include "kernels/attention_layout.h"
-#include "kernels/recurrent_layout.h"
+#include "model/model.h"
+#include "ops/sequence_ops.h"
 
 namespace samestep {
 
-// All that the forward pass is told about its rows. Decode, prefill and training differ only in
-// how they fill the two layouts.
+// Everything that a forward pass reads besides weights and cache, on the model's device. Training
+// and prefill upload one, and decode finds one in its fixed buffers. It must outlive the backward
+// pass.
 struct Batch {
-  std::vector<int64_t> tokens;
-  AttentionLayout attention;
-  RecurrentLayout recurrence;
-  std::vector<int64_t> head_rows;  // The rows whose next token is wanted. A row may repeat.
+  int64_t rows = 0;
+  Tensor tokens;     // Undefined after the first pipeline stage.
+  Tensor head_rows;  // The rows whose next token is wanted. Undefined for all of them.
+  std::vector<Tensor> rope_tables;  // For each of Architecture::ropes, as Backend::rope takes it.
+  std::shared_ptr<const SequenceOps> sequences;
   std::optional<int64_t> padded_rows = {};  // As in Dispatch.
-
-  int64_t rows() const { return std::ssize(tokens); }
-  void add_tokens(std::span<const Token> more) {
-    tokens.insert(tokens.end(), more.begin(), more.end());
-  }
 };
 
-// A batch that holds its whole context, with the token to score at each of its head rows.
-struct ScoringBatch {
-  Batch batch;
-  std::vector<int64_t> targets;
-};
+// The layout must outlive the batch.
+Batch upload_batch(const Model& model, const BatchLayout& layout);
 
-// How to turn hidden states into logprobs.
-struct ScoringOptions {
-  SamplingFilter filter;
-  int64_t chunk_size = 256;  // Positions whose logits exist at once.
-  bool activation_checkpointing = false;
-  bool replay_routes = true;  // Of the samples that have recorded theirs.
-  bool as_reference = false;  // With its reference adapters, a LoRA policy is its own reference.
-};
+// The RoPE tables travel as one flat tensor. These make it on the host, and cut it up again.
+int64_t rope_values_per_row(const Architecture& architecture);
+Tensor flat_rope_tables(const Architecture& architecture, const BatchLayout& layout);
+std::vector<Tensor> split_rope_tables(const Architecture& architecture, const Tensor& flat,
+                                      int64_t rows);
 
 }  // namespace samestep

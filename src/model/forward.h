@@ -2,11 +2,9 @@
 
 #include <functional>
 
-#include "model/model.h"
+#include "model/batch.h"
 
 namespace samestep {
-
-class DecodeBuffers;
 
 // Where a forward pass finds its context, and what it keeps. Any of it may be left out.
 struct PassSettings {
@@ -18,15 +16,13 @@ struct PassSettings {
   // embedding's are complete only when backward ends, and get no call.
   std::function<void(size_t unit)> on_unit_done = {};
   bool as_reference = false;  // As in ScoringOptions.
-  // Holds the inputs in place of the batch, which then gives only their number. All are head rows.
-  const DecodeBuffers* staged = nullptr;
 };
 
-// On the host, as Backend::rope takes them. Undefined if attention sees no positions.
-Tensor rope_table(const Architecture& architecture, const Batch& batch);
-
-// The one forward pass, from tokens to the head's input at the batch's head rows. A pipeline stage
-// before the last gives the residual stream.
+// The one forward pass of decode, prefill and training: from tokens to the head's input at the
+// batch's head rows. A pipeline stage before the last returns the residual stream.
 Tensor forward(const Model& model, const Batch& batch, const PassSettings& settings);
+
+// The memory that it takes for one of Shard::units that is a block.
+Cost block_cost(const Architecture& model, const Shard& shard, size_t unit, const CostQuery& query);
 
 }  // namespace samestep

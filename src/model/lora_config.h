@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "core/recipe_keys.h"
+
 namespace samestep {
 
 // How an adapter's `a` begins. Its `b` begins at zero, so the policy begins as the base model.
@@ -22,6 +24,8 @@ struct LoraConfig {
   int64_t seed = 0;
   // Which of the first four the recipe sets. An adapter that the run goes on from decides the rest.
   std::vector<std::string> given;
+
+  SAMESTEP_RECIPE_KEYS(dim, alpha, target_modules, exclude_modules, given)
 };
 
 }  // namespace samestep

@@ -14,47 +14,6 @@ std::string leaf_of(const std::string& path) { return path.substr(path.rfind('.'
 // transformers 5 calls every root "model".
 std::string renamed(const std::string& path) { return "model" + path.substr(path.find('.')); }
 
-class Modules {
- public:
-  explicit Modules(const Architecture& model) : model_(model) {
-    for (const Block& block : model.blocks) {
-      std::visit([&](const auto& mixer) { add(mixer); }, block.mixer);
-    }
-  }
-
-  std::vector<AdaptableModule> found;
-
- private:
-  void add(const AttentionMixer& mixer) { add({mixer.qkv, mixer.out}); }
-  void add(const MlpMixer& mixer) { add({mixer.up, mixer.down}); }
-  void add(const MambaMixer& mixer) { add({mixer.in, mixer.out}); }
-
-  void add(const ExpertMixer& mixer) {
-    const bool gated = model_.experts.activation == Activation::kSwiGlu;
-    add_stack(mixer.up, mixer.module + (gated ? "gate_up_proj" : "up_proj"));
-    add_stack(mixer.down, mixer.module + "down_proj");
-    if (mixer.shared) add(*mixer.shared);
-    if (mixer.latent) add({mixer.latent->in, mixer.latent->out});
-  }
-
-  void add(std::initializer_list<Projection> projections) {
-    for (const Projection& projection : projections) {
-      Interval rows;
-      for (const StoredTensor& part : model_.table.parameters[projection.weight].parts) {
-        rows = {rows.end(), part.rows};
-        found.push_back({projection.weight, rows, part.name.substr(0, part.name.rfind('.'))});
-      }
-    }
-  }
-
-  void add_stack(ParameterId id, std::string path) {
-    found.push_back(
-        {id, {0, model_.table.parameters[id].rows()}, std::move(path), model_.experts.experts});
-  }
-
-  const Architecture& model_;
-};
-
 // A module also answers to Megatron's name for it, and a fused one to its parts' names.
 std::vector<std::string> names_of(const std::string& path) {
   static const std::multimap<std::string, std::string> kOtherNames{
@@ -81,8 +40,7 @@ bool matches(const std::string& pattern, const AdaptableModule& module) {
 bool is_selected(const AdaptableModule& module, const LoraConfig& config) {
   const auto names_it = [&](const std::string& pattern) { return matches(pattern, module); };
   if (std::ranges::any_of(config.exclude_modules, names_it)) return false;
-  // PEFT refuses an adapter of Mamba's output, which transformers' fused kernel would skip.
-  if (config.target_modules.empty()) return leaf_of(module.path) != "out_proj";
+  if (config.target_modules.empty()) return module.is_default_target;
   return std::ranges::any_of(config.target_modules, names_it);
 }
 
@@ -125,10 +83,11 @@ void add_adapter(ParameterTable& table, const AdapterShape& shape, AdapterUse us
   const int64_t matrices = table.parameters[module.id].stack;
   const std::string target = module.target();
   const ParameterId a =
-      table.add({{target + ".lora_A.weight", module.adapters() * rank, module.experts}}, inputs,
-                module.experts);
+      table.add({{target + ".lora_A.weight", module.adapters() * rank, module.experts}}, inputs);
   const ParameterId b =
-      table.add({{target + ".lora_B.weight", module.rows.size, module.experts}}, rank, matrices);
+      table.add({{target + ".lora_B.weight", module.rows.size, module.experts}}, rank);
+  table.parameters[a].stack = module.experts;
+  table.parameters[b].stack = matrices;
   for (const ParameterId id : {a, b}) {
     table.parameters[id].role = Role::kAdapter;
     table.parameters[id].frozen = use != AdapterUse::kTrained;
@@ -144,7 +103,20 @@ void add_adapter(ParameterTable& table, const AdapterShape& shape, AdapterUse us
 std::string AdaptableModule::target() const { return renamed(path); }
 
 std::vector<AdaptableModule> adaptable_modules(const Architecture& model) {
-  return Modules(model).found;
+  std::vector<AdaptableModule> modules;
+  for (const ParameterId id : model.linear_weights({0, std::ssize(model.blocks)})) {
+    const Parameter& parameter = model.table.parameters[id];
+    if (const int64_t experts = parameter.sharding.experts; experts > 0) {
+      modules.push_back({id, {0, parameter.rows()}, parameter.lora_module, experts});
+      continue;
+    }
+    for (Interval rows; const StoredTensor& part : parameter.parts) {
+      rows = {rows.end(), part.rows};
+      modules.push_back({id, rows, part.name.substr(0, part.name.rfind('.')), 0,
+                         parameter.is_default_lora_target});
+    }
+  }
+  return modules;
 }
 
 std::vector<AdapterShape> select_adapters(const Architecture& model, const LoraConfig& config) {

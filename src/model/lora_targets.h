@@ -16,6 +16,7 @@ struct AdaptableModule {
   Interval rows;
   std::string path;  // With the checkpoint's root.
   int64_t experts = 0;
+  bool is_default_target = true;
 
   // As transformers 5 names it.
   std::string target() const;

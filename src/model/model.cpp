@@ -11,6 +11,19 @@
 
 namespace samestep {
 
+int64_t bytes_of_weight(const Parameter& parameter, const Slice& slice, Precision precision,
+                        std::optional<WeightFormat> format) {
+  const int64_t values = values_in(slice.boxes);
+  if (!format) {
+    const bool is_packed = parameter.is_product();
+    return values *
+           bytes_per_value(is_packed ? parameter.precision_under(precision) : Precision::kFloat32);
+  }
+  const int64_t columns = slice.shape.back();
+  const int64_t scales = values / columns * ceil_div(columns, scale_block(*format).inputs);
+  return values + scales * (format == WeightFormat::kMxFp8 ? 1 : int64_t{sizeof(float)});
+}
+
 Model::Model(std::shared_ptr<const Architecture> architecture,
              std::shared_ptr<const Backend> backend, Mesh mesh,
              std::shared_ptr<Dispatcher> dispatcher)
@@ -85,35 +98,38 @@ int64_t Model::bytes_to_load() const {
 }
 
 void Model::find_tuned_tiles(const Notify& notify) {
-  for (const ExpertMixer* mixer : architecture_->expert_mixers()) {
-    const WeightFormat format = weights_[mixer->up].format;
-    if (!shard_.slices[mixer->up].is_held() || tile_tables_.contains(format)) continue;
-    tile_tables_[format] = look_up_tiles(shard_.experts, format, notify, backend_->device_name());
+  for (const RoutedLayer& layer : architecture_->routed) {
+    const WeightFormat format = weights_[layer.up].format;
+    if (!shard_.slices[layer.up].is_held() || tile_tables_.contains(format)) continue;
+    tile_tables_[format] = look_up_tiles(own_experts(), format, notify, backend_->device_name());
   }
 }
 
 ExpertTiles Model::tiles(WeightFormat format, int64_t tokens) const {
   const auto found = tile_tables_.find(format);
   const bool is_tuned = found != tile_tables_.end() && !found->second.empty();
-  return is_tuned ? tiles_for(found->second, shard_.experts, tokens)
-                  : backend_->default_tiles(shard_.experts, format, tokens);
+  return is_tuned ? tiles_for(found->second, own_experts(), tokens)
+                  : backend_->default_tiles(own_experts(), format, tokens);
 }
 
 Cache Model::new_cache(int64_t kv_tiles, int64_t state_slots) const {
-  Cache cache{std::vector<Tensor>(architecture_->kv_layers),
-              std::vector<Tensor>(architecture_->state_layers)};
-  for (Tensor& store : cache.kv) store = backend_->new_kv_store(shard_.attention, kv_tiles);
-  for (Tensor& store : cache.states) {
-    store = at::empty({state_slots, shard_.mamba.slot_values()},
-                      at::device(backend_->device()).dtype(at::kFloat));
+  Cache cache;
+  for (const Block& block : architecture_->blocks) {
+    const auto [keys_and_values, state_values] = block.layer->cache_entry(mesh_.place);
+    Tensor& store = cache.emplace_back();
+    if (keys_and_values) store = backend_->new_kv_store(*keys_and_values, kv_tiles);
+    if (state_values > 0) {
+      store =
+          at::empty({state_slots, state_values}, at::device(backend_->device()).dtype(at::kFloat));
+    }
   }
   return cache;
 }
 
-std::vector<DrawnToken> Model::sample(const Batch& batch, const Cache& cache,
+std::vector<DrawnToken> Model::sample(const BatchLayout& batch, const Cache& cache,
                                       std::span<const Draw> draws, RoutingTrace* trace) const {
   const c10::NoGradGuard no_gradients;
-  return draw_tokens(*this, forward(*this, batch, {&cache, trace}), draws);
+  return draw_tokens(*this, forward(*this, upload_batch(*this, batch), {&cache, trace}), draws);
 }
 
 }  // namespace samestep

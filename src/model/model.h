@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "model/architecture.h"
-#include "model/batch.h"
+#include "model/batch_layout.h"
 #include "model/files/model_source.h"
 #include "model/quantisation.h"
 #include "model/shard.h"
@@ -17,14 +17,15 @@
 
 namespace samestep {
 
-// What the sampler keeps of its sequences' contexts.
-struct Cache {
-  std::vector<Tensor> kv;      // A store for each attention layer.
-  std::vector<Tensor> states;  // A store for each Mamba layer.
-};
+// What the sampler keeps of its sequences: for each block, the store of its CacheEntry, if any.
+using Cache = std::vector<Tensor>;
 
 // What becomes of a checkpoint's 8-bit tensors.
 enum class EightBit : uint8_t { kWiden, kKeep };
+
+// The memory of a rank's slice of a parameter. `format` is set if it is kept in 8 bits.
+int64_t bytes_of_weight(const Parameter& parameter, const Slice& slice, Precision precision,
+                        std::optional<WeightFormat> format = {});
 
 // One rank's shard of an architecture, with weights. Sampling and training both run its one forward
 // pass. The ranks of a tensor or expert group run their passes together.
@@ -67,10 +68,11 @@ class Model {
   // The host's memory is committed as it is first written, and a device's at once.
   Cache new_cache(int64_t kv_tiles, int64_t state_slots) const;
   // Writes the batch's keys, values and states into the cache, and draws from its head rows.
-  std::vector<DrawnToken> sample(const Batch& batch, const Cache& cache,
+  std::vector<DrawnToken> sample(const BatchLayout& batch, const Cache& cache,
                                  std::span<const Draw> draws, RoutingTrace* trace = nullptr) const;
 
  private:
+  ExpertShape own_experts() const { return held_experts(architecture_->experts, mesh_.place); }
   Quantised quantised(ParameterId id, const Tensor& master) const;
 
   std::shared_ptr<const Architecture> architecture_;

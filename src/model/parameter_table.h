@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/weight_format.h"
+#include "model/sharding.h"
 #include "parallel/boxes.h"
 
 namespace samestep {
@@ -30,6 +31,12 @@ enum class Role : uint8_t {
 // An index into the table, and into every list of weights, masters or moments.
 using ParameterId = size_t;
 
+// A linear module, or several that read the same input, fused.
+struct Projection {
+  ParameterId weight = 0;
+  std::optional<ParameterId> bias;
+};
+
 // Adds scale * b a to some rows of a frozen parameter. Each expert has an `a` of its own.
 struct Adapter {
   ParameterId a = 0;
@@ -44,10 +51,14 @@ struct Adapter {
 struct Parameter {
   std::vector<StoredTensor> parts;
   int64_t columns = 0;  // 0 for a vector.
-  int64_t stack = 0;    // If not 0, the rows are this many matrices: a layer's experts.
+  Sharding sharding = {};
+  int64_t stack = 0;  // If not 0, the rows are this many matrices: a layer's experts.
   Role role = Role::kOrdinary;
-  bool unrounded = false;              // FP32 at any precision, in the export too.
-  bool frozen = false;                 // It has a weight, and no master, moments or gradient.
+  bool unrounded = false;  // FP32 at any precision, in the export too.
+  bool frozen = false;     // It has a weight, and no master, moments or gradient.
+  // What LoRA's targets call a stack of experts. Elsewhere each part is a module of its own.
+  std::string lora_module = {};
+  bool is_default_lora_target = true;  // If it is among Architecture::linear_weights.
   std::vector<Adapter> adapters = {};  // In the order of their rows.
   // What the KL reference applies in their place: the adapters that a LoRA run began with, if any.
   std::vector<Adapter> reference_adapters = {};
@@ -102,9 +113,22 @@ struct ParameterTable {
     return passenger_prefix && name.starts_with(*passenger_prefix);
   }
 
-  ParameterId add(std::vector<StoredTensor> parts, int64_t columns = 0, int64_t stack = 0) {
-    parameters.push_back({std::move(parts), columns, stack});
+  ParameterId add(std::vector<StoredTensor> parts, int64_t columns = 0, Sharding sharding = {}) {
+    parameters.push_back({std::move(parts), columns, std::move(sharding)});
     return parameters.size() - 1;
+  }
+
+  // `modules` are named after `prefix`, and without ".weight" or ".bias".
+  Projection add_projection(const std::string& prefix, const std::vector<StoredTensor>& modules,
+                            int64_t inputs, bool bias, const Sharding& sharding = {}) {
+    const auto named = [&](const char* suffix) {
+      std::vector<StoredTensor> parts = modules;
+      for (StoredTensor& part : parts) part.name = prefix + part.name + suffix;
+      return parts;
+    };
+    Projection projection{add(named(".weight"), inputs, sharding), std::nullopt};
+    if (bias) projection.bias = add(named(".bias"), 0, {sharding.rows});
+    return projection;
   }
 
  private:

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "model/shard.h"
+#include "model/architecture.h"
 
 namespace samestep {
 namespace {
@@ -20,16 +20,11 @@ bool is_named(const Parameter& parameter, const std::vector<std::string>& fragme
 std::vector<std::optional<WeightFormat>> quantised_formats(const Architecture& model,
                                                            const QuantisationConfig& config) {
   std::vector<std::optional<WeightFormat>> formats(model.table.parameters.size());
-  const Shard whole(model, {});
   const int64_t layers = model.layers() - config.first_layers_in_bf16 - config.last_layers_in_bf16;
   const Interval blocks =
       Interval{config.first_layers_in_bf16, layers}.times(model.blocks_per_layer);
-  for (int64_t block = blocks.begin; block < blocks.end(); ++block) {
-    for (const ParameterId id : whole.units[1 + block]) {
-      const Parameter& parameter = model.table.parameters[id];
-      const bool is_ordinary = parameter.is_product() && parameter.role == Role::kOrdinary;
-      if (is_ordinary && !is_named(parameter, config.keep_bf16)) formats[id] = config.format;
-    }
+  for (const ParameterId id : model.linear_weights(blocks)) {
+    if (!is_named(model.table.parameters[id], config.keep_bf16)) formats[id] = config.format;
   }
   return formats;
 }

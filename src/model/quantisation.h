@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/recipe_keys.h"
 #include "core/weight_format.h"
 
 namespace samestep {
@@ -17,6 +18,8 @@ struct QuantisationConfig {
   std::vector<std::string> keep_bf16;  // Fragments of tensors' names.
   int64_t first_layers_in_bf16 = 0;
   int64_t last_layers_in_bf16 = 0;
+
+  SAMESTEP_RECIPE_KEYS(keep_bf16, first_layers_in_bf16, last_layers_in_bf16)
 };
 
 // By parameter. Only the blocks' products have a format, and never a router.

@@ -19,19 +19,17 @@ struct Slice {
   int64_t rows_within(Interval rows) const;
 };
 
-// The part of a model that one rank computes with. How a parameter splits follows from the mixer
-// that uses it, so a family says nothing of this. Tensor ranks split heads, groups, widths and the
-// vocabulary as evenly as those divide.
+// The ids of the experts that a rank holds, and their shape at the width that it holds.
+Interval expert_ids(int64_t experts, const Place& place);
+ExpertShape held_experts(ExpertShape shape, const Place& place);
+
+// The part of a model that one rank computes with, as each parameter's Sharding says.
 struct Shard {
   Shard(const Architecture& model, const Place& place);
 
   std::vector<Slice> slices;  // By parameter.
   Interval blocks;
   Interval vocab;
-  AttentionShape attention;
-  MambaShape mamba;
-  ExpertShape experts;  // Those held, at the width held.
-  int64_t first_expert = 0;
 
   // The parameters of the embedding, of each block, and of the head. The first and the last are
   // empty on stages that lack them.

@@ -107,6 +107,13 @@ Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& tar
   });
 }
 
+// Tensor ranks pad their columns, trade them and join them.
+double logits_cost(const OpCosts& ops, const Shard& shard, const Layout& layout, int64_t rows,
+                   bool in_backward) {
+  const double copies = (layout.tensor > 1 ? 3 : 1) + (in_backward ? ops.rounded_copy() : 0);
+  return copies * rows * shard.vocab.size;
+}
+
 std::vector<DrawnToken> draw_tokens(const Model& model, const Tensor& hidden,
                                     std::span<const Draw> draws) {
   const std::vector<Draw> own = own_draws(model, hidden.size(0), draws);

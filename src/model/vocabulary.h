@@ -15,6 +15,10 @@ Tensor embed(const Model& model, const Tensor& ids);
 Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& targets,
                      const ScoringOptions& options);
 
+// The floats that the logits of so many rows take on one rank.
+double logits_cost(const OpCosts& ops, const Shard& shard, const Layout& layout, int64_t rows,
+                   bool in_backward);
+
 // The draws ascend by row.
 std::vector<DrawnToken> draw_tokens(const Model& model, const Tensor& hidden,
                                     std::span<const Draw> draws);

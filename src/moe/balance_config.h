@@ -4,6 +4,7 @@
 #include <optional>
 #include <tuple>
 
+#include "core/recipe_keys.h"
 #include "moe/expert_load.h"
 
 namespace samestep {
@@ -24,6 +25,12 @@ struct BalanceConfig {
   bool has_loss() const {
     return moe_router_load_balancing_type != BalanceScope::kNone && moe_aux_loss_coeff > 0;
   }
+  // A loss over the whole batch needs the routers' choices before any backward pass.
+  bool needs_own_pass() const {
+    return has_loss() && moe_router_load_balancing_type == BalanceScope::kBatch;
+  }
+
+  SAMESTEP_RECIPE_KEYS(moe_aux_loss_coeff, moe_router_bias_update_rate)
 };
 
 // What the balance loss must know of the whole optimizer batch.

@@ -26,6 +26,22 @@ int64_t most_sums(const ExpertShape& shape, int64_t share, int64_t scopes) {
   return std::min(most, shape.routing.top_k);
 }
 
+// The rows that one token of a chunk can need in each of the links' buffers.
+struct RowsPerToken {
+  RowsPerToken(const ExpertShape& shape, const Topology& topology) {
+    const int64_t domains = topology.domains;
+    const int64_t per_domain = shape.experts / domains;
+    if (domains > 1) rail_near = most_sums(shape, per_domain, 1);
+    if (topology.ranks_per_domain == 1) return;
+    if (domains > 1) rail_far = domains * most_sums(shape, per_domain, domains);
+    domain_near = domains * most_sums(shape, per_domain / topology.ranks_per_domain, domains);
+  }
+
+  int64_t rail_near = 0;
+  int64_t rail_far = 0;
+  int64_t domain_near = 0;
+};
+
 // The start of a buffer, as rows like those of `like`.
 Tensor rows_in(const Tensor& buffer, int64_t rows, const Tensor& like) {
   return buffer.view(like.scalar_type())
@@ -80,24 +96,23 @@ HybridEp::HybridEp(const Mesh& mesh, std::shared_ptr<const Backend> ops, const E
                    int64_t chunk_tokens)
     : Dispatcher(mesh, std::move(ops), shape),
       topology_{shape.experts, mesh.rail.size(), mesh.domain.size(), mesh.experts.rank(),
-                chunk_tokens} {
+                chunk_tokens},
+      buffer_bytes_(buffer_bytes(shape, topology_)) {
   const auto room = [&](int64_t rows_per_token) {
     const int64_t values = chunk_tokens * rows_per_token * shape.hidden;
-    buffer_bytes_ += 2 * values * bytes_per_value(Precision::kFloat32);
     return std::array{lasting_on(ops_->device(), {values}), lasting_on(ops_->device(), {values})};
   };
-  const int64_t domains = topology_.domains;
-  const int64_t per_domain = shape.experts / domains;
-  const bool relays = topology_.ranks_per_domain > 1;
-  if (domains > 1) {
-    links_.push_back({mesh.rail, 1, room(most_sums(shape, per_domain, 1)),
-                      room(relays ? domains * most_sums(shape, per_domain, domains) : 0)});
-  }
-  if (relays) {
-    const int64_t per_rank = per_domain / topology_.ranks_per_domain;
-    links_.push_back(
-        {mesh.domain, mesh.domain.size(), room(domains * most_sums(shape, per_rank, domains)), {}});
-  }
+  const RowsPerToken rows(shape, topology_);
+  if (rows.rail_near > 0)
+    links_.push_back({mesh.rail, 1, room(rows.rail_near), room(rows.rail_far)});
+  if (rows.domain_near > 0)
+    links_.push_back({mesh.domain, mesh.domain.size(), room(rows.domain_near), {}});
+}
+
+int64_t HybridEp::buffer_bytes(const ExpertShape& shape, const Topology& topology) {
+  const auto [rail_near, rail_far, domain_near] = RowsPerToken(shape, topology);
+  return 2 * topology.chunk_tokens * (rail_near + rail_far + domain_near) * shape.hidden *
+         bytes_per_value(Precision::kFloat32);
 }
 
 // [ranks, tokens, 2, top_k]: every rank's weights and ids. Padding has no route, and no row of its

@@ -18,6 +18,9 @@ class HybridEp final : public Dispatcher {
 
   Tensor run(const Dispatch& layer) override;
 
+  // What one of these allocates, once.
+  static int64_t buffer_bytes(const ExpertShape& shape, const Topology& topology);
+
  private:
   // One group of ranks. It has two chunks under way at most, and room for each at its largest.
   struct Link {
@@ -36,7 +39,7 @@ class HybridEp final : public Dispatcher {
 
   Topology topology_;
   std::vector<Link> links_;
-  int64_t buffer_bytes_ = 0;
+  int64_t buffer_bytes_;
 };
 
 }  // namespace samestep

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "core/recipe_keys.h"
 #include "core/types.h"
 #include "objectives/policy_loss.h"
 #include "objectives/sample.h"
@@ -22,6 +23,9 @@ struct AdvantageConfig {
   std::optional<double> malformed_thinking_advantage = {};
   std::optional<double> advantage_clip_low;
   std::optional<double> advantage_clip_high;
+
+  SAMESTEP_RECIPE_KEYS(invalid_tool_call_advantage, malformed_thinking_advantage,
+                       advantage_clip_low, advantage_clip_high)
 };
 
 // Fills Sample::advantages from the rewards of a whole rollout, once its masks are final.

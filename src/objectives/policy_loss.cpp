@@ -11,6 +11,21 @@
 namespace samestep {
 namespace {
 
+// Its entries in LossTotals::statistics. Each has a value for every valid token, but for the last
+// two, which have one for every sample where the importance weight is a sample's.
+enum Statistic : uint8_t {
+  kKlPenalty,
+  kRatio,
+  kClampedRatio,
+  kMultProbError,
+  kGenKlError,
+  kPolicyKlError,
+  kJsDivergenceError,
+  kEntropy,
+  kImportanceWeight,
+  kOutOfBounds
+};
+
 // What the loss knows of a token that is not masked.
 struct ValidToken {
   size_t index = 0;
@@ -82,9 +97,9 @@ void assign_weights(std::span<ValidToken> tokens, const LossConfig& config, Loss
   for (ValidToken& token : tokens) {
     token.weight = weight_from(shared ? log_weights.sum() : token.old - token.sampler);
   }
-  truncate_weights(tokens, std::exp(log_weights.mean()), config, totals.out_of_bounds);
+  truncate_weights(tokens, std::exp(log_weights.mean()), config, totals.statistics[kOutOfBounds]);
   for (const ValidToken& token : shared ? tokens.first(1) : tokens) {
-    totals.importance_weight.add(token.weight);
+    totals.statistics[kImportanceWeight].add(token.weight);
   }
 }
 
@@ -99,8 +114,8 @@ Dual surrogate(const ValidToken& token, double log_ratio, const LossConfig& conf
   } else if (config.disable_ppo_ratio) {
     ratio = clamped = logprob;
   }
-  totals.ratio.add(ratio.value);
-  totals.clamped_ratio.add(clamped.value);
+  totals.statistics[kRatio].add(ratio.value);
+  totals.statistics[kClampedRatio].add(clamped.value);
 
   const double advantage = token.advantage;
   if (config.use_cispo) return -advantage * clamped.value * logprob;
@@ -159,7 +174,7 @@ void add_kl_term(std::span<const ValidToken> tokens, double scale, const Sample&
     const size_t i = token.index;
     const Dual kl =
         scale * kl_penalty(current[i], sample.reference_logprobs[i], token.sampler, config);
-    result.totals.kl_penalty += kl.value;
+    result.totals.statistics[kKlPenalty].add(kl.value);
     result.totals.loss += beta * kl.value;
     result.unfiltered_gradient[i] = static_cast<float>(beta * kl.slope);
   }
@@ -175,11 +190,11 @@ double js_divergence(double gap) {
 void add_diagnostics(std::span<const ValidToken> tokens, KlType type, LossTotals& totals) {
   for (const ValidToken& token : tokens) {
     const double gap = token.old - token.sampler;
-    totals.mult_prob_error.add(std::exp(std::abs(gap)));
-    totals.gen_kl_error.add(kl_estimate(type, gap));
-    totals.policy_kl_error.add(kl_estimate(type, -gap));
-    totals.js_divergence_error.add(js_divergence(gap));
-    totals.entropy.add(-std::exp(token.current - token.sampler) * token.current);
+    totals.statistics[kMultProbError].add(std::exp(std::abs(gap)));
+    totals.statistics[kGenKlError].add(kl_estimate(type, gap));
+    totals.statistics[kPolicyKlError].add(kl_estimate(type, -gap));
+    totals.statistics[kJsDivergenceError].add(js_divergence(gap));
+    totals.statistics[kEntropy].add(-std::exp(token.current - token.sampler) * token.current);
   }
 }
 
@@ -210,6 +225,29 @@ bool needs_backward(const Sample& sample, const LossConfig& config) {
   if (!sample.counts_in_loss()) return false;
   return config.kl_loss_weight() != 0 ||
          std::ranges::any_of(sample.advantages, [](float advantage) { return advantage != 0; });
+}
+
+Metrics loss_metrics(const LossTotals& totals, const LossConfig& config) {
+  const auto& of = totals.statistics;
+  Metrics metrics = totals.metrics(config.token_level_loss);
+  metrics.insert({
+      {"train/kl_penalty", of[kKlPenalty].sum() / totals.denominator(config.token_level_loss)},
+      {"train/probs_ratio", of[kRatio].mean()},
+      {"train/probs_ratio_min", of[kRatio].min()},
+      {"train/probs_ratio_max", of[kRatio].max()},
+      {"train/probs_ratio_clamped", of[kClampedRatio].mean()},
+      {"train/probs_ratio_clamped_min", of[kClampedRatio].min()},
+      {"train/probs_ratio_clamped_max", of[kClampedRatio].max()},
+      {"train/token_mult_prob_error", of[kMultProbError].mean()},
+      {"train/gen_kl_error", of[kGenKlError].mean()},
+      {"train/policy_kl_error", of[kPolicyKlError].mean()},
+      {"train/js_divergence_error", of[kJsDivergenceError].mean()},
+      {"train/sampling_importance_ratio", of[kImportanceWeight].mean()},
+      {"train/approx_entropy", of[kEntropy].mean()},
+  });
+  if (config.truncated_importance_sampling_type)
+    metrics["train/is_oob_ratio"] = of[kOutOfBounds].mean();
+  return metrics;
 }
 
 }  // namespace samestep

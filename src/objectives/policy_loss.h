@@ -3,12 +3,11 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <vector>
 
+#include "core/recipe_keys.h"
 #include "core/types.h"
 #include "objectives/kl.h"
-#include "objectives/sample.h"
-#include "objectives/summary.h"
+#include "objectives/objective.h"
 
 // The policy-gradient loss and its derivative, a sample at a time. docs/mathematics.md has the
 // formulas.
@@ -47,44 +46,13 @@ struct LossConfig {
 
   double kl_loss_weight() const { return use_kl_in_reward ? 0 : reference_policy_kl_penalty; }
   bool needs_reference() const { return reference_policy_kl_penalty > 0; }
-};
 
-// Unnormalised sums over samples. Adding them up and dividing once, at the end, is what makes the
-// result independent of how an optimizer batch is split.
-struct LossTotals {
-  int64_t samples = 0;  // Those with a valid token.
-  int64_t tokens = 0;   // The valid ones.
-  int64_t tokens_outside_filter = 0;
-
-  double loss = 0;
-  double kl_penalty = 0;
-
-  // A value for each valid token.
-  Summary ratio;
-  Summary clamped_ratio;
-  Summary mult_prob_error;
-  Summary gen_kl_error;
-  Summary policy_kl_error;
-  Summary js_divergence_error;
-  Summary entropy;
-
-  // A value for each valid token, or for each sample where the quantity is a sample's.
-  Summary importance_weight;
-  Summary out_of_bounds;
-
-  LossTotals& operator+=(const LossTotals& other);
-
-  // What the summed loss and the summed parameter gradient are divided by.
-  double denominator(const LossConfig& config) const;
-  bool empty() const { return tokens == 0; }
-  Metrics metrics(const LossConfig& config) const;
-};
-
-struct SampleLoss {
-  // The derivatives of totals.loss, one for each generated token.
-  std::vector<float> gradient;             // With respect to `current`.
-  std::vector<float> unfiltered_gradient;  // With respect to `current_unfiltered`.
-  LossTotals totals;
+  SAMESTEP_RECIPE_KEYS(reference_policy_kl_penalty, kl_input_clamp_value, kl_output_clamp_value,
+                       use_on_policy_kl_approximation, use_kl_in_reward, ratio_clip_min,
+                       ratio_clip_max, ratio_clip_c, token_level_loss,
+                       sequence_level_importance_ratios, force_on_policy_ratio, disable_ppo_ratio,
+                       use_cispo, use_importance_sampling_correction,
+                       truncated_importance_sampling_ratio, truncated_importance_sampling_ratio_min)
 };
 
 // `current` holds the logprobs of the sample's generated tokens under the weights being trained,
@@ -97,9 +65,7 @@ SampleLoss sample_loss(const Sample& sample, std::span<const float> current,
 // False if the sample's gradient is zero whatever its current logprobs are.
 bool needs_backward(const Sample& sample, const LossConfig& config);
 
-// Merges the metrics of one rollout's optimizer batches, given in order: extremes for _min and
-// _max, sums for counts, the last train/grad_norm, and means otherwise. A batch without a valid
-// token adds to the counts only.
-Metrics combine_updates(std::span<const Metrics> updates);
+// Of one optimizer batch.
+Metrics loss_metrics(const LossTotals& totals, const LossConfig& config);
 
 }  // namespace samestep

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/recipe_keys.h"
 #include "core/types.h"
 #include "objectives/sample.h"
 
@@ -18,6 +19,8 @@ struct RewardScaling {
   double source_max = 1;
   double target_min = 0;
   double target_max = 1;
+
+  SAMESTEP_RECIPE_KEYS(enabled, source_min, source_max, target_min, target_max)
 };
 
 // Penalises length: DAPO's ramp over the last tokens of the budget, given all three of its keys.
@@ -28,6 +31,9 @@ struct RewardShaping {
   std::optional<int64_t> max_response_length = 512;
   // If set, it replaces the ramp: the reward of a truncated sample is multiplied by it.
   std::optional<double> stop_properly_penalty_coef;
+
+  SAMESTEP_RECIPE_KEYS(enabled, overlong_buffer_length, overlong_buffer_penalty,
+                       max_response_length, stop_properly_penalty_coef)
 };
 
 // Turns each sample's score into its reward. An unscored sample gets 0, which nothing reads.

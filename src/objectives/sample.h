@@ -50,6 +50,9 @@ struct Sample {
   int64_t index = 0;  // In its whole group. Only a data plane, which names it so, sets this.
   std::vector<FunctionScore> function_scores = {};  // Of those that make up `score`, if any do.
 
+  // A token, its three logprobs and its advantage.
+  static constexpr int64_t kBytesPerToken = sizeof(Token) + 4 * sizeof(float);
+
   int64_t policy_tokens() const {
     int64_t count = 0;
     for (const Turn& turn : turns) count += turn.end - turn.begin;

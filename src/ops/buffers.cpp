@@ -77,7 +77,7 @@ class Pool final : public c10::Allocator {
     const std::scoped_lock lock(mutex_);
     auto block = reuse(size);
     if (!block) {
-      const int64_t limit = std::max(peak_, in_use_ + size) * 9 / 8;
+      const int64_t limit = recycled_bytes_limit(std::max(peak_, in_use_ + size));
       while (!idle_.empty() && in_use_ + idle_bytes_ + size > limit) {
         idle_bytes_ -= idle_.back()->size();
         idle_.pop_back();

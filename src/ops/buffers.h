@@ -15,6 +15,8 @@ at::Tensor recycled_beside(const at::Tensor& like, at::IntArrayRef shape,
 // `values` as another type, outside autograd.
 at::Tensor recycled_as(const at::Tensor& values, at::ScalarType type);
 
+// The most that recycling holds, given the most that was ever in use.
+inline int64_t recycled_bytes_limit(int64_t peak_bytes) { return peak_bytes * 9 / 8; }
 // Gives the memory that waits to be used again back to the system.
 void release_recycled_memory();
 

@@ -4,16 +4,14 @@
 #include <span>
 #include <vector>
 
-#include "ops/backend.h"
+#include "ops/sequence_ops.h"
 
 namespace samestep {
 
-// A shape without heads stands for a kind of layer that the model lacks.
 struct DecodeLimits {
   int64_t rows = 0;
   int64_t context_tokens = 0;
-  AttentionShape attention;
-  MambaShape mamba;
+  int64_t rope_values_per_row = 0;
   int64_t vocab = 0;
   int64_t route_ids_per_row = 0;
 };
@@ -21,7 +19,7 @@ struct DecodeLimits {
 // A step that adds one row to each of its sequences.
 struct DecodeInputs {
   std::span<const int64_t> tokens;
-  Tensor rope_table;  // On the host, as Backend::rope takes them. Undefined without RoPE.
+  Tensor rope_tables;  // Flat, on the host.
   const AttentionLayout& attention;
   const RecurrentLayout& recurrence;
   std::span<const Draw> draws;
@@ -35,19 +33,17 @@ struct Sampled {
 // A decode step's inputs and results, in device memory that never moves. Between `stage` and
 // `collect` nothing is copied to or from the host, and what is launched, on which of these
 // addresses, depends on the number of rows alone. That stretch is what a CUDA graph can replay.
-class DecodeBuffers {
+class DecodeBuffers : public SequenceOps {
  public:
-  virtual ~DecodeBuffers() = default;
+  // Whether it has a kernel for a layer of this shape.
+  virtual bool supports(const AttentionShape& shape) const = 0;
+  virtual bool supports(const MambaShape& shape) const = 0;
 
   // One upload, which is not waited for. False if the step does not fit.
   virtual bool stage(const DecodeInputs& inputs) = 0;
 
   virtual Tensor tokens() const = 0;
-  virtual Tensor rope_table() const = 0;
-  // As Backend's, on the staged layouts.
-  virtual Tensor attention(const Tensor& qkv, const Tensor& kv_store) const = 0;
-  virtual Tensor mamba(const Tensor& projected, const MambaWeights& weights,
-                       const Tensor& state_store) const = 0;
+  virtual Tensor rope_tables() const = 0;
   // Keeps the staged draws' tokens, and the ids of `routes` if the limits have room for any.
   virtual void draw(const Tensor& logits, const Tensor& routes) const = 0;
 
@@ -59,7 +55,7 @@ class DecodeBuffers {
 class DecodesInBuffers {
  public:
   virtual ~DecodesInBuffers() = default;
-  // Null if it lacks a kernel for these shapes. The backend must outlive them.
+  // Null if it cannot draw from this vocabulary. The backend must outlive them.
   virtual std::unique_ptr<DecodeBuffers> new_decode_buffers(const DecodeLimits& limits) const = 0;
 };
 

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "core/recipe_keys.h"
+
 namespace samestep {
 
 // How ranks share a model. Those that it leaves over are data-parallel replicas.
@@ -16,6 +18,9 @@ struct Layout {
   std::optional<int64_t> last_stage_layers = {};
 
   bool operator==(const Layout&) const = default;
+
+  SAMESTEP_RECIPE_KEYS(tensor, pipeline, expert, expert_tensor, ranks_per_domain,
+                       first_stage_layers, last_stage_layers)
 };
 
 // A rank's coordinates. Neighbours talk most, so tensor ranks are adjacent and stages far apart.

@@ -177,10 +177,7 @@ Redistribution::Redistribution(RankGroup group, std::span<const Placement> from,
       item.move.emplace(from[matrix], to[matrix], group_.rank());
       Counts more(loads.size());
       std::ranges::transform(to[matrix], more.begin(), values_in);
-      const auto fits = [](int64_t load, int64_t added) {
-        return load == 0 || added == 0 || load + added <= kBucketValues;
-      };
-      if (!std::ranges::equal(loads, more, fits)) {
+      if (!std::ranges::equal(loads, more, fits_bucket)) {
         buckets_.emplace_back();
         std::ranges::fill(loads, 0);
       }

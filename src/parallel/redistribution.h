@@ -48,7 +48,10 @@ void send_all(const RankGroup& group, std::span<const Transfer> transfers, Arriv
 // senders' checksums, and a mismatch is a FatalError.
 class Redistribution {
  public:
-  static constexpr int64_t kBucketValues = 4 << 20;
+  // Whether a rank's bucket, with so many values already, takes these too.
+  static bool fits_bucket(int64_t values, int64_t more) {
+    return values == 0 || more == 0 || values + more <= 4 << 20;
+  }
 
   // Gives a matrix's values here, and the type that they may travel as.
   using Source = std::function<std::pair<Tensor, at::ScalarType>(size_t matrix)>;

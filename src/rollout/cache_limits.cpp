@@ -4,9 +4,12 @@
 
 namespace samestep {
 
-CacheCosts::CacheCosts(const Architecture& model, const Shard& shard, Precision precision)
-    : token(2 * model.kv_layers * shard.attention.kv_width() * bytes_per_value(precision)),
-      state(model.state_layers * shard.mamba.slot_values() * bytes_per_value(Precision::kFloat32)) {
+CacheCosts::CacheCosts(const Architecture& model, const Place& place, Precision precision) {
+  for (const Block& block : model.blocks) {
+    const auto [keys_and_values, state_values] = block.layer->cache_entry(place);
+    if (keys_and_values) token += 2 * keys_and_values->kv_width() * bytes_per_value(precision);
+    state += state_values * bytes_per_value(Precision::kFloat32);
+  }
 }
 
 int64_t host_cache_budget(int64_t memory, int64_t ranks_on_host) {

@@ -6,23 +6,26 @@
 #include <optional>
 
 #include "core/precision.h"
-#include "model/shard.h"
+#include "model/architecture.h"
 #include "rollout/request.h"
 
 namespace samestep {
 
 // In bytes, over all layers, on one rank.
 struct CacheCosts {
-  CacheCosts(const Architecture& model, const Shard& shard, Precision precision);
+  CacheCosts(const Architecture& model, const Place& place, Precision precision);
 
-  int64_t token;
-  int64_t state;  // 0 without recurrent layers.
+  int64_t token = 0;
+  int64_t state = 0;  // 0 without recurrent layers.
 };
 
 // The bytes for keys and values. Recurrent states may take half as much again. The two get an
 // eighth and a fifth of a host's memory, and between them three quarters of what a device has free.
 int64_t host_cache_budget(int64_t memory, int64_t ranks_on_host);
 int64_t device_cache_budget(int64_t free, const CacheCosts& costs);
+
+// The largest automatic cache on a device that leaves a pass of this size its quarter.
+inline int64_t device_cache_beside(int64_t pass_bytes) { return 3 * pass_bytes; }
 
 // Sets cache_tokens if it is unset, and lowers max_batch_sequences if their states need it.
 // `room_for` says how many things of some size the budget holds.

@@ -22,7 +22,7 @@ class Decoder {
  private:
   const Model& model_;
   bool records_routes_;
-  std::unique_ptr<DecodeBuffers> buffers_;
+  std::shared_ptr<DecodeBuffers> buffers_;
 };
 
 }  // namespace samestep

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/random.h"
+#include "core/recipe_keys.h"
 #include "core/types.h"
 #include "kernels/arguments.h"
 #include "objectives/sample.h"
@@ -85,6 +86,8 @@ struct SamplerLimits {
   std::optional<int64_t> cache_tokens;  // Unset: what a full batch needs, if memory allows.
   int64_t max_batch_tokens = 2048;
   int64_t max_batch_sequences = 256;
+
+  SAMESTEP_RECIPE_KEYS(page_tokens, cache_tokens, max_batch_tokens, max_batch_sequences)
 };
 
 struct SamplerOptions {

@@ -10,9 +10,13 @@
 namespace samestep {
 namespace {
 
+CacheCosts cache_costs(const Model& model) {
+  return {model.architecture(), model.mesh().place, model.backend().precision()};
+}
+
 SamplerLimits fitted_limits(const SamplerLimits& limits, const Model& model,
                             const SamplerOptions& options) {
-  const CacheCosts costs(model.architecture(), model.shard(), model.backend().precision());
+  const CacheCosts costs = cache_costs(model);
   const std::optional<int64_t> free = model.backend().free_device_memory();
   const int64_t budget = free ? device_cache_budget(*free - options.promised_bytes, costs)
                               : host_cache_budget(usable_memory_bytes(), options.ranks_on_host);
@@ -22,11 +26,10 @@ SamplerLimits fitted_limits(const SamplerLimits& limits, const Model& model,
   });
 }
 
-CacheExtras extras_of(const Architecture& architecture, const SamplerOptions& options) {
-  return {
-      architecture.state_layers > 0,
-      options.record_routes ? architecture.routed_layers * architecture.experts.routing.top_k : 0,
-      options.keeps_cache_after_update};
+CacheExtras extras_of(const Model& model, const SamplerOptions& options) {
+  return {cache_costs(model).state > 0,
+          options.record_routes ? model.architecture().route_ids_per_token() : 0,
+          options.keeps_cache_after_update};
 }
 
 }  // namespace
@@ -34,7 +37,7 @@ CacheExtras extras_of(const Architecture& architecture, const SamplerOptions& op
 Sampler::Sampler(const Model& model, const SamplerLimits& limits, const SamplerOptions& options)
     : model_(model),
       max_prompt_tokens_(limits.max_sequence_tokens - 1),
-      scheduler_(fitted_limits(limits, model, options), extras_of(model.architecture(), options)),
+      scheduler_(fitted_limits(limits, model, options), extras_of(model, options)),
       decoder_(model, limits, scheduler_.routes().width()),
       cache_(new_cache()) {}
 

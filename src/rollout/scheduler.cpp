@@ -246,7 +246,7 @@ bool Scheduler::make_room(size_t index, int64_t tokens) {
 }
 
 void Scheduler::schedule(Sequence& sequence, int64_t tokens, Work& work) {
-  Batch& batch = work.batch;
+  BatchLayout& batch = work.batch;
   if (state_slots() > 0) batch.recurrence.push_back(move_state(sequence, batch.rows(), tokens));
   batch.add_tokens(std::span(sequence.tokens).subspan(sequence.pages.length(), tokens));
   sequence.pages.extend(tokens);

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "model/batch.h"
+#include "model/batch_layout.h"
 #include "rollout/fair_share.h"
 #include "rollout/request.h"
 #include "rollout/route_log.h"
@@ -15,7 +15,7 @@ namespace samestep {
 
 // One forward pass, and the tokens to draw from it.
 struct Work {
-  Batch batch;
+  BatchLayout batch;
   std::vector<Draw> draws;
 };
 

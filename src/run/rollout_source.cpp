@@ -2,14 +2,16 @@
 
 #include "core/error.h"
 #include "core/timer.h"
+#include "objectives/evaluation.h"
 #include "run/rollout_metrics.h"
 #include "workers/stop_signals.h"
 
 namespace samestep {
 
-RolloutSource::RolloutSource(Deployment& ranks, RolloutManager& rollouts, const RunConfig& config)
+RolloutSource::RolloutSource(Deployment& ranks, const ModelFolder& folder, const RunConfig& config,
+                             const Edge& edge)
     : ranks_(ranks),
-      rollouts_(rollouts),
+      rollouts_(ranks.sampling(), folder, config, edge),
       config_(config),
       loop_(is_concurrent(), std::bind_front(&RolloutSource::run_iteration, this)) {}
 
@@ -93,7 +95,21 @@ StepResult RolloutSource::close_step(std::span<const Group> groups) {
   waited_seconds_ = 0;
   if (DataPlane* plane = ranks_.data_plane())
     metrics["data_plane/stored_bytes"] = static_cast<double>(plane->take_stored_bytes());
+  result.warning = warn_of_equal_rewards(groups);
   return result;
+}
+
+// At the first such step, the 10th, the 100th and so on.
+std::optional<std::string> RolloutSource::warn_of_equal_rewards(std::span<const Group> groups) {
+  const AdvantageConfig& advantages = config_.grpo.advantages;
+  if (advantages.estimator == Estimator::kReinforcePlusPlus && !advantages.minus_baseline)
+    return {};
+  const std::optional<std::string> advice = explain_equal_rewards(groups);
+  if (!advice || ++equal_steps_ < next_warning_) return {};
+  next_warning_ *= 10;
+  const std::string count = equal_steps_ > 1 ? concat(" (", equal_steps_, " such steps)") : "";
+  return concat("No group of step ", version_ + 1, " had differing rewards", count,
+                ", so they taught nothing. ", *advice);
 }
 
 Metrics RolloutSource::refit(int64_t step, const Heartbeat& heartbeat) {

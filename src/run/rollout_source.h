@@ -12,37 +12,33 @@
 #include "run/deployment.h"
 #include "run/group_buffer.h"
 #include "run/rollout_manager.h"
+#include "run/sample_source.h"
 
 namespace samestep {
 
-// What became of the prompts on the way to a step.
-struct StepResult {
-  Metrics metrics;
-  DataCursor cursor;
-  std::vector<Dropped> dropped;
-};
-
-// Groups on their way from the samplers to the trainer. None is saved: a resumed run samples their
-// prompts again.
-class RolloutSource {
+// Samples and scores groups from the prompts, in the background if the recipe allows. Groups that
+// wait here are not saved: a resumed run samples their prompts again.
+class RolloutSource final : public SampleSource {
  public:
-  RolloutSource(Deployment& ranks, RolloutManager& rollouts, const RunConfig& config);
+  RolloutSource(Deployment& ranks, const ModelFolder& folder, const RunConfig& config,
+                const Edge& edge);
 
-  // Where the run stands. It comes first.
-  void begin(int64_t step, const DataCursor& cursor);
-  // Some or all of the groups that the step after the last refit lacks. None if the data ran out.
-  std::vector<Group> take(const Heartbeat& heartbeat);
-  // Once that step has all its groups.
-  StepResult close_step(std::span<const Group> groups);
-  // Publishes the weights of the step that has been trained. Returns its timings. What the
-  // heartbeat throws is held back, as is the loss of a sampler, so that the step can be finished.
-  Metrics refit(int64_t step, const Heartbeat& heartbeat);
-  // With those weights, after the rollouts that are under way.
-  Metrics validate(const Task& task, const Heartbeat& heartbeat);
-  void abandon();
+  const DataOrder& order() const override { return rollouts_.order(); }
+  int64_t steps_left(const DataCursor& cursor) const override {
+    return rollouts_.steps_left(cursor);
+  }
+
+  void begin(int64_t step, const DataCursor& cursor) override;
+  std::vector<Group> take(const Heartbeat& heartbeat) override;
+  StepResult close_step(std::span<const Group> groups) override;
+  Metrics refit(int64_t step, const Heartbeat& heartbeat) override;
+  // It waits for the rollouts that are under way.
+  Metrics validate(const Task& task, const Heartbeat& heartbeat) override;
+  void abandon() override;
 
  private:
   bool is_concurrent() const;
+  std::optional<std::string> warn_of_equal_rewards(std::span<const Group> groups);
   bool run_iteration(bool winding_down);
   void begin_admitted(bool winding_down);
   void report_progress(const Heartbeat& heartbeat);
@@ -54,7 +50,7 @@ class RolloutSource {
   }
 
   Deployment& ranks_;
-  RolloutManager& rollouts_;
+  RolloutManager rollouts_;
   const RunConfig& config_;
   std::atomic<int64_t> version_ = 0;  // The step whose weights the samplers have.
   std::mutex mutex_;
@@ -63,6 +59,8 @@ class RolloutSource {
   std::vector<int64_t> settled_;                 // Groups that the data plane may forget.
   double waited_seconds_ = 0;                    // In this step.
   std::exception_ptr lost_sampler_;              // During a refit.
+  int64_t equal_steps_ = 0;                      // In which no group's rewards differed.
+  int64_t next_warning_ = 1;
   BackgroundLoop loop_;
 };
 

@@ -7,7 +7,6 @@
 #include "checkpoint/checkpoint_manager.h"
 #include "config/model_rules.h"
 #include "core/timer.h"
-#include "objectives/evaluation.h"
 #include "run/rollout_source.h"
 #include "run/throughput.h"
 #include "train/learner.h"
@@ -51,17 +50,16 @@ class Run::Controller {
         folder_(open_model(config)),
         config_(checked(std::move(config), folder_, edge_)),
         ranks_(config_, folder_, edge_),
-        rollouts_(ranks_.sampling(), folder_, config_, edge_),
-        store_(ranks_, rollouts_, config_) {
+        source_(std::make_unique<RolloutSource>(ranks_, folder_, config_, edge_)) {
     std::optional<RunState> resumed;
     if (const auto& directory = config_.checkpointing.checkpoint_dir) {
       checkpoints_ = std::make_unique<CheckpointManager>(
           *directory, config_, folder_, ranks_.checkpoint_hooks(edge_, config_.lora.has_value()));
-      resumed = checkpoints_->resume(rollouts_.order());
+      resumed = checkpoints_->resume(source_->order());
     }
     if (!resumed) ranks_.trainer_workers().run_all(&Worker::load);
     state_ = resumed.value_or(RunState{});
-    store_.begin(state_.step, state_.data);
+    source_->begin(state_.step, state_.data);
     first_step_ = state_.step;
     updates_at_step_ = updates();
   }
@@ -71,7 +69,7 @@ class Run::Controller {
 
   int64_t last_step() const {
     return state_.step + std::clamp<int64_t>(config_.max_num_steps - state_.step, 0,
-                                             rollouts_.steps_left(state_.data));
+                                             source_->steps_left(state_.data));
   }
 
   std::optional<int64_t> saved_step() const {
@@ -85,7 +83,7 @@ class Run::Controller {
     state_.log_dir = log_dir;
     Ending ending = Ending::kDone;
     try {
-      try_finally([&] { loop(); }, [&] { store_.abandon(); });
+      try_finally([&] { loop(); }, [&] { source_->abandon(); });
     } catch (const Stop& stop) {
       ending = stop.ending;
       edge_.observer->on_notice(ending == Ending::kSignalled
@@ -108,7 +106,7 @@ class Run::Controller {
       const Stopwatch watch;
       stop_if_asked(/*seconds_needed=*/2 * longest_step_);
       if (!take_step()) return end_for_lack_of_data();
-      // Whatever becomes of its validation, the step is whole.
+      // Save and log the step even if validation fails.
       try_finally([&] { validate_if_due(); }, [&] { save_and_log(watch); });
     }
   }
@@ -116,18 +114,19 @@ class Run::Controller {
   // False if the data ran out first.
   bool take_step() {
     const RolloutConfig& rollout = config_.rollout;
-    Learner learner(ranks_.trainers(), config_.learner, state_.step, rollout.samples_per_step());
+    Learner learner(ranks_.trainers(), config_.learner, config_.objective(), state_.step,
+                    rollout.samples_per_step());
     std::vector<Group> groups;
     while (std::ssize(groups) < rollout.num_prompts_per_step) {
-      std::vector<Group> arrived = store_.take(heartbeat("sampling"));
+      std::vector<Group> arrived = source_->take(heartbeat("sampling"));
       if (arrived.empty()) return false;
       learner.prepare(arrived, heartbeat("logprobs"));
       learner.train(arrived, heartbeat("training"));
       std::ranges::move(arrived, std::back_inserter(groups));
     }
-    StepResult result = store_.close_step(groups);
+    StepResult result = source_->close_step(groups);
     result.metrics.merge(learner.metrics(groups));
-    result.metrics.merge(store_.refit(state_.step + 1, heartbeat("sampling")));
+    result.metrics.merge(source_->refit(state_.step + 1, heartbeat("sampling")));
     advance(std::move(result), groups);
     return true;
   }
@@ -144,22 +143,10 @@ class Run::Controller {
       edge_.observer->on_notice(
           concat("Step ", state_.step, " had no token to train on, and was skipped"));
     }
-    warn_of_equal_rewards(groups);
+    if (result.warning) edge_.observer->on_notice(*result.warning);
     if (!result.dropped.empty()) edge_.observer->on_dropped(state_.step, result.dropped);
     const int64_t logged = config_.rollout_groups_per_step.value_or(std::ssize(groups));
     edge_.observer->on_rollouts(state_.step, groups.first(std::min(logged, std::ssize(groups))));
-  }
-
-  // At the first such step, the 10th, the 100th and so on.
-  void warn_of_equal_rewards(std::span<const Group> groups) {
-    const AdvantageConfig& advantages = config_.learner.advantages;
-    if (advantages.estimator == Estimator::kReinforcePlusPlus && !advantages.minus_baseline) return;
-    const std::optional<std::string> advice = explain_equal_rewards(groups);
-    if (!advice || ++equal_steps_ < next_warning_) return;
-    next_warning_ *= 10;
-    const std::string count = equal_steps_ > 1 ? concat(" (", equal_steps_, " such steps)") : "";
-    edge_.observer->on_notice(concat("No group of step ", state_.step, " had differing rewards",
-                                     count, ", so they taught nothing. ", *advice));
   }
 
   bool validation_is_due() const {
@@ -173,7 +160,7 @@ class Run::Controller {
 
   Metrics validate_if_due() {
     if (!validation_is_due()) return {};
-    Metrics found = store_.validate(*edge_.validation, heartbeat("validating"));
+    Metrics found = source_->validate(*edge_.validation, heartbeat("validating"));
     state_.metrics.insert(found.begin(), found.end());
     return found;
   }
@@ -265,7 +252,7 @@ class Run::Controller {
     if (state_.step >= config_.max_num_steps)
       return concat("grpo.max_num_steps is ", config_.max_num_steps, ".");
     return concat("The data ran out: grpo.max_num_epochs is ", config_.rollout.max_num_epochs,
-                  ", and an epoch has ", rollouts_.order().rows(), " prompts.");
+                  ", and an epoch has ", source_->order().rows(), " prompts.");
   }
 
   // The longest step stands in for the time that a save takes. A process always takes one step, so
@@ -284,15 +271,12 @@ class Run::Controller {
   ModelFolder folder_;
   RunConfig config_;
   Deployment ranks_;
-  RolloutManager rollouts_;
-  RolloutSource store_;
+  std::unique_ptr<SampleSource> source_;
   std::unique_ptr<CheckpointManager> checkpoints_;
   RunState state_;
   int64_t updates_at_step_ = 0;
   int64_t attempted_save_ = 0;
   int64_t first_step_ = 0;
-  int64_t equal_steps_ = 0;  // In which no group's rewards differed.
-  int64_t next_warning_ = 1;
   double longest_step_ = 0;
   bool out_of_data_ = false;
 };

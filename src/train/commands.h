@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "moe/balance_config.h"
-#include "objectives/policy_loss.h"
+#include "objectives/objective.h"
 
 // What the learner asks of the trainer's ranks, and what they answer.
 namespace samestep {

@@ -3,10 +3,9 @@
 #include <cstdint>
 #include <optional>
 
-#include "model/batch.h"
+#include "core/recipe_keys.h"
+#include "model/batch_layout.h"
 #include "moe/balance_config.h"
-#include "objectives/advantages.h"
-#include "objectives/policy_loss.h"
 #include "train/schedule.h"
 
 namespace samestep {
@@ -21,24 +20,26 @@ struct OptimizerConfig {
   std::optional<double> max_grad_norm = 1;
   bool freeze_moe_router = false;
   bool defer_grad_sync = false;
+
+  SAMESTEP_RECIPE_KEYS(max_grad_norm, freeze_moe_router)
 };
 
 struct TrainerConfig {
-  LossConfig loss;
   BalanceConfig balance;
   ScoringOptions scoring;
   int64_t train_mb_tokens = 2048;
   int64_t logprob_mb_tokens = 2048;
-  bool prepad = false;  // Agree on Batch::padded_rows before each pass.
+  bool prepad = false;  // Agree on BatchLayout::padded_rows before each pass.
+
+  SAMESTEP_RECIPE_KEYS(train_mb_tokens, logprob_mb_tokens)
 };
 
 struct LearnerConfig {
   TrainerConfig trainer;
   OptimizerConfig optimizer;
-  AdvantageConfig advantages;
   std::optional<int64_t> train_global_batch_size;  // Unset: the whole rollout.
-  std::optional<double> seq_logprob_error_threshold;
-  bool overlong_filtering = false;
+
+  int64_t batch_size(int64_t samples) const { return train_global_batch_size.value_or(samples); }
 };
 
 }  // namespace samestep

@@ -7,11 +7,6 @@
 namespace samestep {
 namespace {
 
-bool is_frozen(const Parameter& parameter, const OptimizerConfig& config) {
-  return parameter.frozen || parameter.role == Role::kSelectionBias ||
-         (parameter.role == Role::kRouter && config.freeze_moe_router);
-}
-
 // As a tied head and embedding do.
 bool spans_stages(const Placement& held, const Place& place) {
   return place.layout.pipeline > 1 && !held.front().empty() && !held.back().empty();
@@ -26,6 +21,16 @@ void reduce_to_owners(const RankGroup& ranks, std::span<const Transfer> transfer
 
 }  // namespace
 
+bool has_gradient(const Parameter& parameter, const OptimizerConfig& config) {
+  return !parameter.frozen && parameter.role != Role::kSelectionBias &&
+         !(parameter.role == Role::kRouter && config.freeze_moe_router);
+}
+
+bool is_reduced_each_batch(const Parameter& parameter, const OptimizerConfig& config,
+                           bool spans_stages) {
+  return !config.defer_grad_sync && parameter.is_product() && !spans_stages;
+}
+
 Gradients::Gradients(Model& model, const OptimizerConfig& config, std::span<const Placement> held,
                      std::span<const Placement> owned)
     : model_(model), owned_(held.size()), moves_(held.size()), deferred_(1) {
@@ -37,13 +42,13 @@ Gradients::Gradients(Model& model, const OptimizerConfig& config, std::span<cons
   std::vector<ParameterId> streamed;
   for (ParameterId id = 0; id < held.size(); ++id) {
     const Parameter& parameter = model.architecture().table.parameters[id];
-    if (is_frozen(parameter, config)) continue;
+    if (!has_gradient(parameter, config)) continue;
     const Slice& slice = model.shard().slices[id];
     Tensor& gradient = model.weight(id).gradient;
     owned_[id] = lasting_on(device, {values_in(owned[id][place.rank])});
     if (stores_alike(held[id], owned[id])) {
       if (slice.is_held()) gradient = owned_[id].view(slice.shape);
-    } else if (config.defer_grad_sync || !parameter.is_product() || spans_stages(held[id], place)) {
+    } else if (!is_reduced_each_batch(parameter, config, spans_stages(held[id], place))) {
       if (slice.is_held()) gradient = buffers_.emplace_back(lasting_on(device, slice.shape));
       moves_[id] = Move(held[id], owned[id], place.rank);
       // Vectors are small enough to go all at once.

@@ -9,6 +9,12 @@
 
 namespace samestep {
 
+bool has_gradient(const Parameter& parameter, const OptimizerConfig& config);
+// For a gradient that several ranks hold: whether it goes to its owners in every micro-batch, or
+// else once an update.
+bool is_reduced_each_batch(const Parameter& parameter, const OptimizerConfig& config,
+                           bool spans_stages);
+
 // Gives a model's weights their gradient buffers, and brings what backward leaves in them to the
 // ranks that own the masters.
 //

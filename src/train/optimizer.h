@@ -22,6 +22,8 @@ std::vector<Placement> owners_of(const std::vector<Placement>& held);
 // Loading is a rank's own affair, but all ranks must step, refit and save together.
 class Optimizer {
  public:
+  static constexpr int64_t kMoments = 2;  // Each is as large as the master.
+
   Optimizer(Model& model, OptimizerConfig config);
 
   // With fresh moments. Under LoRA only the adapters have masters, so the model must have its own.

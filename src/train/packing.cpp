@@ -110,7 +110,7 @@ std::vector<MicroBatch> pack_evenly(std::span<const SampleRef> samples, int64_t 
 
 ScoringBatch lay_out(const MicroBatch& samples) {
   ScoringBatch scored;
-  Batch& batch = scored.batch;
+  BatchLayout& batch = scored.batch;
   const Group* current = nullptr;
   int64_t last_prompt_row = 0;
   for (const auto& [group, sample] : samples) {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "model/batch.h"
+#include "model/batch_layout.h"
 #include "objectives/sample.h"
 
 namespace samestep {

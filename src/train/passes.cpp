@@ -106,22 +106,23 @@ class PassRunner {
 
 // Runs a pass of its own, if the balance loss is over the whole batch.
 BalanceTerms balance_terms(const TrainerGroup& trainers, std::span<const SampleRef> samples,
-                           const TrainerConfig& config, const Heartbeat& heartbeat) {
+                           const TrainerConfig& config, const Objective& objective,
+                           const Heartbeat& heartbeat) {
   if (!config.balance.has_loss()) return {};
   std::vector<SampleRef> counted;
   int64_t denominator = 0;  // The optimizer divides the whole gradient by the policy loss's.
   for (const SampleRef& ref : samples) {
     if (!ref.sample->counts_in_loss()) continue;
     counted.push_back(ref);
-    denominator += config.loss.token_level_loss ? ref.sample->policy_tokens() : 1;
+    denominator += objective.is_token_level() ? ref.sample->policy_tokens() : 1;
   }
   BalanceTerms terms{config.balance.moe_router_load_balancing_type, std::ssize(counted),
                      *config.balance.moe_aux_loss_coeff * static_cast<double>(denominator)};
-  if (terms.scope != BalanceScope::kBatch) return terms;
+  if (!config.balance.needs_own_pass()) return terms;
   const Heartbeat no_progress = [&](int64_t, int64_t total) { heartbeat(0, total); };
-  PassRunner dealer(trainers, config, std::ssize(samples), no_progress);
-  dealer.run(PassKind::kRouterChoices, counted);
-  terms.router_choices = dealer.totals().load;
+  PassRunner passes(trainers, config, std::ssize(samples), no_progress);
+  passes.run(PassKind::kRouterChoices, counted);
+  terms.router_choices = passes.totals().load;
   return terms;
 }
 
@@ -150,19 +151,20 @@ void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
 }
 
 BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,
-                                const TrainerConfig& config, const Heartbeat& heartbeat) {
+                                const TrainerConfig& config, const Objective& objective,
+                                const Heartbeat& heartbeat) {
   std::vector<SampleRef> with_gradient;
   std::vector<SampleRef> without;  // They still run forward, for the denominators and the metrics.
   for (const SampleRef& ref : samples) {
     const bool has_gradient = config.balance.has_loss() ? ref.sample->counts_in_loss()
-                                                        : needs_backward(*ref.sample, config.loss);
+                                                        : objective.needs_backward(*ref.sample);
     (has_gradient ? with_gradient : without).push_back(ref);
   }
-  PassRunner dealer(trainers, config, std::ssize(samples), heartbeat,
-                    balance_terms(trainers, samples, config, heartbeat));
-  dealer.run(PassKind::kGradient, with_gradient);
-  dealer.run(PassKind::kLoss, without);
-  return dealer.totals();
+  PassRunner passes(trainers, config, std::ssize(samples), heartbeat,
+                    balance_terms(trainers, samples, config, objective, heartbeat));
+  passes.run(PassKind::kGradient, with_gradient);
+  passes.run(PassKind::kLoss, without);
+  return passes.totals();
 }
 
 }  // namespace samestep

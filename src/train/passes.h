@@ -43,6 +43,7 @@ void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
 // Accumulates the gradient of one optimizer batch, and gives old logprobs to samples that lack
 // them.
 BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,
-                                const TrainerConfig& config, const Heartbeat& heartbeat);
+                                const TrainerConfig& config, const Objective& objective,
+                                const Heartbeat& heartbeat);
 
 }  // namespace samestep

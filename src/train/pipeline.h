@@ -17,6 +17,9 @@ struct StageWork {
   at::Device device = at::kCPU;
 };
 
+// Besides the one that it is running, on a stage with so many after it.
+inline int64_t batches_awaiting_backward(int64_t later_stages) { return 2 * later_stages; }
+
 // In each tick a stage runs one forward pass and one backward pass, then all stages exchange at
 // once, so no order of messages can deadlock. Stages idle as long as under 1F1B. The first holds
 // the activations of 2 * stages - 1 micro-batches, and the last those of one.

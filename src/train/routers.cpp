@@ -11,7 +11,7 @@ bool counts(const SampleRef& ref) { return ref.sample->counts_in_loss(); }
 
 }  // namespace
 
-Tensor members_of(const MicroBatch& samples, const Batch& batch) {
+Tensor members_of(const MicroBatch& samples, const BatchLayout& batch) {
   Tensor members = at::zeros({std::ranges::count_if(samples, counts), batch.rows()}, at::kFloat);
   float* next = members.data_ptr<float>();
   auto sample = samples.begin();
@@ -33,7 +33,7 @@ RoutingTrace new_trace(const Model& model, const MicroBatch& samples,
                        const ScoringOptions& options) {
   const auto recorded = [](const SampleRef& ref) { return !ref.group->prompt_routes.empty(); };
   if (!options.replay_routes || std::ranges::none_of(samples, recorded)) return {};
-  const int64_t layers = model.architecture().routed_layers;
+  const int64_t layers = model.architecture().routed_layers();
   const int64_t top_k = model.architecture().experts.routing.top_k;
   return replay_routes(model.backend(), recorded_routes(samples, layers * top_k), layers, top_k);
 }

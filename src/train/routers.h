@@ -11,6 +11,6 @@ RoutingTrace new_trace(const Model& model, const MicroBatch& samples,
                        const ScoringOptions& options);
 
 // As moe/balance.h defines it. Only samples that count in the loss are members.
-Tensor members_of(const MicroBatch& samples, const Batch& batch);
+Tensor members_of(const MicroBatch& samples, const BatchLayout& batch);
 
 }  // namespace samestep

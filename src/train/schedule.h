@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/recipe_keys.h"
+
 namespace samestep {
 
 // With t the steps since the phase began:
@@ -20,6 +22,8 @@ struct Phase {
   double from = 0;
   double to = 0;
   int64_t steps = 0;
+
+  SAMESTEP_RECIPE_KEYS(start, from, to, steps)
 };
 
 // Phases in order of their starts, the first at 0. A schedule has no state, so a resumed run cannot

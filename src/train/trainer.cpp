@@ -16,32 +16,11 @@
 namespace samestep {
 namespace {
 
-// The two columns of score_targets, handed out a sample at a time.
-class LogprobReader {
- public:
-  struct Columns {
-    std::span<const float> filtered;
-    std::span<const float> unfiltered;
-  };
-
-  explicit LogprobReader(const Tensor& logprobs)
-      : columns_(logprobs.detach().t().cpu().contiguous()) {}
-
-  Columns next(const Sample& sample) {
-    const auto count = static_cast<size_t>(sample.policy_tokens());
-    const float* first = columns_.data_ptr<float>() + std::exchange(taken_, taken_ + count);
-    return {{first, count}, {first + columns_.size(1), count}};
-  }
-
- private:
-  Tensor columns_;
-  size_t taken_ = 0;
-};
-
 // A micro-batch between its forward pass and its backward pass.
 struct InFlightBatch {
   ScoringBatch scored;
   RoutingTrace trace;
+  Batch batch = {};
   Tensor input = {};
   Tensor output = {};
   Tensor gradient = {};  // Of the output, on the last stage.
@@ -50,11 +29,11 @@ struct InFlightBatch {
 // One order, on one rank.
 class Stage {
  public:
-  Stage(const Model& model, const Gradients* gradients, const TrainerConfig& config,
+  Stage(const Model& model, const Gradients* gradients, const Objective* objective,
         const ScoringOptions& options, PassCommand& command)
       : model_(model),
         gradients_(gradients),
-        config_(config),
+        objective_(objective),
         options_(options),
         command_(command) {}
 
@@ -67,7 +46,7 @@ class Stage {
     for (std::vector<Group>& groups : command_.batches)
       work.rows.push_back(rows_of(all_samples(groups)));
     run_pipeline(model_.mesh().pipeline, work);
-    return leads() ? std::move(report_) : PassResult{};
+    return leads() ? std::move(result_) : PassResult{};
   }
 
  private:
@@ -94,7 +73,8 @@ class Stage {
     if (command_.kind == PassKind::kGradient) {
       settings.on_unit_done = [this](size_t unit) { gradients_->reduce_unit(unit); };
     }
-    flight.output = forward(model_, flight.scored.batch, settings);
+    flight.batch = upload_batch(model_, flight.scored.batch);
+    flight.output = forward(model_, flight.batch, settings);
     if (leads()) follow_routers(samples, flight);
     if (place().is_last_stage() && command_.kind != PassKind::kRouterChoices)
       score(samples, flight);
@@ -119,41 +99,50 @@ class Stage {
     if (members.size(0) == 0) return;
     const ExpertShape& shape = model_.architecture().experts;
     const BalanceLoss loss(model_.backend(), shape, command_.balance);
-    report_.load += counting ? loss.router_choices(flight.trace, members)
+    result_.load += counting ? loss.router_choices(flight.trace, members)
                              : load_of(flight.trace, members, shape.experts);
     if (has_loss() && command_.balance.scope != BalanceScope::kNone) {
-      report_.balance_loss += loss.differentiate(flight.trace, members);
+      result_.balance_loss += loss.differentiate(flight.trace, members);
     }
   }
 
   void score(const MicroBatch& samples, InFlightBatch& flight) {
     flight.output =
         score_targets(model_, flight.output, upload(at::tensor(flight.scored.targets)), options_);
-    LogprobReader reader(flight.output);
-    LossTotals& totals = report_.losses.emplace_back();
+    // The filtered logprobs, then the unfiltered ones.
+    const Tensor columns = flight.output.detach().t().cpu().contiguous();
+    const float* next = columns.data_ptr<float>();
+    std::vector<ScoredSample> scored;
+    for (const auto& [group, sample] : samples) {
+      const auto count = static_cast<size_t>(sample->policy_tokens());
+      scored.push_back({sample, {next, count}, {next + columns.size(1), count}});
+      result_.logprobs.emplace_back(next, next + count);
+      if (sample->old_logprobs.empty()) sample->old_logprobs = result_.logprobs.back();
+      next += count;
+    }
+    if (has_loss()) flight.gradient = loss_gradient(scored);
+  }
+
+  Tensor loss_gradient(std::span<const ScoredSample> samples) {
+    LossTotals& totals = result_.losses.emplace_back();
     std::vector<float> d_filtered;
     std::vector<float> d_unfiltered;
-    for (const auto& [group, sample] : samples) {
-      const auto [current, unfiltered] = reader.next(*sample);
-      report_.logprobs.emplace_back(current.begin(), current.end());
-      if (!has_loss()) continue;
-      if (sample->old_logprobs.empty()) sample->old_logprobs = report_.logprobs.back();
-      const SampleLoss loss = sample_loss(*sample, current, unfiltered, config_.loss);
+    for (const SampleLoss& loss : objective_->loss(samples)) {
       totals += loss.totals;
       std::ranges::copy(loss.gradient, std::back_inserter(d_filtered));
       std::ranges::copy(loss.unfiltered_gradient, std::back_inserter(d_unfiltered));
     }
-    flight.gradient = upload(at::stack({at::tensor(d_filtered), at::tensor(d_unfiltered)}, 1));
+    return upload(at::stack({at::tensor(d_filtered), at::tensor(d_unfiltered)}, 1));
   }
 
   const Model& model_;
   const Gradients* gradients_;
-  const TrainerConfig& config_;
+  const Objective* objective_;
   const ScoringOptions& options_;
   PassCommand& command_;
   std::deque<InFlightBatch>
       flights_;  // Oldest first. Backward refers into them, so they must not move.
-  PassResult report_;
+  PassResult result_;
 };
 
 }  // namespace
@@ -169,22 +158,21 @@ PassResult Trainer::run(PassCommand command) const {
     unfiltered.filter = {.temperature = config_.scoring.filter.temperature};
     unfiltered.replay_routes = false;  // The reference is a policy of its own.
     unfiltered.as_reference = true;
-    return Stage(*reference_, nullptr, config_, unfiltered, command).run();
+    return Stage(*reference_, nullptr, nullptr, unfiltered, command).run();
   }
   if (optimizer_ != nullptr) optimizer_->refit();
   const Gradients* gradients = optimizer_ != nullptr ? &optimizer_->gradients() : nullptr;
-  return Stage(policy_, gradients, config_, config_.scoring, command).run();
+  return Stage(policy_, gradients, objective_, config_.scoring, command).run();
 }
 
 double Trainer::update(const UpdateCommand& command) const {
   const double norm = optimizer_->step(command.denominator, command.rollout);
   const double rate = config_.balance.moe_router_bias_update_rate;
-  for (const ExpertMixer* mixer : policy_.architecture().expert_mixers()) {
-    if (rate == 0 || !mixer->selection_bias) continue;
-    optimizer_->add_to_master(
-        *mixer->selection_bias,
-        policy_.backend().upload(
-            at::tensor(command.load.shortfall_signs(mixer->routed_layer)).mul(rate)));
+  const std::vector<RoutedLayer>& routed = policy_.architecture().routed;
+  for (int64_t layer = 0; layer < std::ssize(routed); ++layer) {
+    if (rate == 0 || !routed[layer].selection_bias) continue;
+    const Tensor change = at::tensor(command.load.shortfall_signs(layer)).mul(rate);
+    optimizer_->add_to_master(*routed[layer].selection_bias, policy_.backend().upload(change));
   }
   return norm;
 }

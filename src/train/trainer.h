@@ -11,10 +11,14 @@ class Optimizer;
 // One rank's part in training. All ranks are given their orders together.
 class Trainer {
  public:
-  // `reference` and `optimizer` may be null if no order needs them.
-  Trainer(const Model& policy, const Model* reference, Optimizer* optimizer,
-          const TrainerConfig& config)
-      : policy_(policy), reference_(reference), optimizer_(optimizer), config_(config) {}
+  // Each pointer may be null if no command needs it.
+  Trainer(const Model& policy, const TrainerConfig& config, const Objective* objective = nullptr,
+          Optimizer* optimizer = nullptr, const Model* reference = nullptr)
+      : policy_(policy),
+        config_(config),
+        objective_(objective),
+        optimizer_(optimizer),
+        reference_(reference) {}
 
   // A gradient pass adds the gradient of the unnormalised loss to the optimizer's. A sample without
   // old logprobs takes them from the pass, which is right only before the rollout's first update.
@@ -24,9 +28,10 @@ class Trainer {
 
  private:
   const Model& policy_;
-  const Model* reference_;
-  Optimizer* optimizer_;
   const TrainerConfig& config_;
+  const Objective* objective_;
+  Optimizer* optimizer_;
+  const Model* reference_;
 };
 
 }  // namespace samestep

@@ -20,12 +20,12 @@ TrainerRank::TrainerRank(Model model, const ModelFolder& folder, const RunConfig
     : folder(folder),
       lora(config.lora),
       policy(std::move(model)),
-      reference(config.learner.trainer.loss.needs_reference() && !lora
-                    ? std::optional(policy.without_weights())
-                    : std::nullopt),
+      reference(config.has_reference_model() ? std::optional(policy.without_weights())
+                                             : std::nullopt),
       optimizer(policy, config.learner.optimizer),
-      trainer(policy, lora ? &policy : (reference ? &*reference : nullptr), &optimizer,
-              config.learner.trainer) {}
+      objective(config.objective()),
+      trainer(policy, config.learner.trainer, objective.get(), &optimizer,
+              lora ? &policy : (reference ? &*reference : nullptr)) {}
 
 void TrainerRank::load(const std::filesystem::path& checkpoint, int64_t updates) {
   const ModelSource& source = folder.source();

@@ -31,6 +31,7 @@ struct TrainerRank {
   // Under LoRA it is the policy itself, with the adapters that it began with, if any.
   std::optional<Model> reference;
   Optimizer optimizer;
+  std::unique_ptr<const Objective> objective;
   Trainer trainer;
   // If exports copy from it. Kept open, in case its folder is moved or pruned.
   std::optional<TensorFiles> passengers;

@@ -78,8 +78,7 @@ void Worker::set_up_sampler(int64_t ranks_on_host) {
   const GenerationConfig& generation = config_.generation;
   const int64_t all = everyone_.size();
   const Interval samplers = parallel.samplers(all);
-  const bool needs_refit = !parallel.is_colocated() || parallel.sampler != parallel.trainer ||
-                           generation.quantisation.format;
+  const bool needs_refit = config_.sampler_has_own_model();
   if (needs_refit || config_.samples_only) own_model_ = new_model(parallel.sampler, samplers);
   if (own_model_) own_model_->quantise(generation.quantisation);
   if (needs_refit && !config_.samples_only) {

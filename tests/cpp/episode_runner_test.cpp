@@ -70,7 +70,7 @@ struct Game {
   void expect_no_gap(std::vector<Group>& groups) const {
     TrainerConfig config;
     config.scoring.filter = settings.filter;
-    const Trainer trainer(*tiny.model, nullptr, nullptr, config);
+    const Trainer trainer(*tiny.model, config);
     compute_logprobs(TrainerGroup::alone(trainer), PassKind::kOldLogprobs, all_samples(groups),
                      config, ignore_progress);
     for (const auto& [group, sample] : all_samples(groups))

@@ -47,7 +47,7 @@ class Loss : public testing::Test {
   }
 
   void expect_metrics(const LossTotals& totals, const Metrics& expected) const {
-    const Metrics metrics = totals.metrics(config);
+    const Metrics metrics = loss_metrics(totals, config);
     for (const auto& [name, value] : expected) {
       EXPECT_NEAR(metrics.at("train/" + name), value, 1e-5) << name;
     }
@@ -277,7 +277,7 @@ TEST_F(Loss, DiagnosticsCompareTheSamplerWithTheOldPolicy) {
                                         {"policy_kl_error", ln2 - 0.5},
                                         {"js_divergence_error", (f(4.0 / 3) + f(2.0 / 3)) / 2},
                                         {"approx_entropy", -2 * (kBase + ln2)}});
-  const Metrics agreed = weighted({1, 1, 1}).totals.metrics(config);
+  const Metrics agreed = loss_metrics(weighted({1, 1, 1}).totals, config);
   EXPECT_EQ(agreed.at("train/token_mult_prob_error"), 1);
   EXPECT_EQ(agreed.at("train/js_divergence_error"), 0);
 }
@@ -288,8 +288,10 @@ TEST_F(Loss, ShortAndLongSamplesWeighByTheirTokens) {
     const auto many = loss_of(with_advantages(Floats(200, -1)), Floats(200, kBase));
     LossTotals totals = few.totals;
     totals += many.totals;
-    EXPECT_NEAR(2 * few.gradient[0] / totals.denominator(config), short_share, 1e-7);
-    EXPECT_NEAR(200 * many.gradient[0] / totals.denominator(config), 1 - short_share, 1e-7);
+    EXPECT_NEAR(2 * few.gradient[0] / totals.denominator(config.token_level_loss), short_share,
+                1e-7);
+    EXPECT_NEAR(200 * many.gradient[0] / totals.denominator(config.token_level_loss),
+                1 - short_share, 1e-7);
   };
   expect_shares(2.0 / 202);
   config.token_level_loss = false;
@@ -299,14 +301,14 @@ TEST_F(Loss, ShortAndLongSamplesWeighByTheirTokens) {
 TEST_F(Loss, AnySplitGivesTheSameMetrics) {
   use_truncation(Truncation::kTis, 0.5, 2);
   config.reference_policy_kl_penalty = 0.1;
-  const auto whole = weighted({0.1, 1.5, 3, 0.7, 1}).totals.metrics(config);
+  const auto whole = loss_metrics(weighted({0.1, 1.5, 3, 0.7, 1}).totals, config);
   LossTotals parts;
   parts += weighted({3, 0.7, 1}).totals;
   parts += LossTotals{};
   parts += weighted({0.1, 1.5}).totals;
   EXPECT_EQ(parts.samples, 2);
   parts.samples = 1;
-  for (const auto& [name, value] : parts.metrics(config)) {
+  for (const auto& [name, value] : loss_metrics(parts, config)) {
     EXPECT_NEAR(value, whole.at(name), 1e-12) << name;
   }
 }
@@ -317,14 +319,14 @@ TEST_F(Loss, FaultMaskedAndUnscoredSamplesContributeNothing) {
   Sample unscored = with_advantages({1, 1});
   unscored.score.reset();
   LossTotals totals = loss_of(with_advantages({3}), {kBase}).totals;
-  const Metrics alone = totals.metrics(config);
+  const Metrics alone = loss_metrics(totals, config);
   for (const Sample& sample : {masked, unscored}) {
     const auto result = loss_of(sample, {NAN, -1});
     expect_near(result.gradient, {0, 0});
     totals += result.totals;
   }
-  EXPECT_EQ(totals.metrics(config), alone);
-  EXPECT_EQ(totals.denominator(config), 1 + 1e-8);
+  EXPECT_EQ(loss_metrics(totals, config), alone);
+  EXPECT_EQ(totals.denominator(config.token_level_loss), 1 + 1e-8);
 }
 
 TEST_F(Loss, AnEmptyBatchReportsZeros) {
@@ -332,7 +334,7 @@ TEST_F(Loss, AnEmptyBatchReportsZeros) {
   use_truncation(Truncation::kTis, 0.5, 2);
   const LossTotals totals = loss_of(with_advantages({1}), {-INFINITY}).totals;
   EXPECT_TRUE(totals.empty());
-  for (const auto& [name, value] : totals.metrics(config)) {
+  for (const auto& [name, value] : loss_metrics(totals, config)) {
     EXPECT_EQ(value, name == "train/tokens_outside_filter" ? 1 : 0) << name;
   }
 }
@@ -355,7 +357,7 @@ TEST_F(Loss, NanIsNotClippedAway) {
   const auto result = loss_of(with_advantages({-1, 1}), {NAN, kBase});
   EXPECT_TRUE(std::isnan(result.gradient[0]));
   EXPECT_TRUE(std::isnan(result.totals.loss));
-  EXPECT_TRUE(std::isnan(result.totals.metrics(config).at("train/probs_ratio_max")));
+  EXPECT_TRUE(std::isnan(loss_metrics(result.totals, config).at("train/probs_ratio_max")));
 }
 
 TEST_F(Loss, LogprobsOfTheWrongLengthAreRefused) {

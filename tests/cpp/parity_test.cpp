@@ -67,7 +67,6 @@ TEST_P(Parity, NoBatchChunkPageThreadOrPreemptionChangesAByte) {
     at::set_num_threads(dice.pick({1, 2, 3}));
     const std::vector<SampleRef> samples = all_samples(groups);
     TrainerConfig config;
-    config.loss.reference_policy_kl_penalty = 0;
     config.scoring = {filter, dice.pick({1, 13, 256}), dice.pick({false, true})};
     config.train_mb_tokens = dice.pick({1, 100, 2048});
     for (const auto& [group, sample] : samples) {
@@ -101,7 +100,6 @@ TEST_P(Parity, FaultRefitPackedWeightsFollowTheMastersAndTheCacheIsCold) {
   group.samples[0].score = 1;
   group.samples[0].advantages = {1};
   TrainerConfig config;
-  config.loss.reference_policy_kl_penalty = 0;
   tiny.accumulate(all_samples({&group, 1}), config);
   const Tensor before = model.backend().unpack(model.weight(0));
   tiny.optimizer->step(1, 0);

@@ -71,7 +71,7 @@ class FakeModel {
   };
 
   // A state is a digest too.
-  void advance_states(const Batch& batch, int64_t slots) {
+  void advance_states(const BatchLayout& batch, int64_t slots) {
     states_.resize(slots);
     ASSERT_EQ(batch.recurrence.size(), batch.attention.segments.size());
     for (const Lineage& lineage : batch.recurrence) {

@@ -66,10 +66,12 @@ TinyModel::TinyModel(const std::string& family, const std::string& backend, Prec
   optimizer->refit();
 }
 
-BatchTotals TinyModel::accumulate(std::span<const SampleRef> samples,
-                                  const TrainerConfig& config) const {
-  const Trainer trainer(*model, nullptr, optimizer.get(), config);
-  return accumulate_gradient(TrainerGroup::alone(trainer), samples, config, ignore_progress);
+BatchTotals TinyModel::accumulate(std::span<const SampleRef> samples, const TrainerConfig& config,
+                                  const GrpoConfig& grpo) const {
+  const auto objective = make_grpo(grpo);
+  const Trainer trainer(*model, config, objective.get(), optimizer.get());
+  return accumulate_gradient(TrainerGroup::alone(trainer), samples, config, *objective,
+                             ignore_progress);
 }
 
 Tensor TinyModel::take_gradient() {

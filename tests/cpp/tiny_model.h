@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "objectives/sample.h"
+#include "objectives/grpo.h"
 #include "rollout/request.h"
 #include "tiny_folder.h"
 #include "train/optimizer.h"
@@ -13,6 +13,12 @@
 #include "train/trainer.h"
 
 namespace samestep {
+
+inline GrpoConfig without_kl() {
+  GrpoConfig config;
+  config.loss.reference_policy_kl_penalty = 0;
+  return config;
+}
 
 // A trainable model from write_tiny_model.
 struct TinyModel {
@@ -23,7 +29,8 @@ struct TinyModel {
   TinyModel(const std::string& family, const std::string& backend, Precision precision,
             const OptimizerConfig& config = {});
 
-  BatchTotals accumulate(std::span<const SampleRef> samples, const TrainerConfig& config) const;
+  BatchTotals accumulate(std::span<const SampleRef> samples, const TrainerConfig& config,
+                         const GrpoConfig& grpo = without_kl()) const;
   // Each parameter's gradient, end to end. Zeroes them.
   Tensor take_gradient();
 

@@ -33,16 +33,12 @@ std::vector<Group> uneven_groups() {
           {1, ids(1), {scored_sample(ids(1), -2), scored_sample(ids(33), 0.7)}}};
 }
 
-TrainerConfig without_kl() {
-  TrainerConfig config;
-  config.loss.reference_policy_kl_penalty = 0;
-  return config;
-}
-
-Tensor gradient(TinyModel& tiny, const TrainerConfig& config,
-                std::vector<Group> groups = uneven_groups()) {
-  const LossTotals totals = tiny.accumulate(all_samples(groups), config).loss;
-  return tiny.take_gradient().div(totals.denominator(config.loss));
+Tensor gradient(TinyModel& tiny, const TrainerConfig& config, bool token_level = true) {
+  GrpoConfig grpo = without_kl();
+  grpo.loss.token_level_loss = token_level;
+  std::vector<Group> groups = uneven_groups();
+  const LossTotals totals = tiny.accumulate(all_samples(groups), config, grpo).loss;
+  return tiny.take_gradient().div(totals.denominator(token_level));
 }
 
 double distance(const Tensor& a, const Tensor& b) {
@@ -56,13 +52,12 @@ TinyModel fastest(const std::string& family, Precision precision) {
 TEST(Trainer, FaultLossAnySplitGivesTheSameRawGradient) {
   TinyModel tiny = fastest("qwen3", Precision::kBfloat16);
   for (const bool token_level : {true, false}) {
-    TrainerConfig config = without_kl();
-    config.loss.token_level_loss = token_level;
-    const Tensor whole = gradient(tiny, config);
+    TrainerConfig config;
+    const Tensor whole = gradient(tiny, config, token_level);
     for (const int64_t budget : {1, 60, 250}) {
       config.train_mb_tokens = config.logprob_mb_tokens = budget;
       config.scoring.chunk_size = budget;
-      EXPECT_LT(distance(gradient(tiny, config), whole), 1e-5) << budget;
+      EXPECT_LT(distance(gradient(tiny, config, token_level), whole), 1e-5) << budget;
     }
   }
 }
@@ -70,13 +65,13 @@ TEST(Trainer, FaultLossAnySplitGivesTheSameRawGradient) {
 TEST(Trainer, FaultLossNoSplitChangesTheBalanceLossOrTheLoad) {
   TinyModel tiny = fastest("nemotron_h", Precision::kBfloat16);
   for (const BalanceScope scope : {BalanceScope::kBatch, BalanceScope::kSequence}) {
-    TrainerConfig config = without_kl();
+    TrainerConfig config;
     const Tensor without = gradient(tiny, config);
     config.balance = {scope, 3};
     const auto run = [&] {
       std::vector<Group> groups = uneven_groups();
       const BatchTotals totals = tiny.accumulate(all_samples(groups), config);
-      return std::pair(totals, tiny.take_gradient().div(totals.loss.denominator(config.loss)));
+      return std::pair(totals, tiny.take_gradient().div(totals.loss.denominator(true)));
     };
     const auto [whole_totals, whole] = run();
     EXPECT_GT(distance(whole, without), 0.01);
@@ -93,7 +88,7 @@ TEST(Trainer, FaultLossNoSplitChangesTheBalanceLossOrTheLoad) {
 
 TEST(Trainer, AMaskedSampleNeverReachesTheRoutersStatistics) {
   TinyModel tiny = fastest("qwen3_moe", Precision::kFloat32);
-  TrainerConfig config = without_kl();
+  TrainerConfig config;
   config.balance = {BalanceScope::kBatch, 1};
   std::vector<Group> masked = uneven_groups();
   masked[0].samples[1].masked = true;
@@ -109,7 +104,7 @@ TEST(Trainer, AMaskedSampleNeverReachesTheRoutersStatistics) {
 
 TEST(Trainer, AGradientIsRepeatableAndCheckpointingKeepsItsBits) {
   TinyModel tiny = fastest("nemotron_h", Precision::kBfloat16);
-  TrainerConfig config = without_kl();
+  TrainerConfig config;
   const Tensor plain = gradient(tiny, config);
   config.scoring.activation_checkpointing = true;
   EXPECT_TRUE(gradient(tiny, config).equal(plain));
@@ -125,8 +120,7 @@ TEST(Trainer, TheWholeModelMatchesItsPortableForm) {
   for (const char* family : TinyModel::kFamilies) {
     TinyModel tuned = fastest(family, Precision::kFloat32);
     TinyModel portable(family, "portable", Precision::kFloat32);
-    EXPECT_LT(distance(gradient(tuned, without_kl()), gradient(portable, without_kl())), 2e-5)
-        << family;
+    EXPECT_LT(distance(gradient(tuned, {}), gradient(portable, {})), 2e-5) << family;
   }
 }
 
@@ -137,7 +131,7 @@ TEST(Trainer, ThePortableSamplerAgreesWithItsTrainerWithinRounding) {
   std::vector<Group> groups = sample_all(*tiny.model, {request}, {64, 32, 1024, 20, 8});
   TrainerConfig config;
   config.logprob_mb_tokens = 100;
-  const Trainer trainer(*tiny.model, nullptr, nullptr, config);
+  const Trainer trainer(*tiny.model, config);
   compute_logprobs(TrainerGroup::alone(trainer), PassKind::kOldLogprobs, all_samples(groups),
                    config, ignore_progress);
   for (const Sample& sample : groups[0].samples) {
@@ -198,15 +192,17 @@ TEST(Packing, OnlyThePolicysTurnsAreScored) {
 
 TEST(Learner, FaultLossAnEmptyBatchIsSkippedAndItsMetricsAreFinite) {
   const TinyModel tiny = fastest("llama", Precision::kBfloat16);
-  LearnerConfig config;
-  config.trainer = without_kl();
-  config.overlong_filtering = true;
+  const LearnerConfig config;
+  GrpoConfig grpo = without_kl();
+  grpo.overlong_filtering = true;
   std::vector<Group> groups = uneven_groups();
   for (const SampleRef& ref : all_samples(groups)) ref.sample->finish = Finish::kLength;
   const Tensor before = tiny.optimizer->master(0).clone();
 
-  const Trainer trainer(*tiny.model, nullptr, tiny.optimizer.get(), config.trainer);
-  Learner learner(TrainerGroup::alone(trainer), config, /*rollout=*/0, /*samples=*/5);
+  const auto objective = make_grpo(grpo);
+  const Trainer trainer(*tiny.model, config.trainer, objective.get(), tiny.optimizer.get());
+  Learner learner(TrainerGroup::alone(trainer), config, make_grpo(grpo), /*rollout=*/0,
+                  /*samples=*/5);
   learner.prepare(groups, ignore_progress);
   learner.train(groups, ignore_progress);
   const Metrics metrics = learner.metrics(groups);

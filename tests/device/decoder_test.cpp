@@ -77,15 +77,15 @@ class Decoding : public testing::TestWithParam<const char*> {
   Cache random_cache() const {
     const Cache cache = model_.new_cache(kRows * kTilesOfARow, kRows);
     const at::Generator generator = at::detail::createCPUGenerator(1);
-    for (const auto* stores : {&cache.kv, &cache.states}) {
-      for (const Tensor& store : *stores) store.copy_(at::randn(store.sizes(), generator));
+    for (const Tensor& store : cache) {
+      if (store.defined()) store.copy_(at::randn(store.sizes(), generator));
     }
     return cache;
   }
 
   TinyRun run_{GetParam()};
   Model model_ = model_with(Paths::all());
-  Decoder decoder_{model_, kLimits, 2 * model_.architecture().routed_layers};
+  Decoder decoder_{model_, kLimits, 2 * model_.architecture().routed_layers()};
   Cache cache_ = random_cache();
   std::vector<Work> steps_{step_of({1, 2, 32}, 0), step_of({2, 3, 33}, 1),
                            step_of({257, 40, 500}, 2)};
@@ -156,7 +156,7 @@ TEST_P(Decoding, UsesNoKernelThatFailedItsCheck) {
   };
   EXPECT_FALSE(stages_without(Path::kPagedAttention));
   EXPECT_FALSE(stages_without(Path::kHead));
-  EXPECT_EQ(stages_without(Path::kMambaStep), model_.architecture().state_layers == 0);
+  EXPECT_EQ(stages_without(Path::kMambaStep), GetParam() != std::string("nemotron_h"));
 }
 
 INSTANTIATE_TEST_SUITE_P(EmulatedCuda, Decoding, testing::Values("qwen3_moe", "nemotron_h"),

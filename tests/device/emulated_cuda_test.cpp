@@ -40,7 +40,7 @@ Metrics learn_on_cpu(const TinyRun& run, std::vector<Group> groups) {
                    run.config);
   rank.load({}, 0);
   for (const SampleRef& ref : all_samples(groups)) ref.sample->old_logprobs.clear();
-  Learner learner(TrainerGroup::alone(rank.trainer), config, 0,
+  Learner learner(TrainerGroup::alone(rank.trainer), config, run.config.objective(), 0,
                   run.config.rollout.samples_per_step());
   const Heartbeat ignore = [](int64_t, int64_t) {};
   learner.prepare(groups, ignore);

@@ -51,7 +51,9 @@ def test_the_engine_has_no_python_and_no_catch_all_torch_header():
 
 
 def test_kernels_mathematics_and_scheduler_see_no_tensor():
-    free = [path for path in SOURCES if {"kernels", "objectives"} & set(path.relative_to(ROOT).parts)]
+    free = [
+        path for path in SOURCES if {"kernels", "objectives"} & set(path.relative_to(ROOT).parts)
+    ]
     for path in [*free, ROOT / "src/rollout/scheduler.cpp"]:
         assert "ATen/core/Tensor.h" not in reachable(path), path
 

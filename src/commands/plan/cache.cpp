@@ -45,7 +45,7 @@ SamplerLimits limits_of(const Job& job, const CacheCosts& costs, int64_t taken_b
 }  // namespace
 
 CachePlan plan_cache(const Job& job, const RankState& sampler, int64_t taken_bytes) {
-  const CacheCosts costs(*job.model, sampler.shard, job.config.precision);
+  const CacheCosts costs(*job.model, sampler.place, job.config.precision);
   const SamplerLimits limits = limits_of(job, costs, taken_bytes);
   const Scheduler scheduler(limits, {costs.state > 0});
   SamplerLimits least = limits;

@@ -14,7 +14,7 @@ constexpr int64_t kMostSamplesToPack = 256;
 
 int64_t samples_per_update(const RunConfig& config) {
   const int64_t samples = config.rollout.samples_per_step();
-  return std::min(samples, config.learner.train_global_batch_size.value_or(samples));
+  return std::min(samples, config.learner.batch_size(samples));
 }
 
 int64_t generated_after(const Job& job, int64_t prompt) {
@@ -49,12 +49,6 @@ Place Job::sampler() const {
   return {config.parallel.sampler, count, count - 1};
 }
 
-bool Job::sampler_has_own_model() const {
-  const ParallelConfig& parallel = config.parallel;
-  return !parallel.is_colocated() || parallel.sampler != parallel.trainer ||
-         config.generation.quantisation.format;
-}
-
 Lengths longest_lengths(const Job& job) {
   const int64_t limit = job.config.generation.limits.max_sequence_tokens;
   const int64_t longest = std::min(job.facts.longest_prompt_tokens.value_or(limit), limit - 1);
@@ -85,18 +79,6 @@ PassSize largest_micro_batch(const Job& job, int64_t budget) {
           std::max(rows, together * (prompt + generated)),
           round_up(ceil_div(rows_for(ceil_div(samples, place.replicas())), rows),
                    place.layout.pipeline)};
-}
-
-int64_t logprob_passes(const Job& job) {
-  const LearnerConfig& config = job.config.learner;
-  const LossConfig& loss = config.trainer.loss;
-  const BalanceConfig& balance = config.trainer.balance;
-  const bool old = samples_per_update(job.config) < job.config.rollout.samples_per_step() ||
-                   config.seq_logprob_error_threshold ||
-                   (loss.use_kl_in_reward && loss.needs_reference());
-  const bool router_choices =
-      balance.has_loss() && balance.moe_router_load_balancing_type == BalanceScope::kBatch;
-  return std::ranges::count(std::array{old, loss.needs_reference(), router_choices}, true);
 }
 
 }  // namespace samestep

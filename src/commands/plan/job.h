@@ -41,8 +41,6 @@ struct Job {
   // The last rank of each. Where shares are uneven, its own are the largest.
   Place trainer(int64_t stage = 0) const;
   Place sampler() const;
-  // Whether the sampler's weights are apart from the trainer's.
-  bool sampler_has_own_model() const;
 };
 
 // The prompt and the samples that give a group its most tokens, and the longest lone sequence.
@@ -63,8 +61,5 @@ struct PassSize {
 
 // The largest that packing makes under a budget of rows.
 PassSize largest_micro_batch(const Job& job, int64_t budget);
-
-// The forward passes, besides the training pass, that every sample of a step takes.
-int64_t logprob_passes(const Job& job);
 
 }  // namespace samestep

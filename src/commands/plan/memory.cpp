@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops/buffers.h"
+#include "rollout/cache_limits.h"
+#include "train/optimizer.h"
+
 namespace samestep {
 namespace {
 
@@ -50,7 +54,7 @@ class RankPlanner {
     for (const PhaseMemory& pass : passes) {
       // The CPU's pool keeps up to an eighth more than was ever in use, and gives nothing back. A
       // device's allocator gives up idle blocks when it must, and gets the same allowance.
-      const int64_t pool = (job_.on_cpu() ? most : pass.total()) * 9 / 8;
+      const int64_t pool = recycled_bytes_limit(job_.on_cpu() ? most : pass.total());
       Parts parts = lasting_ + pass.parts + Parts{{"pool", pool - pass.total()}};
       if (job_.on_cpu() || pass.name == "sampling") parts = parts + cached();
       if (job_.on_cpu() && trains_) parts = parts + Parts{{"samples", sample_bytes()}};
@@ -66,25 +70,29 @@ class RankPlanner {
   }
 
  private:
+  int64_t dispatch_buffers(const RankState& rank) const {
+    return dispatcher_bytes(job_.config.parallel.dispatch, job_.model->experts, rank.place.layout);
+  }
+
   Parts lasting() const {
     Parts parts{{"runtime", job_.facts.runtime_bytes}};
-    if (samples_ && job_.sampler_has_own_model()) {
+    if (samples_ && job_.config.sampler_has_own_model()) {
       parts = parts + Parts{{"sampler_weights", sampling_weight_bytes(job_, sampler_)},
-                            {"dispatch_buffers", dispatcher_bytes(job_, sampler_.place.layout)}};
+                            {"dispatch_buffers", dispatch_buffers(sampler_)}};
     }
     if (!trains_) return parts;
     const int64_t masters = master_bytes(job_, trainer_);
     return parts + Parts{{"weights", training_weight_bytes(job_, trainer_)},
                          {"reference", reference_bytes(job_, trainer_)},
                          {"masters", masters},
-                         {"moments", 2 * masters},
+                         {"moments", Optimizer::kMoments * masters},
                          {"gradients", gradient_bytes(job_, trainer_)},
-                         {"dispatch_buffers", dispatcher_bytes(job_, trainer_.place.layout)}};
+                         {"dispatch_buffers", dispatch_buffers(trainer_)}};
   }
 
   // A host commits memory as it is written, and nothing has written the gradients yet.
   Parts loading() const {
-    const bool loads_sampler = samples_ && job_.config.lora && job_.sampler_has_own_model();
+    const bool loads_sampler = samples_ && job_.config.lora && job_.config.sampler_has_own_model();
     const int64_t buffers = load_buffer_bytes(job_, loads_sampler ? sampler_ : trainer_);
     Parts parts = lasting_ + Parts{{"file_buffers", buffers}};
     if (job_.on_cpu()) parts.erase("gradients");
@@ -102,7 +110,8 @@ class RankPlanner {
     }
     const int64_t taken = sum_of(cached());
     const int64_t pass = phase.total() - sum_of(lasting_) - taken;
-    return phase.total() - taken + std::max(cache_.least_bytes, std::min(taken, 3 * pass));
+    return phase.total() - taken +
+           std::max(cache_.least_bytes, std::min(taken, device_cache_beside(pass)));
   }
 
   // What each phase takes from the allocator.
@@ -131,14 +140,14 @@ class RankPlanner {
     return phases;
   }
 
-  // Rank 0 has every sample in flight: a token, three logprobs, an advantage, and perhaps routes.
+  // Rank 0 has every sample in flight, perhaps with its routes.
   int64_t sample_bytes() const {
     const RunConfig& config = job_.config;
-    const Architecture& model = *job_.model;
-    const int64_t routes = model.routed_layers * model.experts.routing.top_k;
+    const int64_t routes = job_.model->route_ids_per_token();
     return config.rollout.samples_per_step() * (1 + config.async_grpo.max_trajectory_age_steps) *
            longest_lengths(job_).generated *
-           (5 * sizeof(float) + (config.generation.router_replay ? routes * sizeof(int16_t) : 0));
+           (Sample::kBytesPerToken +
+            (config.generation.router_replay ? routes * sizeof(int16_t) : 0));
   }
 
   const Job& job_;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "checkpoint/checkpoint_folder.h"
 #include "commands/plan/fit.h"
 #include "commands/plan/remedies.h"
 #include "commands/plan/traffic.h"
@@ -49,17 +50,17 @@ Json describe_rank(const RankMemory& rank) {
       {"peak_bytes", rank.peak().total()}, {"peak_phase", rank.peak().name}, {"phases", phases}};
 }
 
-// The newest is kept even if it is not among the best, and the next is written before any goes.
 Json describe_checkpoints(const Job& job) {
   const CheckpointConfig& config = job.config.checkpointing;
   if (!config.checkpoint_dir) return nullptr;
   const int64_t bytes = checkpoint_bytes(job);
   Json answer{{"bytes", bytes}, {"most_on_disk", nullptr}, {"disk_bytes", nullptr}};
-  if (!config.keep_top_k) return answer;
+  const auto kept =
+      Retention{config.metric_name, config.higher_is_better, config.keep_top_k}.most_on_disk();
+  if (!kept) return answer;
   const int64_t saves =
       config.save_period > 0 ? ceil_div(job.config.max_num_steps, config.save_period) : 1;
-  const int64_t kept = std::max<int64_t>(*config.keep_top_k + (config.metric_name ? 1 : 0), 1);
-  const int64_t most = std::min(kept + 1, saves);
+  const int64_t most = std::min(*kept, saves);
   answer.update({{"most_on_disk", most}, {"disk_bytes", most * bytes}});
   return answer;
 }

@@ -120,7 +120,7 @@ bool widen(Trial& trial, const std::string& name, int64_t Layout::* size) {
   parallel.sampler = doubled(trial.job.sampler()).value_or(parallel.sampler);
   trial.overrides["policy." + name] = concat(parallel.trainer.*size);
   trial.overrides["policy.generation." + name] = concat(parallel.sampler.*size);
-  if (trial.job.model->routed_layers > 0) {
+  if (trial.job.model->routed_layers() > 0) {
     trial.overrides["policy.expert_tensor_parallel_size"] = concat(trainer->expert_tensor);
   }
   return true;
@@ -156,7 +156,7 @@ bool add_hosts(Trial& trial) {
 }
 
 bool drop_reference(Trial& trial) {
-  LossConfig& loss = trial.job.config.learner.trainer.loss;
+  LossConfig& loss = trial.job.config.grpo.loss;
   if (!loss.needs_reference()) return false;
   trial.set("loss_fn.reference_policy_kl_penalty", loss.reference_policy_kl_penalty, 0);
   return true;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "model/quantisation.h"
-#include "parallel/redistribution.h"
+#include "train/optimizer.h"
 
 namespace samestep {
 namespace {
@@ -46,16 +46,10 @@ std::vector<std::optional<WeightFormat>> formats_of(const Job& job) {
   return std::vector<std::optional<WeightFormat>>(job.model->table.parameters.size());
 }
 
-int64_t weight_bytes(const Job& job, const RankState& rank, ParameterId id) {
-  const bool is_packed = parameter_of(job, id).is_product();
-  return rank.parameters[id].held * (is_packed ? value_bytes(job, id) : kFloat);
-}
-
-int64_t quantised_bytes(const Slice& slice, WeightFormat format) {
-  const int64_t values = values_in(slice.boxes);
-  const int64_t columns = slice.shape.back();
-  const int64_t scales = values / columns * ceil_div(columns, scale_block(format).inputs);
-  return values + scales * (format == WeightFormat::kMxFp8 ? 1 : kFloat);
+int64_t weight_bytes(const Job& job, const RankState& rank, ParameterId id,
+                     std::optional<WeightFormat> format = {}) {
+  return bytes_of_weight(parameter_of(job, id), rank.shard.slices[id], job.config.precision,
+                         format);
 }
 
 int64_t largest_stored_tensor(const Parameter& parameter) {
@@ -70,7 +64,7 @@ int64_t fullest_bucket(const Job& job, const Cost& cost) {
   int64_t bytes = 0;
   return most_of_any_parameter(job, [&](ParameterId id) {
     const auto [more_values, more_bytes] = cost(id);
-    if (more_values > 0 && values + more_values > Redistribution::kBucketValues) values = bytes = 0;
+    if (!Redistribution::fits_bucket(values, more_values)) values = bytes = 0;
     values += more_values;
     return bytes += more_bytes;
   });
@@ -132,15 +126,12 @@ int64_t training_weight_bytes(const Job& job, const RankState& trainer) {
 
 int64_t sampling_weight_bytes(const Job& job, const RankState& sampler) {
   const auto formats = formats_of(job);
-  return sum_over_parameters(job, [&](ParameterId id) {
-    return formats[id] ? quantised_bytes(sampler.shard.slices[id], *formats[id])
-                       : weight_bytes(job, sampler, id);
-  });
+  return sum_over_parameters(
+      job, [&](ParameterId id) { return weight_bytes(job, sampler, id, formats[id]); });
 }
 
 int64_t reference_bytes(const Job& job, const RankState& trainer) {
-  const bool is_apart = job.trainer_config().loss.needs_reference() && !job.config.lora;
-  return is_apart ? training_weight_bytes(job, trainer) : 0;
+  return job.config.has_reference_model() ? training_weight_bytes(job, trainer) : 0;
 }
 
 int64_t master_bytes(const Job& job, const RankState& trainer) {
@@ -149,15 +140,13 @@ int64_t master_bytes(const Job& job, const RankState& trainer) {
 }
 
 bool has_gradient(const Job& job, ParameterId id) {
-  const Role role = parameter_of(job, id).role;
-  return !parameter_of(job, id).frozen && role != Role::kSelectionBias &&
-         !(role == Role::kRouter && job.config.learner.optimizer.freeze_moe_router);
+  return has_gradient(parameter_of(job, id), job.config.learner.optimizer);
 }
 
 bool is_streamed(const Job& job, const RankState& trainer, ParameterId id) {
   return has_gradient(job, id) && trainer.parameters[id].holders > 1 &&
-         !job.config.learner.optimizer.defer_grad_sync && parameter_of(job, id).is_product() &&
-         !spans_stages(*job.model, trainer.place, id);
+         is_reduced_each_batch(parameter_of(job, id), job.config.learner.optimizer,
+                               spans_stages(*job.model, trainer.place, id));
 }
 
 int64_t gradient_bytes(const Job& job, const RankState& trainer) {
@@ -197,7 +186,7 @@ int64_t refit_buffer_bytes(const Job& job, const RankState& trainer, const RankS
     });
     most = std::max(deferred, redistribution_bytes(job, &trainer, &trainer, trainer));
   }
-  if (!job.sampler_has_own_model()) return most;
+  if (!job.config.sampler_has_own_model()) return most;
   // Quantising takes a weight through BF16 and FP32 to its codes.
   const auto formats = formats_of(job);
   const int64_t quantising = most_of_any_parameter(job, [&](ParameterId id) {
@@ -211,7 +200,7 @@ int64_t refit_buffer_bytes(const Job& job, const RankState& trainer, const RankS
 
 // A stored tensor is read whole and widened: into its master, or else into a copy that is packed.
 int64_t load_buffer_bytes(const Job& job, const RankState& rank) {
-  const bool packs = job.config.lora || job.trainer_config().loss.needs_reference();
+  const bool packs = job.config.lora || job.config.has_reference_model();
   int64_t unwritten = training_weight_bytes(job, rank);  // A host has not committed these yet.
   return most_of_any_parameter(job, [&](ParameterId id) {
     const auto [held, owned, holders] = rank.parameters[id];
@@ -243,7 +232,8 @@ SaveBuffers save_buffer_bytes(const Job& job, const RankState& trainer) {
 }
 
 int64_t checkpoint_bytes(const Job& job) {
-  const int64_t state = kFloat * (job.config.checkpointing.save_optimizer ? 3 : 1);
+  const int64_t state =
+      kFloat * (job.config.checkpointing.save_optimizer ? 1 + Optimizer::kMoments : 1);
   return sum_over_parameters(job, [&](ParameterId id) {
     const Parameter& parameter = parameter_of(job, id);
     // An adapter is in both model/ and adapter/, in FP32.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "train/learner.h"
+
 namespace samestep {
 namespace {
 
@@ -18,13 +20,15 @@ class Crossings {
         domain_(std::max(job.ranks_on_host,
                          parallel_.trainer.ranks_per_domain * parallel_.trainer.expert_tensor)),
         value_(bytes_per_value(job.config.precision)),
-        batch_(largest_micro_batch(job, job.trainer_config().train_mb_tokens)) {}
+        batch_(largest_micro_batch(job, job.trainer_config().train_mb_tokens)),
+        extra_passes_(extra_passes(job.config.learner, *job.config.objective(),
+                                   job.config.rollout.samples_per_step())) {}
 
   double experts() const {
     const bool again = job_.trainer_config().scoring.activation_checkpointing;
-    const double forwards = 1 + logprob_passes(job_) + (again ? 1 : 0);
+    const double forwards = 1 + extra_passes_ + (again ? 1 : 0);
     const double input = job_.config.generation.quantisation.format ? kFloatBytes : value_;
-    return tokens() * model_.routed_layers *
+    return tokens() * model_.routed_layers() *
            (dispatched(parallel_.sampler, input, value_) +
             dispatched(parallel_.trainer, value_, value_) * forwards +
             dispatched(parallel_.trainer, kFloatBytes, kFloatBytes));
@@ -37,7 +41,7 @@ class Crossings {
       if (rank / domain_ != (rank - place.stage_ranks()) / domain_) ++crossings;
     }
     return tokens() / place.replicas() * crossings * model_.hidden() * kFloatBytes *
-           (2 + logprob_passes(job_));
+           (2 + extra_passes_);
   }
 
   double gradients() const {
@@ -50,7 +54,7 @@ class Crossings {
   double refit() const {
     const double own =
         over_trainers([&](const RankState&, ParameterId) { return value_ * updates(); });
-    if (!job_.sampler_has_own_model()) return own;
+    if (!job_.config.sampler_has_own_model()) return own;
     const RankState& sampler = state_.sampler;
     double values = 0;
     for (ParameterId id = 0; id < sampler.parameters.size(); ++id) {
@@ -71,21 +75,13 @@ class Crossings {
 
   double updates() const {
     const int64_t samples = job_.config.rollout.samples_per_step();
-    return ceil_div(samples, job_.config.learner.train_global_batch_size.value_or(samples));
+    return ceil_div(samples, job_.config.learner.batch_size(samples));
   }
 
   // For one token in one layer, there and back, given the bytes of a value each way.
   double dispatched(const Layout& layout, double there, double back) const {
-    const ExpertShape& shape = model_.experts;
-    const double domains = ceil_div(layout.expert, layout.ranks_per_domain);
-    const double top_k = shape.routing.top_k;
-    if (parallel_.dispatch.kind == DispatcherKind::kAllToAll) {
-      return layout.expert_tensor * top_k * (1 - 1 / domains) * shape.hidden * (there + back);
-    }
-    const double visits = (domains - 1) * chance_of_visit(shape, domains);
-    const double map = 2 * kFloatBytes * top_k * (layout.expert - layout.ranks_per_domain);
-    return layout.expert_tensor * visits * shape.hidden * (there + kFloatBytes) +
-           layout.tensor * map;
+    return cross_domain_bytes_per_token(parallel_.dispatch.kind, model_.experts, layout, there,
+                                        back);
   }
 
   // Every rank exchanges what it holds with its owners, who lie evenly among its fellow holders.
@@ -110,6 +106,7 @@ class Crossings {
   int64_t domain_;  // In ranks.
   double value_;    // The bytes of one, at the run's precision.
   PassSize batch_;
+  int64_t extra_passes_;
 };
 
 }  // namespace

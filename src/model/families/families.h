@@ -20,11 +20,7 @@ struct Family {
   std::string settings;
 };
 
-Family llama_family();
-Family qwen2_family();
-Family qwen3_family();
-Family qwen3_moe_family();
-Family granite_moe_family();
-Family nemotron_h_family();
+// By the config's model_type. Throws an InputError that lists the supported ones.
+Family family_of(const JsonFields& config);
 
 }  // namespace samestep

@@ -1,11 +1,11 @@
-#include <algorithm>
 #include <map>
 
 #include "core/json_fields.h"
 #include "model/families/parts.h"
 #include "model/files/config_json.h"
+#include "model/layers/mamba.h"
 
-// Nemotron-H: each layer is one mixer, of Mamba-2, attention without positions, experts or an MLP.
+// Nemotron-H: each layer is one of Mamba-2, attention without positions, experts or an MLP.
 namespace samestep {
 namespace {
 
@@ -54,7 +54,7 @@ void refuse_hybrid_options(const JsonFields& config) {
   }
 }
 
-MambaShape read_mamba(const JsonFields& config) {
+MambaOptions read_mamba(const JsonFields& config) {
   const std::string groups = either(config, "mamba_n_groups", "n_groups");
   const MambaShape shape{read_size(config, "mamba_num_heads", 128, kCountLimit),
                          read_size(config, "mamba_head_dim", 64, kCountLimit),
@@ -62,7 +62,8 @@ MambaShape read_mamba(const JsonFields& config) {
                          read_size(config, "ssm_state_size", 128, kCountLimit),
                          read_size(config, either(config, "mamba_d_conv", "conv_kernel"), 4, 64)};
   if (shape.heads % shape.groups != 0) config.refuse(groups, "must divide mamba_num_heads");
-  return shape;
+  return {shape, config.get_or("use_bias", false),
+          config.get_or(either(config, "mamba_conv_bias", "use_conv_bias"), true)};
 }
 
 ExpertShape read_routed_experts(const JsonFields& config) {
@@ -80,114 +81,56 @@ ExpertShape read_routed_experts(const JsonFields& config) {
   return shape;
 }
 
-class Builder {
- public:
-  Builder(const JsonFields& config, const HasTensor& has_tensor)
-      : config_(config), has_tensor_(has_tensor), hidden_(read_size(config, "hidden_size")) {}
+MlpOptions read_mlp(const JsonFields& config, const std::string& width_key) {
+  return {read_size(config, width_key), Activation::kSquaredRelu, config.get_or("mlp_bias", false)};
+}
 
-  Architecture build() && {
-    const std::string pattern = read_pattern(config_);
-    read_shapes(pattern);
-    // transformers 5 can also save under a root of its own.
-    const std::string root = has_tensor_("model.embeddings.weight") ? "model." : "backbone.";
-    table_.passenger_prefix = "mtp.";
-    model_.embedding = table_.add({{root + "embeddings.weight", model_.vocab}}, hidden_);
-    for (size_t layer = 0; layer < pattern.size(); ++layer) {
-      const std::string prefix = concat(root, "layers.", layer, ".");
-      model_.blocks.push_back({table_.add({{prefix + "norm.weight", hidden_}}),
-                               add_mixer(pattern[layer], prefix + "mixer.")});
-    }
-    model_.final_norm = table_.add({{root + "norm_f.weight", hidden_}});
-    add_head(model_, config_, hidden_);
-    return std::move(model_);
-  }
+MoeOptions read_moe(const JsonFields& config, const std::string& prefix,
+                    const HasTensor& has_tensor) {
+  MoeOptions options{.stacked = find_stacked(has_tensor, prefix, Activation::kSquaredRelu),
+                     .selection_bias = "gate.e_score_correction_bias",
+                     .latent = config.has("moe_latent_size"),
+                     .latent_bias = config.get_or("mlp_bias", false)};
+  if (config.get_or<int64_t>("n_shared_experts", 1) != 0)
+    options.shared = read_mlp(config, "moe_shared_expert_intermediate_size");
+  return options;
+}
 
- private:
-  void read_shapes(const std::string& pattern) {
-    const auto has = [&](char letter) { return std::ranges::count(pattern, letter) > 0; };
-    model_.vocab = read_size(config_, "vocab_size");
-    model_.max_positions = read_size(config_, "max_position_embeddings", 4096);
-    model_.norm_eps = read_positive(config_, "layer_norm_epsilon", 1e-5F);
-    if (has('M')) model_.mamba = read_mamba(config_);
-    if (has('E')) model_.experts = read_routed_experts(config_);
-    if (has('E')) config_.read("router_aux_loss_coef", model_.aux_loss_coeff);
-    if (has('*')) {
-      const int64_t head_dim = read_size(config_, "attention_head_dim", 128, kCountLimit);
-      model_.attention = read_attention(config_, hidden_, {.default_head_dim = head_dim});
-    }
-  }
-
-  Mixer add_mixer(char letter, const std::string& prefix) {
-    if (letter == 'M') return add_mamba(prefix);
-    if (letter == 'E') return add_moe(prefix);
-    if (letter == '-') return add_dense(prefix, "intermediate_size");
-    const bool bias = config_.get_or("attention_bias", false);
-    return add_attention(model_, prefix, hidden_, {.qkv_bias = bias, .out_bias = bias});
-  }
-
-  // These few values decide a choice or sit in an exponent, where BF16's steps are too coarse.
-  ParameterId add_unrounded(const std::string& name, int64_t size, Role role = Role::kOrdinary) {
-    const ParameterId id = table_.add({{name, size}});
-    table_.parameters[id].role = role;
-    table_.parameters[id].unrounded = true;
-    return id;
-  }
-
-  MambaMixer add_mamba(const std::string& prefix) {
-    const MambaShape& shape = model_.mamba;
-    const bool bias = config_.get_or("use_bias", false);
-    MambaMixer mixer;
-    mixer.state_layer = model_.state_layers++;
-    mixer.in = add_projection(table_, prefix, {{"in_proj", shape.width()}}, hidden_, bias);
-    const int64_t channels = shape.channels();
-    mixer.taps = table_.add({{prefix + "conv1d.weight", channels, channels}}, shape.taps, channels);
-    table_.parameters.back().role = Role::kConvolution;
-    if (config_.get_or(either(config_, "mamba_conv_bias", "use_conv_bias"), true)) {
-      mixer.conv_bias = table_.add({{prefix + "conv1d.bias", channels}});
-    }
-    mixer.dt_bias = add_unrounded(prefix + "dt_bias", shape.heads);
-    mixer.a_log = add_unrounded(prefix + "A_log", shape.heads);
-    mixer.skip = add_unrounded(prefix + "D", shape.heads);
-    mixer.norm = table_.add({{prefix + "norm.weight", shape.inner()}});
-    mixer.out = add_projection(table_, prefix, {{"out_proj", hidden_}}, shape.inner(), bias);
-    return mixer;
-  }
-
-  MlpMixer add_dense(const std::string& prefix, const std::string& width_key) {
-    return add_mlp(table_, prefix,
-                   {hidden_, read_size(config_, width_key), Activation::kSquaredRelu, mlp_bias()});
-  }
-
-  ExpertMixer add_moe(const std::string& prefix) {
-    const ExpertShape& shape = model_.experts;
-    ExpertMixer mixer = add_router(model_, prefix + "gate.weight", hidden_);
-    table_.parameters[mixer.router.weight].unrounded = true;
-    mixer.selection_bias =
-        add_unrounded(prefix + "gate.e_score_correction_bias", shape.experts, Role::kSelectionBias);
-    add_experts(model_, prefix + "experts.", has_tensor_, mixer);
-    if (config_.get_or<int64_t>("n_shared_experts", 1) != 0) {
-      mixer.shared = add_dense(prefix + "shared_experts.", "moe_shared_expert_intermediate_size");
-    }
-    if (config_.has("moe_latent_size")) {
-      mixer.latent = {
-          add_projection(table_, prefix, {{"fc1_latent_proj", shape.hidden}}, hidden_, mlp_bias()),
-          add_projection(table_, prefix, {{"fc2_latent_proj", hidden_}}, shape.hidden, mlp_bias())};
-    }
-    return mixer;
-  }
-
-  bool mlp_bias() const { return config_.get_or("mlp_bias", false); }
-
-  const JsonFields& config_;
-  const HasTensor& has_tensor_;
-  int64_t hidden_;
-  Architecture model_;
-  ParameterTable& table_ = model_.table;
-};
+LayerPtr add_hybrid_layer(Architecture& model, char letter, const std::string& prefix,
+                          const JsonFields& config, const HasTensor& has_tensor) {
+  if (letter == 'M') return add_mamba(model, prefix, read_mamba(config));
+  if (letter == 'E') return add_moe(model, prefix, read_moe(config, prefix, has_tensor));
+  if (letter == '-') return add_mlp(model, prefix, read_mlp(config, "intermediate_size"));
+  const int64_t head_dim = read_size(config, "attention_head_dim", 128, kCountLimit);
+  const bool bias = config.get_or("attention_bias", false);
+  return add_attention(
+      model, prefix,
+      {.shape = read_attention(config, head_dim), .qkv_bias = bias, .out_bias = bias});
+}
 
 Architecture nemotron_h_architecture(const JsonFields& config, const HasTensor& has_tensor) {
   refuse_hybrid_options(config);
-  return Builder(config, has_tensor).build();
+  const std::string pattern = read_pattern(config);
+  Architecture model;
+  model.max_positions = read_size(config, "max_position_embeddings", 4096);
+  model.norm_eps = read_positive(config, "layer_norm_epsilon", 1e-5F);
+  if (pattern.find('E') != std::string::npos) {
+    model.experts = read_routed_experts(config);
+    config.read("router_aux_loss_coef", model.aux_loss_coeff);
+  }
+  model.table.passenger_prefix = "mtp.";
+
+  // transformers 5 can also save under a root of its own.
+  const std::string root = has_tensor("model.embeddings.weight") ? "model." : "backbone.";
+  add_embedding(model, config, root + "embeddings.weight");
+  for (size_t layer = 0; layer < pattern.size(); ++layer) {
+    const std::string prefix = concat(root, "layers.", layer, ".");
+    model.add_block(prefix + "norm.weight", [&] {
+      return add_hybrid_layer(model, pattern[layer], prefix + "mixer.", config, has_tensor);
+    });
+  }
+  add_head(model, config, root + "norm_f.weight");
+  return model;
 }
 
 }  // namespace

@@ -1,5 +1,4 @@
 #include "core/json_fields.h"
-#include "model/families/families.h"
 #include "model/families/transformer.h"
 
 namespace samestep {
@@ -12,17 +11,18 @@ Architecture qwen3_moe_architecture(const JsonFields& config, const HasTensor& h
   const int64_t sparse_step = read_size(config, "decoder_sparse_step", 1);
   const auto dense_layers = config.get_or<std::vector<int64_t>>("mlp_only_layers", {});
   const bool bias = config.get_or("attention_bias", false);
-  const auto add_feed_forward = [&](Architecture& model, const std::string& prefix,
-                                    int64_t layer) -> Mixer {
-    if ((layer + 1) % sparse_step != 0 || std::ranges::count(dense_layers, layer) > 0) {
-      return add_swiglu(model, prefix, config, false);
-    }
-    ExpertMixer mixer = add_router(model, prefix + "mlp.gate.weight", experts.hidden);
-    add_experts(model, prefix + "mlp.experts.", has_tensor, mixer);
-    return mixer;
+  const auto add_feed_forward = [&](Architecture& model, const std::string& prefix, int64_t layer) {
+    if ((layer + 1) % sparse_step != 0 || std::ranges::count(dense_layers, layer) > 0)
+      return swiglu(config)(model, prefix, layer);
+    const std::string mlp = prefix + "mlp.";
+    return add_moe(model, mlp, {.stacked = find_stacked(has_tensor, mlp, experts.activation)});
   };
-  return transformer(config, {.qkv_bias = bias, .out_bias = bias, .head_norms = true},
-                     add_feed_forward, experts);
+  const AttentionOptions attention{
+      .shape = read_attention(config), .qkv_bias = bias, .out_bias = bias, .head_norms = true};
+  Architecture model = transformer(config, attention, add_feed_forward, experts);
+  model.exported_settings = {{"num_experts", experts.experts},
+                             {"num_local_experts", experts.experts}};
+  return model;
 }
 
 }  // namespace

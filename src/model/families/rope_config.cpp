@@ -187,12 +187,4 @@ void spell_rope_both_ways(json& config) {
   if (!scaling.is_null()) config[kOldSection] = scaling;
 }
 
-void write_rope_row(std::span<const float> frequencies, int64_t position, float* rope_table) {
-  for (size_t i = 0; i < frequencies.size(); ++i) {
-    const double angle = static_cast<float>(position) * frequencies[i];
-    rope_table[i] = static_cast<float>(std::cos(angle));
-    rope_table[frequencies.size() + i] = static_cast<float>(std::sin(angle));
-  }
-}
-
 }  // namespace samestep

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -19,8 +18,5 @@ void override_rope(nlohmann::json& config, const std::string& source, nlohmann::
 
 // transformers 5 reads rope_parameters, and 4 only rope_theta and rope_scaling.
 void spell_rope_both_ways(nlohmann::json& config);
-
-// Writes a position's cosines, then its sines. Scalar, so a row cannot depend on its neighbours.
-void write_rope_row(std::span<const float> frequencies, int64_t position, float* rope_table);
 
 }  // namespace samestep

@@ -20,40 +20,36 @@ void refuse_unsupported_options(const JsonFields& config) {
 
 }  // namespace
 
-MlpMixer add_swiglu(Architecture& model, const std::string& prefix, const JsonFields& config,
-                    bool bias) {
-  return add_mlp(model.table, prefix + "mlp.",
-                 {read_size(config, "hidden_size"), read_size(config, "intermediate_size"),
-                  Activation::kSwiGlu, bias});
+AddFeedForward swiglu(const JsonFields& config, bool bias) {
+  return [&config, bias](Architecture& model, const std::string& prefix, int64_t /*layer*/) {
+    return add_mlp(model, prefix + "mlp.",
+                   {read_size(config, "intermediate_size"), Activation::kSwiGlu, bias});
+  };
 }
 
-Architecture transformer(const JsonFields& config, const AttentionVariant& variant,
+Architecture transformer(const JsonFields& config, AttentionOptions attention,
                          const AddFeedForward& add_feed_forward, const ExpertShape& experts) {
   refuse_unsupported_options(config);
-  const int64_t hidden = read_size(config, "hidden_size");
   const int64_t layers = read_size(config, "num_hidden_layers", {}, kCountLimit);
 
   Architecture model;
-  model.vocab = read_size(config, "vocab_size");
   model.max_positions = read_size(config, "max_position_embeddings", 2048);
   model.norm_eps = read_positive(config, "rms_norm_eps", 1e-6F);
   model.blocks_per_layer = 2;
   model.experts = experts;
   if (experts.experts > 0) config.read("router_aux_loss_coef", model.aux_loss_coeff);
-  model.attention = read_attention(config, hidden, variant);
-  model.rope_frequencies = read_rope_frequencies(config, model.attention.head_dim);
+  model.ropes = {read_rope_frequencies(config, attention.shape.head_dim)};
+  attention.rope = 0;
 
-  ParameterTable& table = model.table;
-  model.embedding = table.add({{"model.embed_tokens.weight", model.vocab}}, hidden);
+  add_embedding(model, config, "model.embed_tokens.weight");
   for (int64_t layer = 0; layer < layers; ++layer) {
     const std::string prefix = concat("model.layers.", layer, ".");
-    model.blocks.push_back({table.add({{prefix + "input_layernorm.weight", hidden}}),
-                            add_attention(model, prefix + "self_attn.", hidden, variant)});
-    model.blocks.push_back({table.add({{prefix + "post_attention_layernorm.weight", hidden}}),
-                            add_feed_forward(model, prefix, layer)});
+    model.add_block(prefix + "input_layernorm.weight",
+                    [&] { return add_attention(model, prefix + "self_attn.", attention); });
+    model.add_block(prefix + "post_attention_layernorm.weight",
+                    [&] { return add_feed_forward(model, prefix, layer); });
   }
-  model.final_norm = table.add({{"model.norm.weight", hidden}});
-  add_head(model, config, hidden);
+  add_head(model, config, "model.norm.weight");
   return model;
 }
 

@@ -18,15 +18,14 @@ constexpr const char* kTransformerSettings =
 // Qwen has no window unless use_sliding_window is set, and that is refused.
 constexpr const char* kQwenWindowSettings = " sliding_window max_window_layers";
 
-// Adds a layer's second mixer. `prefix` is the layer's, such as "model.layers.3.".
+// Adds what follows a decoder layer's attention. `prefix` is such as "model.layers.3.".
 using AddFeedForward =
-    std::function<Mixer(Architecture& model, const std::string& prefix, int64_t layer)>;
+    std::function<LayerPtr(Architecture& model, const std::string& prefix, int64_t layer)>;
 
-// A family with experts gives their shape.
-Architecture transformer(const JsonFields& config, const AttentionVariant& variant,
+AddFeedForward swiglu(const JsonFields& config, bool bias = false);
+
+// Every layer's attention gets the config's RoPE. A family with experts gives their shape.
+Architecture transformer(const JsonFields& config, AttentionOptions attention,
                          const AddFeedForward& add_feed_forward, const ExpertShape& experts = {});
-
-MlpMixer add_swiglu(Architecture& model, const std::string& prefix, const JsonFields& config,
-                    bool bias);
 
 }  // namespace samestep

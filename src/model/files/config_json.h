@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-// JSON as Python writes it, where Infinity, -Infinity and NaN may stand as bare words. Mamba
+// JSON as Python writes it, where Infinity, -Infinity and NaN may stand as bare words. Some
 // configs have them. They are held as marked strings, and written back as they came.
 namespace samestep {
 

@@ -36,15 +36,6 @@ WeightFormat read_quantisation(const JsonFields& config) {
                 "form of FP8, use the unquantised model");
 }
 
-Family family_of(const JsonFields& config) {
-  return config.choose<Family (*)()>("model_type", {{"llama", llama_family},
-                                                    {"qwen2", qwen2_family},
-                                                    {"qwen3", qwen3_family},
-                                                    {"qwen3_moe", qwen3_moe_family},
-                                                    {"granitemoe", granite_moe_family},
-                                                    {"nemotron_h", nemotron_h_family}})();
-}
-
 Architecture read_architecture(const JsonFields& config, const HasTensor& has_tensor) {
   const Family family = family_of(config);
   for (const std::string& name : config.get_or<std::vector<std::string>>("architectures", {})) {
@@ -164,9 +155,8 @@ void ModelFolder::write_configs(const std::filesystem::path& folder, Precision p
   // transformers 5 reads the first key of each pair, and 4 and its dependants the second.
   config["dtype"] = config["torch_dtype"] =
       precision == Precision::kBfloat16 ? "bfloat16" : "float32";
-  if (config["model_type"] == "qwen3_moe")
-    config["num_local_experts"] = config["num_experts"] = architecture_->experts.experts;
-  if (!architecture_->rope_frequencies.empty()) spell_rope_both_ways(config);
+  for (const auto& [key, value] : architecture_->exported_settings) config[key] = value;
+  if (!architecture_->ropes.empty()) spell_rope_both_ways(config);
   config.erase(kQuantisation);  // The weights have been widened.
   config.erase("auto_map");     // It names code files, which are not exported.
   write_file(folder / kConfig, dump_config_json(config));

@@ -19,7 +19,7 @@ constexpr int64_t kForksOfAContext = 8;  // Each leaves a tile partly filled.
 
 int64_t most_input_bytes(const DecodeLimits& limits) {
   const int64_t tiles = ceil_div(limits.context_tokens, kTileSlots) + kForksOfAContext;
-  const size_t of_a_row = sizeof(int64_t) + limits.attention.head_dim * sizeof(float) +
+  const size_t of_a_row = sizeof(int64_t) + limits.rope_values_per_row * sizeof(float) +
                           sizeof(Trunk) + sizeof(Draw) + (1 + tiles) * PageTable::kEntryBytes;
   return limits.rows * static_cast<int64_t>(of_a_row) + kInputs * kAlignment;
 }
@@ -38,12 +38,20 @@ std::span<const std::byte> as_bytes(const std::vector<T>& values) {
 
 class Buffers final : public DecodeBuffers {
  public:
-  Buffers(const Platform& platform, const DecodeLimits& limits)
+  Buffers(const Platform& platform, Paths paths, const DecodeLimits& limits)
       : platform_(platform),
+        paths_(paths),
         limits_(limits),
         inputs_(platform.empty({most_input_bytes(limits)}, at::kByte)),
         results_(platform.empty({drawn_bytes(limits.rows) + route_bytes(limits, limits.rows)},
                                 at::kByte)) {}
+
+  bool supports(const AttentionShape& shape) const override {
+    return paths_.has(Path::kPagedAttention) && cuda::supports(shape);
+  }
+  bool supports(const MambaShape& shape) const override {
+    return paths_.has(Path::kMambaStep) && cuda::supports(shape);
+  }
 
   bool stage(const DecodeInputs& step) override {
     rows_ = std::ssize(step.tokens);
@@ -51,28 +59,23 @@ class Buffers final : public DecodeBuffers {
     std::vector<Trunk> trunks(step.recurrence.size());
     std::ranges::transform(step.recurrence, trunks.begin(), trunk_of);
     return std::max(rows_, draws_) <= limits_.rows &&
-           upload({std::as_bytes(step.tokens),
-                   step.rope_table.defined() ? bytes_of(step.rope_table) : std::span<std::byte>(),
-                   as_bytes(trunks), std::as_bytes(step.draws),
-                   as_bytes(PageTable(step.attention).words)});
+           upload({std::as_bytes(step.tokens), bytes_of(step.rope_tables), as_bytes(trunks),
+                   std::as_bytes(step.draws), as_bytes(PageTable(step.attention).words)});
   }
 
   Tensor tokens() const override { return input(kTokens).view(at::kLong); }
 
-  Tensor rope_table() const override {
-    return places_[kRopeTable].size > 0 ? input(kRopeTable).view(at::kFloat).view({rows_, -1})
-                                        : Tensor();
+  Tensor rope_tables() const override { return input(kRopeTable).view(at::kFloat); }
+
+  Tensor attention(const Tensor& qkv, const AttentionShape& shape,
+                   const Tensor& kv_store) const override {
+    return attend_paged(platform_, plain(qkv), shape, {input(kPages), limits_.context_tokens},
+                        kv_store);
   }
 
-  Tensor attention(const Tensor& qkv, const Tensor& kv_store) const override {
-    return attend_paged(platform_, plain(qkv), limits_.attention,
-                        {input(kPages), limits_.context_tokens}, kv_store);
-  }
-
-  Tensor mamba(const Tensor& projected, const MambaWeights& weights,
+  Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                const Tensor& state_store) const override {
-    return step_trunks(platform_, plain(projected), limits_.mamba, weights, input(kTrunks),
-                       state_store);
+    return step_trunks(platform_, plain(projected), shape, weights, input(kTrunks), state_store);
   }
 
   void draw(const Tensor& logits, const Tensor& routes) const override {
@@ -118,6 +121,7 @@ class Buffers final : public DecodeBuffers {
   }
 
   const Platform& platform_;
+  Paths paths_;
   DecodeLimits limits_;
   Tensor inputs_;
   Tensor results_;
@@ -130,13 +134,8 @@ class Buffers final : public DecodeBuffers {
 
 std::unique_ptr<DecodeBuffers> make_decode_buffers(const Platform& platform, Paths paths,
                                                    const DecodeLimits& limits) {
-  const bool attends = paths.has(Path::kPagedAttention) && supports(limits.attention);
-  const bool steps = paths.has(Path::kMambaStep) && supports(limits.mamba);
-  const bool draws = paths.has(Path::kHead) && supports_vocabulary(limits.vocab);
-  if ((limits.attention.heads > 0 && !attends) || (limits.mamba.heads > 0 && !steps) || !draws) {
-    return nullptr;
-  }
-  return std::make_unique<Buffers>(platform, limits);
+  if (!paths.has(Path::kHead) || !supports_vocabulary(limits.vocab)) return nullptr;
+  return std::make_unique<Buffers>(platform, paths, limits);
 }
 
 }  // namespace samestep::cuda

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "model/architecture.h"
+
+namespace samestep {
+
+struct AttentionOptions {
+  AttentionShape shape = {};
+  std::optional<size_t> rope = {};  // An index into Architecture::ropes. Unset: no positions.
+  bool qkv_bias = false;
+  bool out_bias = false;
+  bool head_norms = false;  // An RMS norm of each query and key head.
+};
+
+// Causal grouped-query attention, with its tensors' names under `prefix`.
+LayerPtr add_attention(Architecture& model, const std::string& prefix,
+                       const AttentionOptions& options);
+
+}  // namespace samestep

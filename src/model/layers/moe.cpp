@@ -1,0 +1,161 @@
+#include "model/layers/moe.h"
+
+#include <ATen/ops/full_like.h>
+
+#include "model/pass.h"
+#include "parallel/collectives.h"
+
+namespace samestep {
+namespace {
+
+class MoeLayer final : public Layer {
+ public:
+  MoeLayer(Architecture& model, const std::string& prefix, const MoeOptions& options)
+      : shape_(model.experts), index_(model.routed_layers()) {
+    ParameterTable& table = model.table;
+    add_router(table, prefix, options, model.hidden());
+    add_experts(table, prefix, options.stacked);
+    if (options.shared) shared_ = add_mlp(model, prefix + "shared_experts.", *options.shared);
+    if (options.latent) {
+      latent_in_ = table.add_projection(prefix, {{"fc1_latent_proj", shape_.hidden}},
+                                        model.hidden(), options.latent_bias);
+      latent_out_ = table.add_projection(prefix, {{"fc2_latent_proj", model.hidden()}},
+                                         shape_.hidden, options.latent_bias);
+    }
+    model.routed.push_back({up_, selection_bias_});
+  }
+
+  Tensor forward(const Pass& pass, const Tensor& x, const Tensor& residual,
+                 const Tensor& /*cache*/) const override {
+    LayerRouting* trace = pass.trace() != nullptr ? &(*pass.trace())[index_] : nullptr;
+    const Routes routes =
+        own_routes(pass, route_tokens(pass.ops(), pass.project(x, router_), shape_.routing,
+                                      pass.weight_or_empty(selection_bias_).values, trace));
+    const Tensor rest = shared_ ? run_shared(pass, x, residual) : residual;
+    if (!latent_in_) return run_experts(pass, x, routes, rest);
+    return pass.project_out(run_experts(pass, pass.project(x, *latent_in_), routes, {}),
+                            *latent_out_, rest);
+  }
+
+  void check_layout(const LayoutCheck& check) const override {
+    const Layout& layout = check.layout;
+    if (shared_) shared_->check_layout(check);
+    if (shape_.experts % layout.expert != 0)
+      check.refuse("expert", layout.expert, "must divide the model's ", shape_.experts, " experts");
+    if (layout.expert_tensor > shape_.width) {
+      check.refuse("expert_tensor", layout.expert_tensor, "an expert is only ", shape_.width,
+                   " wide");
+    }
+  }
+
+  Cost cost(const CostQuery& query) const override {
+    Cost cost = OpCosts::route(shape_, query.has_balance_loss).times(query.rows);
+    if (shared_) cost = cost.then(shared_->cost(query));
+    if (latent_in_) cost.kept += 2 * query.rows * shape_.hidden;
+    const ExpertLayerLoad load{shape_, held_experts(shape_, query.place), query.place.layout,
+                               query.rows, query.spread};
+    if (load.layout.expert > 1) return cost.then(dispatch_cost(query.ops, query.dispatcher, load));
+    return cost.then(query.ops.local_experts(load.held, load.rows, load.own_rows(),
+                                             /*is_input_counted=*/latent_in_.has_value()));
+  }
+
+ private:
+  void add_router(ParameterTable& table, const std::string& prefix, const MoeOptions& options,
+                  int64_t inputs) {
+    router_.weight = table.add({{prefix + options.router, shape_.experts}}, inputs);
+    table.parameters.back().role = Role::kRouter;
+    if (!options.selection_bias) return;
+    table.parameters.back().unrounded = true;
+    selection_bias_ = table.add({{prefix + *options.selection_bias, shape_.experts}});
+    table.parameters.back().role = Role::kSelectionBias;
+    table.parameters.back().unrounded = true;
+  }
+
+  void add_experts(ParameterTable& table, const std::string& prefix,
+                   const std::optional<StackedExperts>& stacked) {
+    const auto [experts, hidden, width, routing, activation] = shape_;
+    const int64_t matrices = experts * first_projections(activation);
+    std::vector<StoredTensor> up;
+    std::vector<StoredTensor> down;
+    if (stacked) {
+      up = {{prefix + stacked->up, matrices * width, experts}};
+      down = {{prefix + stacked->down, experts * hidden, experts}};
+    }
+    for (int64_t expert = 0; expert < experts && !stacked; ++expert) {
+      const std::string own = concat(prefix, "experts.", expert, ".");
+      for (const StoredTensor& module : up_modules(activation, width))
+        up.push_back({own + module.name + ".weight", width});
+      down.push_back({own + "down_proj.weight", hidden});
+    }
+    up_ = table.add(up, hidden, {.rows = {Band{width}}, .experts = experts});
+    table.parameters[up_].stack = matrices;
+    table.parameters[up_].lora_module = prefix + stacked_names(activation).up;
+    down_ = table.add(down, width, {.columns = Band{width}, .experts = experts});
+    table.parameters[down_].stack = experts;
+    table.parameters[down_].lora_module = prefix + stacked_names(activation).down;
+  }
+
+  // Tensor ranks that do not split the experts split the tokens.
+  static Routes own_routes(const Pass& pass, const Routes& all) {
+    const Place& place = pass.place();
+    const int64_t parts = place.layout.tensor / place.layout.expert_tensor;
+    if (parts == 1) return all;
+    const auto [first, rows] = Interval{0, pass.batch().rows}.part(
+        place.tensor_rank() / place.layout.expert_tensor, parts);
+    const Tensor ids = at::full_like(all.ids, -1);
+    ids.narrow(0, first, rows).copy_(all.ids.narrow(0, first, rows));
+    return {ids, all.weights};
+  }
+
+  // Where tensor ranks split the tokens, the rank that adds a token's routed experts depends on the
+  // batch. So that its bits do not, the shared expert's terms are summed first, on the first rank.
+  Tensor run_shared(const Pass& pass, const Tensor& x, const Tensor& residual) const {
+    Tensor term = shared_->forward(pass, x, residual, {});
+    const Place& place = pass.place();
+    if (place.layout.tensor == place.layout.expert_tensor) return term;
+    // The other ranks keep it in their graphs, for the sum's backward pass.
+    return sum_over(pass.model().mesh().tensor, term).mul(place.tensor_rank() == 0 ? 1 : 0);
+  }
+
+  Tensor run_experts(const Pass& pass, const Tensor& x, const Routes& routes,
+                     const Tensor& residual) const {
+    const Model& model = pass.model();
+    const Backend& ops = pass.ops();
+    const Place& place = pass.place();
+    const ExpertWeights weights{shape_.activation,         pass.weight(up_),
+                                pass.weight(down_),        expert_ids(shape_.experts, place).begin,
+                                place.layout.expert,       pass.expert_adapter(up_),
+                                pass.expert_adapter(down_)};
+    const ExpertTiles tiles = model.tiles(weights.up.format, x.size(0));
+    if (model.dispatcher() == nullptr) return ops.experts(x, routes, weights, tiles, residual);
+    const auto run_held = [&](const Tensor& rows, const Routes& held) {
+      return ops.experts(rows, held, weights, tiles, {});
+    };
+    const Tensor sums =
+        model.dispatcher()->run({x, routes, run_held, weights.up.format, pass.batch().padded_rows});
+    return residual.defined() ? sums.add(residual) : sums;
+  }
+
+  ExpertShape shape_;
+  int64_t index_;  // Among the routed layers.
+  Projection router_;
+  std::optional<ParameterId> selection_bias_;
+  ParameterId up_ = 0;  // As in ExpertWeights.
+  ParameterId down_ = 0;
+  LayerPtr shared_;
+  std::optional<Projection> latent_in_;
+  std::optional<Projection> latent_out_;
+};
+
+}  // namespace
+
+StackedExperts stacked_names(Activation activation) {
+  return {first_projections(activation) == 2 ? "experts.gate_up_proj" : "experts.up_proj",
+          "experts.down_proj"};
+}
+
+LayerPtr add_moe(Architecture& model, const std::string& prefix, const MoeOptions& options) {
+  return std::make_shared<MoeLayer>(model, prefix, options);
+}
+
+}  // namespace samestep

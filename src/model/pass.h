@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "model/batch.h"
+
+namespace samestep {
+
+// A forward pass as a layer sees it: the rank's weights with their adapters, the ops and the batch.
+// It is cheap to copy, so that activation checkpointing can keep it for backward.
+class Pass {
+ public:
+  Pass(const Model& model, const Batch& batch, RoutingTrace* trace, bool as_reference)
+      : model_(model), batch_(batch), trace_(trace), as_reference_(as_reference) {}
+
+  const Model& model() const { return model_; }
+  const Backend& ops() const { return model_.backend(); }
+  const Place& place() const { return model_.mesh().place; }
+  const Batch& batch() const { return batch_; }
+  // Null if nobody follows the routers.
+  RoutingTrace* trace() const { return trace_; }
+
+  const Weight& weight(ParameterId id) const { return model_.weight(id); }
+  Weight weight_or_empty(std::optional<ParameterId> id) const {
+    return id ? weight(*id) : Weight{};
+  }
+
+  Tensor norm(const Tensor& x, ParameterId id, int64_t groups = 1) const {
+    return ops().rms_norm(x, weight(id), groups, model_.architecture().norm_eps);
+  }
+
+  // With the projection's adapters, plus the residual if it is defined.
+  Tensor project(const Tensor& x, const Projection& projection, const Tensor& residual = {}) const;
+  // For a layer's last projection. Tensor ranks' results are summed, so only the first adds a bias.
+  Tensor project_out(const Tensor& x, Projection projection, const Tensor& residual) const;
+  std::optional<ExpertAdapter> expert_adapter(ParameterId id) const;
+
+ private:
+  std::span<const Adapter> adapters_of(ParameterId id) const;
+  Tensor add_adapters(ParameterId id, const Tensor& x, const Tensor& residual) const;
+
+  const Model& model_;
+  const Batch& batch_;
+  RoutingTrace* trace_;
+  bool as_reference_;
+};
+
+// A lone product rounds the same in ATen's vector and tail code, so it keeps the parity contract.
+inline Tensor scaled(const Tensor& x, float scale) { return scale == 1 ? x : x.mul(scale); }
+
+}  // namespace samestep

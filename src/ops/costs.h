@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/arguments.h"
+#include "kernels/attention_layout.h"
+#include "kernels/recurrent_layout.h"
+
+namespace samestep {
+
+// Memory, counted in floats: a BF16 value is half of one, and an index is two.
+struct Cost {
+  static constexpr double kHalf = 0.5;
+  static constexpr double kIndex = 2;
+
+  double kept = 0;      // From forward until backward.
+  double forward = 0;   // Besides that, for a moment in forward.
+  double backward = 0;  // Likewise in backward.
+  double traced = 0;    // What a routing trace keeps, even under activation checkpointing.
+
+  Cost times(double rows) const {
+    return {kept * rows, forward * rows, backward * rows, traced * rows};
+  }
+  // One op after another: what they keep adds up, and their temporaries do not.
+  Cost then(const Cost& next) const {
+    return {kept + next.kept, std::max(forward, next.forward), std::max(backward, next.backward),
+            traced + next.traced};
+  }
+  Cost operator+(const Cost& other) const {
+    return {kept + other.kept, forward + other.forward, backward + other.backward,
+            traced + other.traced};
+  }
+};
+
+// What Backend's ops of the same names allocate on a CPU or on CUDA, for `samestep plan`, which may
+// run where there is no card. A figure here has to change when its op's tensors do. Those that take
+// no number of rows are for one row.
+class OpCosts {
+ public:
+  explicit OpCosts(bool on_cpu) : on_cpu_(on_cpu) {}
+
+  // For each value of a product's input: what backward keeps, and how much of that is a copy.
+  double product_input() const { return on_cpu_ ? 1 : Cost::kHalf; }
+  double rounded_copy() const { return on_cpu_ ? 0 : Cost::kHalf; }
+
+  Cost head_norm_and_rope(const AttentionShape& shape, bool norms, bool rope) const;
+  Cost attention(const AttentionShape& shape, double rows, double context_rows) const;
+  Cost activate(Activation activation, int64_t width) const;
+  Cost mamba(const MambaShape& shape, double rows) const;
+  static Cost route(const ExpertShape& shape, bool has_balance_loss);
+  // `slots` also counts the choices of other ranks' experts, for which CUDA's kernel makes room.
+  Cost experts(const ExpertShape& held, double choices, double slots) const;
+  // Without a dispatcher. Only `own_rows` of the rows are routed on this tensor rank.
+  Cost local_experts(const ExpertShape& held, double rows, double own_rows,
+                     bool is_input_counted) const;
+
+ private:
+  bool on_cpu_;
+};
+
+}  // namespace samestep

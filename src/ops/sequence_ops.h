@@ -1,0 +1,40 @@
+#pragma once
+
+#include "ops/backend.h"
+
+namespace samestep {
+
+// Backend's ops that look across rows, bound to where one batch's sequences lie. A layer calls
+// these, and so need not know whether that layout is on the host or already on a device.
+class SequenceOps {
+ public:
+  virtual ~SequenceOps() = default;
+
+  virtual Tensor attention(const Tensor& qkv, const AttentionShape& shape,
+                           const Tensor& kv_store) const = 0;
+  virtual Tensor mamba(const Tensor& projected, const MambaShape& shape,
+                       const MambaWeights& weights, const Tensor& state_store) const = 0;
+};
+
+class HostLayoutOps final : public SequenceOps {
+ public:
+  HostLayoutOps(const Backend& ops, const AttentionLayout& attention,
+                const RecurrentLayout& recurrence)
+      : ops_(ops), attention_(attention), recurrence_(recurrence) {}
+
+  Tensor attention(const Tensor& qkv, const AttentionShape& shape,
+                   const Tensor& kv_store) const override {
+    return ops_.attention(qkv, shape, attention_, kv_store);
+  }
+  Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
+               const Tensor& state_store) const override {
+    return ops_.mamba(projected, shape, weights, recurrence_, state_store);
+  }
+
+ private:
+  const Backend& ops_;
+  const AttentionLayout& attention_;
+  const RecurrentLayout& recurrence_;
+};
+
+}  // namespace samestep
