@@ -9,6 +9,7 @@
 
 #include "commands/inference.h"
 #include "core/files.h"
+#include "core/xxh64.h"
 #include "dice.h"
 #include "map_store.h"
 #include "rollout/service.h"

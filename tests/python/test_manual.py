@@ -40,7 +40,6 @@ NOTES = [
     for folder in ("bench", "examples", "python", "recipes", "src", "tools")
     for path in sorted((ROOT / folder).rglob("README.md"))
 ]
-NOT_YET_WRITTEN = {"architecture.md", "recipe.md"}
 SAMESTEP = Path(sys.executable).with_name("samestep")
 FENCE = re.compile(r"^```(\w*) ?(.*?)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -272,8 +271,6 @@ def test_relative_links_resolve():
         for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)):
             path, _, anchor = link.partition("#")
             target = page.parent / path if path else page
-            if target.name in NOT_YET_WRITTEN and not target.exists():
-                continue
             if not target.exists() or (anchor and anchor not in anchors_of(target)):
                 broken.append(f"{page.relative_to(ROOT)}: {link}")
     assert broken == []
