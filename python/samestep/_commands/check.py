@@ -11,7 +11,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "metrics", metavar="METRICS", help="a run folder, or NeMo RL's metrics JSON"
     )
     parser.add_argument(
-        "gates", nargs="+", metavar="EXPR", help="""such as 'max(data["train/reward"]) > 0'"""
+        "gates", nargs="+", metavar="EXPR", help="""a gate, as 'max(data["train/reward"]) > 0'"""
     )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 
+from samestep._commands.flags import add_flag
 from samestep._core.paths import expand_home
 from samestep._core.terminal import print_result
 from samestep._models.export import export
@@ -11,12 +12,8 @@ from samestep._models.hub import ModelSource
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a step_N folder, or an adapter")
     parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder, to write to")
-    parser.add_argument(
-        "--precision",
-        choices=["float32", "bfloat16"],
-        default="float32",
-        help="of the weights; bfloat16 rounds small changes away (default: float32)",
-    )
+    meaning = "the weights' format; bfloat16 rounds small changes away"
+    add_flag(parser, "--precision", "float32", meaning, choices=["float32", "bfloat16"])
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -1,14 +1,23 @@
 """Flags that several commands have."""
 
 import argparse
+from typing import Any
 
 from samestep._errors import InputError
 
 
+def add_flag(
+    parser: argparse.ArgumentParser, names: str, default: object, meaning: str, **options: Any
+) -> None:
+    """Spaces separate a flag's names. Its help ends with its default, if it has one."""
+    shown = "" if default is None else f" (default: {default})"
+    parser.add_argument(*names.split(), default=default, help=meaning + shown, **options)
+
+
 def add_recipe_flags(parser: argparse.ArgumentParser, *, with_json: bool = False) -> None:
     parser.usage = "%(prog)s [--config] RECIPE [OVERRIDE ...]" + " [--json]" * with_json
-    parser.add_argument("--config", metavar="RECIPE", help="a YAML file; the flag is optional")
-    parser.add_argument("words", nargs="*", metavar="OVERRIDE", help="such as grpo.seed=1")
+    parser.add_argument("--config", metavar="RECIPE", help="a YAML file; --config may be left out")
+    parser.add_argument("words", nargs="*", metavar="OVERRIDE", help="sets a key: grpo.seed=1")
     if with_json:
         parser.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from samestep._commands.flags import add_flag
 from samestep._core.terminal import print_notice
 from samestep._logs.report.render import write_report
 
@@ -11,9 +12,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs", nargs="+", type=Path, metavar="RUN", help="an exp_NNN folder, or a folder of them"
     )
-    parser.add_argument(
-        "-o", "--output", type=Path, default="report.html", metavar="FILE", help="(report.html)"
-    )
+    add_flag(parser, "-o --output", "report.html", "the page to write", type=Path, metavar="FILE")
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -4,9 +4,9 @@ import argparse
 import os
 import signal
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from samestep._commands.flags import whole_number
+from samestep._commands.flags import add_flag, whole_number
 from samestep._errors import InputError
 from samestep._ranks.devices import DEVICES
 from samestep._server import ServerSettings
@@ -19,27 +19,22 @@ _SIGNALS = signal.SIGINT, signal.SIGTERM
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that `vllm serve` also has keep its names."""
-    usual = ServerSettings()
-
-    def flag(name: str, default: object, meaning: str, **options: Any) -> None:
-        shown = "" if default is None else f" (default: {default})"
-        parser.add_argument(name, default=default, help=meaning + shown, **options)
-
-    count = {"type": partial(whole_number, least=1, bits=31), "metavar": "N"}
+    usual, flag = ServerSettings(), partial(add_flag, parser)
+    count = partial(flag, type=partial(whole_number, least=1, bits=31), metavar="N")
     parser.add_argument("model", metavar="MODEL", help="a model, an adapter or a checkpoint")
     flag("--host", usual.host, "the address to listen on")
-    flag("--port", usual.port, "0 takes any free one", type=int)
+    flag("--port", usual.port, "the port to listen on, or 0 for any free one", type=int)
     flag("--api-key", None, f"what clients must send (default: ${_KEY_VARIABLE})", metavar="KEY")
-    flag("--served-model-name", None, "what clients call it (default: MODEL)", metavar="NAME")
-    flag("--tool-call-parser", usual.tool_format, "how it writes calls", choices=TOOL_FORMATS)
+    flag("--served-model-name", None, "the model's name in the API, if not MODEL", metavar="NAME")
+    flag("--tool-call-parser", usual.tool_format, "the format of tool calls", choices=TOOL_FORMATS)
     flag("--reasoning", None, "return <think> text in a field of its own", action="store_true")
-    flag("--precision", "bfloat16", "of the weights", choices=["bfloat16", "float32"])
-    flag("--device", "auto", "what it runs on", choices=DEVICES)
-    flag("--max-model-len", None, "tokens in a prompt and reply (default: the model's)", **count)
-    flag("--max-num-seqs", 64, "samples in a batch", **count)
-    flag("--cache-tokens", None, "tokens that the cache holds", **count)
-    flag("--max-queue", usual.max_queue, "unanswered samples, beyond which a 429", **count)
-    flag("--max-body-bytes", usual.max_body_bytes, "beyond which a 413", **count)
+    flag("--precision", "bfloat16", "the weights' format", choices=["bfloat16", "float32"])
+    flag("--device", "auto", "where the model runs; auto prefers a GPU", choices=DEVICES)
+    count("--max-model-len", None, "the most tokens in a prompt and reply (default: the model's)")
+    count("--max-num-seqs", 64, "the most samples that are decoded at once")
+    count("--cache-tokens", None, "the KV cache's size (default: a full batch, if memory allows)")
+    count("--max-queue", usual.max_queue, "the most unanswered samples; more get HTTP 429")
+    count("--max-body-bytes", usual.max_body_bytes, "the largest request; a larger gets HTTP 413")
 
 
 def run(flags: argparse.Namespace) -> NoReturn:

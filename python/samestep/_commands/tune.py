@@ -2,9 +2,10 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
-from samestep._commands.flags import whole_number
+from samestep._commands.flags import add_flag, whole_number
 from samestep._core.paths import expand_home
 from samestep._core.terminal import print_result
 from samestep._errors import InputError
@@ -19,39 +20,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     subject.add_argument(
         "--inspect", nargs="+", type=Path, metavar="FILE", help="describe tuned config files"
     )
-    parser.add_argument(
-        *("--tp-size", "-tp", "--tensor-parallel-size"),
-        type=whole_number,
-        default=1,
-        help="the ranks that share a layer (default: 1)",
-    )
-    parser.add_argument(
-        *("--enable-expert-parallel", "-enable-ep"),
-        action="store_true",
-        help="give each rank whole experts, not a slice of every one",
-    )
-    parser.add_argument(
-        "--dtype",
-        choices=["auto", "bfloat16", "float32", "fp8_w8a8", "mxfp8"],
-        default="auto",
-        help="of the weights (default: the model's)",
-    )
-    parser.add_argument(
-        "--batch-size",
-        nargs="+",
-        type=whole_number,
-        default=[],
-        metavar="TOKENS",
-        help="(default: 18 sizes from 1 to 4096)",
-    )
-    parser.add_argument(
-        "--save-dir", type=expand_home, help="(default: the first folder that runs read)"
-    )
-    parser.add_argument(
-        "--time-budget", type=float, default=300, metavar="SECONDS", help="(default: 300)"
-    )
-    parser.add_argument("--device", choices=DEVICES, default="auto", help="(default: auto)")
-    parser.add_argument("--seed", type=whole_number, default=0, help="of the trial inputs")
+    flag = partial(add_flag, parser)
+    count = partial(flag, type=whole_number)
+    count("--tp-size -tp --tensor-parallel-size", 1, "the ranks that share a layer")
+    whole = "give each rank whole experts, not a slice of every one"
+    flag("--enable-expert-parallel -enable-ep", None, whole, action="store_true")
+    formats = ["auto", "bfloat16", "float32", "fp8_w8a8", "mxfp8"]
+    flag("--dtype", "auto", "the weights' format; auto is the model's own", choices=formats)
+    sizes = "the batch sizes to tune for (default: 18 sizes from 1 to 4096)"
+    count("--batch-size", None, sizes, nargs="+", metavar="TOKENS")
+    where = "the folder to write to (default: the first in which runs look for tuned configs)"
+    flag("--save-dir", None, where, type=expand_home)
+    flag("--time-budget", 300, "how long the search may take", type=float, metavar="SECONDS")
+    flag("--device", "auto", "the device to tune for; auto prefers a GPU", choices=DEVICES)
+    count("--seed", 0, "the seed of the random inputs that are timed")
     parser.add_argument("--tune", action="store_true", help=argparse.SUPPRESS)  # Always on.
 
 
@@ -92,9 +74,9 @@ def _tune(flags: argparse.Namespace) -> None:
         engine.tune(
             folder,
             flags.tp_size,
-            flags.enable_expert_parallel,
+            bool(flags.enable_expert_parallel),
             engine.WeightFormat.__members__.get(flags.dtype),
-            flags.batch_size,
+            flags.batch_size or [],
             flags.save_dir,
             flags.time_budget,
             flags.seed,
