@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ MAX_ROW_SIZE = 1 << 28  # Rows that hold a program's test cases come to tens of 
 _ALWAYS_EXPANDED = 1 << 28  # A gzip or Parquet file may always unpack to this many bytes.
 _MAX_COMPRESSION = 250  # Or to this many times its size. Very repetitive rows reach 100.
 _PIECE_CHARS = 1 << 20
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -31,22 +33,19 @@ def read_text(path: Path, limit: int) -> str:
 def read_pieces(path: Path) -> Iterator[str]:
     """Yields a file's lines. A very long line comes in parts, since it may be the whole file."""
     number, starts_line = 1, True
-    with open_text(path) as file:
-        try:
-            while piece := file.readline(_PIECE_CHARS):
-                # Files that were joined end to end each keep their byte-order mark.
-                yield piece.removeprefix("\ufeff") if starts_line else piece
-                starts_line = piece.endswith("\n")
-                number += starts_line
-        except UnicodeDecodeError as error:
-            if error.encoding != "utf-8":
-                raise
-            number += len(error.object[: error.start + 1].splitlines()) - 1  # It decodes ahead.
-            raise InputError(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.") from None
+    # A strict decoder reads ahead, so its error would not tell which line holds the bad byte.
+    with open_text(path, errors="surrogateescape") as file:
+        while piece := file.readline(_PIECE_CHARS):
+            if not piece.isascii() and _UNDECODED.search(piece):
+                raise InputError(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.")
+            # Files that were joined end to end each keep their byte-order mark.
+            yield piece.removeprefix("\ufeff") if starts_line else piece
+            starts_line = piece.endswith("\n")
+            number += starts_line
 
 
 @contextmanager
-def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+def open_text(path: Path, errors: str) -> Iterator[TextIO]:
     """The one place that decodes users' files: UTF-8, 16 or 32, by the rule of `json.loads`."""
     with open_bytes(path) as file:
         start = file.peek(4)[:4]

@@ -68,6 +68,14 @@ def test_rows_know_their_lines(tmp_path, name, lines):
     assert [line for line, _ in read(tmp_path / name)] == lines
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("lines", [1, 2047, 4095])  # The longer two end where a read may end.
+def test_a_bad_byte_is_found_on_its_line_among_carriage_returns(tmp_path, pack, lines):
+    (tmp_path / "mac.csv").write_bytes(pack(b"q\r" + b"a\r" * lines + b"\xe9a\r"))
+    with pytest.raises(InputError, match=f"line {lines + 2}: not UTF-8"):
+        read(tmp_path / "mac.csv")
+
+
 def test_a_long_cell_is_read(tmp_path):
     (tmp_path / "long.csv").write_text("q\n" + "x" * 200_000)
     assert read(tmp_path / "long.csv") == [(2, {"q": "x" * 200_000})]

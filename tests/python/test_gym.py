@@ -3,6 +3,8 @@
 import itertools
 import json
 import math
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -203,6 +205,13 @@ def test_gym_is_told_of_the_policy_and_kept_private(new_gym, monkeypatch):
     assert (config["wandb_project"], config["own"]) == (None, 1)
     assert "thinking_tags" not in config and "secret" not in json.dumps(config)
     assert start["environment"]["RAY_USAGE_STATS_ENABLED"] == "0"
+
+
+def test_the_servers_end_as_soon_as_their_launcher_has(new_gym):
+    with new_gym("ann") as gym:
+        launcher, server = [each["pid"] for each in gym.record("pid")]
+        os.kill(launcher, signal.SIGKILL)
+        wait_until(lambda: has_ended(server))
 
 
 def test_leaving_ends_every_process_even_those_that_ignore_sigterm(new_gym):

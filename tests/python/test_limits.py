@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -181,6 +182,24 @@ GROWING = {
     "repeats": (tower("1", "${mul:[1],9999999999}", 1), "mul takes two numbers"),
     "loop": (tower("['${..a1}']", "['${..@}']", 1), "the references form a loop"),
 }
+
+
+@pytest.mark.parametrize("link", ["${.@}", "${max:${.@},1}"])
+def test_a_chain_of_references_may_be_long_but_not_endless(write, link):
+    def chain(length):
+        links = (f"    a{n}: {link.replace('@', f'a{n + 1}')}\n" for n in range(length))
+        return load(write("r.yaml", f"{FREE}{''.join(links)}    a{length}: 7\n"))
+
+    limit = sys.getrecursionlimit()
+    assert "'a0': 7" in str(chain(30).resolved)
+    with refused("the references form a loop, or too long a chain"):
+        chain(300)
+    assert sys.getrecursionlimit() == limit
+
+
+def test_a_list_that_is_spliced_into_a_text_is_shown_as_written(write):
+    values = "    a: 1\n    b: ['${..a}', 2]\n    c: x ${.b}\n"
+    assert r"x ['\\${..a}', 2]" in str(load(write("r.yaml", FREE + values)).resolved)
 
 
 @pytest.mark.parametrize("name", GROWING)

@@ -55,6 +55,14 @@ def test_rewards_get_trls_arguments(scorer):
     assert "('answer', [{'x': 1}])" in own
 
 
+def test_a_reward_may_start_a_session_of_its_own(scorer):
+    with scorer(lambda completions: [os.setsid() or os.getpid()]) as running:
+        _, [pid], error = judge(running, ["a"])
+        assert (error, os.getsid(int(pid))) == (None, pid)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid), 0)
+
+
 def test_weights_none_and_async(scorer):
     async def length(completions):
         await asyncio.sleep(0)

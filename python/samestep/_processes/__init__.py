@@ -1,6 +1,6 @@
 """The one way to start, watch and stop a child process.
 
-A `Child` is a new interpreter, and a `Fork` a copy of one that has a single thread. Each leads its
+A `Child` is a new interpreter, and a `Fork` a copy of one that has a single thread. Each has its
 own process group, which keeps the terminal's Ctrl-C away and lets it be stopped together with
 whatever it started. If the parent dies first, the guard stops the group.
 """

@@ -24,6 +24,7 @@ _BOOTSTRAP = (
     "from samestep._processes.child import main; main(job)"
 )
 _EXIT_S = 1  # For a child that has closed its channel to finish exiting, with its own status.
+_FOUNDER = ["/bin/sh", "-c", "read line"]  # Keeps a new process group alive until a child is in it.
 
 
 class ChildExited(Exception):
@@ -60,6 +61,7 @@ class Child:
         env: Mapping[str, str] | None = None,
         log: IO[bytes] | None = None,
         dies_with_parent: bool = True,
+        leads_group: bool = True,
         grace_s: float = 0,
         folder: str | None = None,
     ) -> None:
@@ -67,12 +69,17 @@ class Child:
         can read them in `ps`. With `has_channel`, the function gets a `Channel` before them.
 
         Its output goes to `log`, or else to standard error. When it is stopped, it has `grace_s`
-        between SIGTERM and SIGKILL, and then `folder` is removed.
+        between SIGTERM and SIGKILL, and then `folder` is removed. Users' code should not run in a
+        child that leads its group, because a leader may not call os.setsid().
         """
         self._has_channel, self._how_to_stop = has_channel, (grace_s, folder)
         self._stopping, self._is_stopped = threading.Lock(), False
-        descriptors = {}
+        descriptors, group = {}, 0
         with ExitStack() as stack:
+            if not leads_group:
+                founder = subprocess.Popen(_FOUNDER, stdin=subprocess.PIPE, process_group=0)
+                group = stack.enter_context(founder).pid
+                stack.callback(founder.kill)
             if dies_with_parent:
                 descriptors["guard"] = GUARD.open_pipe()
                 stack.callback(os.close, descriptors["guard"])
@@ -87,9 +94,9 @@ class Child:
                 stderr=log,
                 env=env,
                 pass_fds=[*descriptors.values()],
-                process_group=0,
+                process_group=group,
             )
-        self.pid = self._process.pid
+        self.pid, self._group = self._process.pid, group or self._process.pid
 
     def poll(self) -> int | None:
         """Its exit status, or None while it runs."""
@@ -127,11 +134,11 @@ class Child:
                     self._close_channel()
                     with suppress(subprocess.TimeoutExpired):
                         self._process.wait(wait_s)
-                stop_group(self.pid, *self._how_to_stop, reap=self.poll)
+                stop_group(self._group, *self._how_to_stop, reap=self.poll)
                 self._process.kill()  # It may have moved to another group.
                 self._process.wait()
                 self._close_channel()
-                GUARD.release(self.pid)
+                GUARD.release(self._group)
                 self._is_stopped = True
         return self._process.returncode
 

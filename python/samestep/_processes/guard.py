@@ -36,7 +36,7 @@ def stop_group(
 
 def register(pipe: int, grace_s: float = 0, folder: str | None = None) -> None:
     """Called by the child, whose copy of the pipe keeps the guard waiting until it has done so."""
-    _write(pipe, os.getpid(), grace_s, folder)
+    _write(pipe, os.getpgrp(), grace_s, folder)
     os.close(pipe)
 
 

@@ -26,6 +26,9 @@ _RESOLVERS: dict[str, Callable[[Any, Any], Any]] = {
     "max": max,
 }
 _ENDLESS = "the references form a loop, or too long a chain; write the value out"
+_CALL = "${samestep.metered:%d}"
+_QUOTED_CALL = re.compile(r"'\$\{samestep\.metered:(\d+)\}'")
+_FRAMES_A_CALL = 24  # Fewer than a whole reference takes, so that a loop still runs out of stack.
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
@@ -69,36 +72,45 @@ def escape(value: Any) -> Any:
     return value
 
 
-class _Metered:
-    """A value that holds `${...}`, and that is charged to a budget each time it is evaluated.
+class _Meter:
+    """Charges a budget each time that one of a config's values with `${...}` is evaluated.
 
     OmegaConf has no limit of its own, and its only hook is a resolver. So the config holds a call
     of our resolver in the value's place, and the resolver swaps the text back in to evaluate it.
     """
 
-    # Resolvers are global, so a call is looked up by its container's id and its number.
-    _alive: ClassVar[WeakValueDictionary[tuple[int, int], "_Metered"]] = WeakValueDictionary()
+    # Resolvers are global, so a call finds its meter by the id of its config.
+    _alive: ClassVar[WeakValueDictionary[int, "_Meter"]] = WeakValueDictionary()
 
-    def __init__(self, number: int, holder: Any, name: Any, text: str, budget: Budget) -> None:
-        self._holder, self._name, self._text, self._budget = holder, name, text, budget
-        self._alive[id(holder), number] = self
-        holder[name] = self._call = f"${{samestep.metered:{number}}}"
+    def __init__(self, tree: Tree, config: DictConfig) -> None:
+        self._alive[id(config)], self._budget = self, Budget()
+        self._values = list(_interpolations(tree, config))
+        for number, (holder, name, _) in enumerate(self._values):
+            holder[name] = _CALL % number
 
     @classmethod
-    def resolve(cls, number: int, *, _parent_: Any) -> Any:
-        return cls._alive[id(_parent_), number]._evaluate()
-
-    def _evaluate(self) -> Any:
-        self._charge(references=self._text.count("${"))
-        self._holder[self._name] = self._text
+    def resolve(cls, number: int, *, _root_: Any) -> Any:
+        # The stack that this detour takes must not shorten the longest chain of references.
+        sys.setrecursionlimit(sys.getrecursionlimit() + _FRAMES_A_CALL)
         try:
-            value = self._holder[self._name]
+            return cls._alive[id(_root_)]._evaluate(number)
         finally:
-            self._holder[self._name] = self._call
+            sys.setrecursionlimit(sys.getrecursionlimit() - _FRAMES_A_CALL)
+
+    def _evaluate(self, number: int) -> Any:
+        holder, name, written = self._values[number]
+        self._charge(references=written.count("${"))
+        holder[name] = written
+        try:
+            value = holder[name]
+        finally:
+            holder[name] = _CALL % number
+        if isinstance(value, str):
+            # A list or a map that is spliced into a text shows its members as they were written.
+            value = _QUOTED_CALL.sub(lambda call: repr(self._values[int(call[1])][2]), value)
+            self._charge(references=value.count("${"))  # oc.decode can make these real again.
         text = str(value)  # For a map or a list, this does not evaluate the members.
         self._charge(characters=len(text), values=text.count(",") * OmegaConf.is_config(value))
-        if isinstance(value, str):  # oc.decode can turn escaped references into real ones.
-            self._charge(references=value.count("${"))
         return value
 
     def _charge(self, **amounts: int) -> None:
@@ -119,7 +131,7 @@ class Interpolator:
     def __init__(self, document: Document, defaults: dict[str, Any]) -> None:
         for name, operation in _RESOLVERS.items():
             OmegaConf.register_new_resolver(name, partial(_arithmetic, operation), replace=True)
-        OmegaConf.register_new_resolver("samestep.metered", _Metered.resolve, replace=True)
+        OmegaConf.register_new_resolver("samestep.metered", _Meter.resolve, replace=True)
         self._document = document
         self._evaluated: dict[str, Any] = {}
         tree = with_defaults(document.tree, defaults)
@@ -127,8 +139,7 @@ class Interpolator:
             self._config = OmegaConf.create(tree)
         except OmegaConfBaseException as error:
             raise document.blame(error) from None
-        budget, found = Budget(), enumerate(_interpolations(tree, self._config))
-        self._metered = [_Metered(number, *each, budget) for number, each in found]
+        self._meter = _Meter(tree, self._config)
 
     def user_tree(self) -> Tree:
         """The keys that the user set, evaluated."""

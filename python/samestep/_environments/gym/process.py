@@ -4,15 +4,15 @@ import json
 import os
 import socket
 import tempfile
-from collections.abc import Callable
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
+from samestep._core.paths import Locate
 from samestep._errors import InputError
 from samestep._processes import Child, read_tail
 from samestep._ranks.sockets import LOOPBACK
-
-Locate = Callable[[str], Path | None]
 
 _HERE = Path(__file__).parent
 _KEY_VARIABLE = "SAMESTEP_POLICY_API_KEY"
@@ -68,6 +68,7 @@ class GymProcess:
             grace_s=_GRACE_S,
             folder=str(folder),
         )
+        threading.Thread(target=self._stop_servers_with_launcher, daemon=True).start()
 
     def has_ended(self) -> bool:
         return self._child.poll() is not None
@@ -78,6 +79,11 @@ class GymProcess:
     def stop(self) -> None:
         self._child.stop()
         self._log.close()
+
+    def _stop_servers_with_launcher(self) -> None:
+        while not self.has_ended():
+            time.sleep(0.2)
+        self._child.stop()
 
 
 def find_venv(name: str | None, locate: Locate) -> Path:

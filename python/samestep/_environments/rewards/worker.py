@@ -30,7 +30,8 @@ class Worker:
         self._running = False
 
     def start(self) -> Any:
-        self._child = Child("samestep._environments.rewards.child:main", has_channel=True)
+        entry = "samestep._environments.rewards.child:main"
+        self._child = Child(entry, has_channel=True, leads_group=False)
         self.channel, self._running = self._child.channel, True
         try:
             return self._exchange(self._serve, _LOAD_TIMEOUT_S)
