@@ -29,12 +29,12 @@ constexpr int64_t kMaxTextBytes = 100'000'000;
 
 // Takes errno first, since building the message may change it.
 [[noreturn]] void fail_to_read(const fs::path& path) {
-  const std::string reason = last_system_error();
+  const std::string reason = std::generic_category().message(errno);
   throw InputError("cannot read ", path.string(), ": ", reason);
 }
 
 [[noreturn]] void fail_to_write(const fs::path& path) {
-  const std::string reason = last_system_error();
+  const std::string reason = std::generic_category().message(errno);
   throw RunError("cannot write ", path.string(), ": ", reason);
 }
 
@@ -168,7 +168,5 @@ void sync_to_disk(const fs::path& path) {
     if (errno != EINTR) fail_to_write(path);
   }
 }
-
-std::string last_system_error() { return std::generic_category().message(errno); }
 
 }  // namespace samestep

@@ -73,7 +73,4 @@ nlohmann::json read_json(const std::filesystem::path& path);
 // Returns once a file's contents, or a folder's list of names, would survive a power cut.
 void sync_to_disk(const std::filesystem::path& path);
 
-// What errno says.
-std::string last_system_error();
-
 }  // namespace samestep

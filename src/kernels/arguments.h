@@ -15,6 +15,12 @@ struct SamplingFilter {
   float inverse_temperature() const { return greedy() ? 1 : static_cast<float>(1 / temperature); }
 };
 
+struct Logits {
+  float* data = nullptr;  // [rows, vocab]
+  int64_t rows = 0;
+  int64_t vocab = 0;
+};
+
 // One token to sample. A group's first tokens are all drawn from the same row of logits.
 struct Draw {
   int64_t row = 0;

@@ -1,11 +1,25 @@
 #include "kernels/attention_layout.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace samestep {
 
 void append_tiles(std::vector<KeyTile>& context, int64_t first, int64_t slots) {
   for (; slots > 0; slots -= kTileSlots) context.push_back({first++, std::min(slots, kTileSlots)});
+}
+
+std::vector<int64_t> slots_in(std::span<const KeyTile> tiles) {
+  std::vector<int64_t> slots;
+  for (const KeyTile& tile : tiles) {
+    slots.resize(slots.size() + tile.count);
+    std::iota(slots.end() - tile.count, slots.end(), tile.index * kTileSlots);
+  }
+  return slots;
+}
+
+std::span<const KeyTile> AttentionLayout::context_of(const Segment& segment) const {
+  return std::span(tiles).subspan(segment.first_tile, segment.end_tile - segment.first_tile);
 }
 
 void AttentionLayout::add_segment(int64_t rows, std::span<const KeyTile> context) {

@@ -21,6 +21,9 @@ struct KeyTile {
 // Appends the tiles that hold `slots` slots, from the start of tile `first` onwards.
 void append_tiles(std::vector<KeyTile>& context, int64_t first, int64_t slots);
 
+// The filled slots of these tiles, in order.
+std::vector<int64_t> slots_in(std::span<const KeyTile> tiles);
+
 // Consecutive rows of a batch that hold consecutive positions of one sequence.
 struct Segment {
   int64_t row = 0;
@@ -38,6 +41,8 @@ struct AttentionLayout {
   std::vector<Segment> segments;
   std::vector<KeyTile> tiles;
   std::vector<int64_t> slots;  // One for each row.
+
+  std::span<const KeyTile> context_of(const Segment& segment) const;
 
   // For a cache: adds rows that take the last slots of `context`.
   void add_segment(int64_t rows, std::span<const KeyTile> context);

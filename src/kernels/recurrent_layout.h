@@ -16,6 +16,8 @@ struct Lineage {
   int64_t from_slot = kNoState;  // Without one the state starts at zero.
   int64_t to_slot = kNoState;    // May be from_slot, but no slot that another lineage reads.
   std::vector<int64_t> branch_rows = {};
+
+  bool operator==(const Lineage&) const = default;
 };
 
 using RecurrentLayout = std::vector<Lineage>;

@@ -17,11 +17,6 @@ Tensor select_rows(const Tensor& source, const Tensor& indices) {
   return at::index_select_out(rows, source, 0, indices);
 }
 
-Counts row_sums(const Tensor& matrix) {
-  const Tensor sums = matrix.sum(1);
-  return {sums.data_ptr<int64_t>(), sums.data_ptr<int64_t>() + sums.numel()};
-}
-
 }  // namespace
 
 // Rows leave in the order of their experts.
@@ -35,9 +30,7 @@ struct AllToAll::Plan {
 };
 
 std::shared_ptr<const AllToAll::Plan> AllToAll::make_plan(const Tensor& ids) {
-  const Tensor on_host = ids.cpu();
-  const ExpertBuckets buckets({on_host.data_ptr<int64_t>(), static_cast<size_t>(ids.numel())},
-                              ids.size(1), shape_.experts);
+  const ExpertBuckets buckets(to_vector<int64_t>(ids), ids.size(1), shape_.experts);
   std::vector<int64_t> choice_of_row(buckets.rows());
   for (int64_t choice = 0; choice < ids.numel(); ++choice) {
     if (const int64_t row = buckets.row_of_choice[choice]; row >= 0) choice_of_row[row] = choice;
@@ -50,8 +43,8 @@ std::shared_ptr<const AllToAll::Plan> AllToAll::make_plan(const Tensor& ids) {
   std::iota(held.begin(), held.end(), group.rank() * leaving.size(1));
   const Tensor arriving_ids =
       at::tensor(held).repeat({group.size()}).repeat_interleave(arriving.flatten());
-  return std::make_shared<Plan>(Plan{row_sums(leaving),
-                                     row_sums(arriving),
+  return std::make_shared<Plan>(Plan{to_vector<int64_t>(leaving.sum(1)),
+                                     to_vector<int64_t>(arriving.sum(1)),
                                      upload(buckets.token_of_row),
                                      upload(choice_of_row),
                                      {upload(buckets.row_of_choice).view(ids.sizes()), ids},

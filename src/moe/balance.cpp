@@ -9,11 +9,6 @@
 namespace samestep {
 namespace {
 
-std::vector<double> on_host(const Tensor& values) {
-  const Tensor host = values.to(at::kCPU, at::kDouble);
-  return {host.data_ptr<double>(), host.data_ptr<double>() + host.numel()};
-}
-
 // [rows, experts], with a 1 for each choice.
 Tensor one_hot(const Tensor& ids, const Tensor& logits) {
   return logits.new_zeros(logits.sizes()).scatter_(1, ids, 1);
@@ -29,7 +24,7 @@ ExpertLoad count_choices(const RoutingTrace& trace, const Tensor& members, int64
     if (!trace[layer].logits.defined()) continue;
     counts[layer].copy_(readers.matmul(choices_of(trace[layer]).to(at::kDouble)));
   }
-  return {experts, on_host(counts)};
+  return {experts, to_vector<double>(counts)};
 }
 
 Tensor probabilities(const Tensor& logits, Scoring scoring) {
@@ -85,7 +80,7 @@ double BalanceLoss::differentiate(RoutingTrace& trace, const Tensor& members) co
   }
   if (losses.empty()) return 0;
   double sum = 0;
-  for (const double loss : on_host(at::stack(losses))) sum += loss;
+  for (const double loss : to_vector<double>(at::stack(losses))) sum += loss;
   return sum / static_cast<double>(trace.size());
 }
 

@@ -9,7 +9,6 @@
 #include "core/error.h"
 #include "core/timer.h"
 #include "ops/buffers.h"
-#include "ops/pack_as.h"
 
 namespace samestep {
 namespace {
@@ -21,7 +20,7 @@ Weight random_stack(const Backend& ops, std::vector<int64_t> shape, WeightFormat
   const Tensor master = at::randn({kDistinct, shape[1], shape[2]}, generator, at::kFloat)
                             .div_(std::sqrt(static_cast<double>(shape[2])));
   Weight weight;
-  pack_as(ops, master.to(ops.device()), format, weight);
+  ops.pack_as(master.to(ops.device()), format, weight);
   for (Tensor* stack : {&weight.values, &weight.scales}) {
     if (!stack->defined()) continue;
     const Tensor distinct = *stack;

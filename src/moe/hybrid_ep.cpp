@@ -57,40 +57,35 @@ struct RowCursor {
   Tensor next(int64_t count) { return rows.narrow(0, std::exchange(taken, taken + count), count); }
 };
 
-}  // namespace
-
-// Moves chunks through a line of stations, each a chunk behind the one before.
-class HybridEp::Relay {
- public:
-  struct Flight {
-    RankGroup::Wait wait = [] {};
-    Tensor arriving;
-  };
-  // Starts a chunk's next exchange. It is given what the station before has brought in.
-  using Station = std::function<Flight(int64_t station, int64_t chunk, const Tensor& brought)>;
-
-  static void run(int64_t stations, int64_t chunks, const Station& start) {
-    std::vector<std::array<Flight, 2>> flights(stations);
-    for (int64_t tick = 0; tick < chunks + stations - 1; ++tick) {
-      for (int64_t station = 0; station < stations; ++station) {
-        const int64_t chunk = tick - station;
-        if (chunk < 0 || chunk >= chunks) continue;
-        Flight& flight = flights[station][chunk % 2];
-        land(flight);  // So that its buffers are free.
-        flight =
-            start(station, chunk, station > 0 ? land(flights[station - 1][chunk % 2]) : Tensor());
-      }
-    }
-    for (Flight& flight : flights.back()) land(flight);
-  }
-
- private:
-  static Tensor land(Flight& flight) {
-    const Flight landed = std::exchange(flight, {});
-    landed.wait();
-    return landed.arriving;
-  }
+// An all-to-all that has been started, and the tensor that it will fill.
+struct PendingExchange {
+  RankGroup::Wait wait = [] {};
+  Tensor arriving;
 };
+
+Tensor finish(PendingExchange& pending) {
+  const PendingExchange done = std::exchange(pending, {});
+  done.wait();
+  return done.arriving;
+}
+
+// Runs chunks through a double-buffered pipeline, with each stage one chunk behind the one before.
+// start(stage, chunk, received) starts an exchange, given what the previous stage has received.
+void run_pipeline(int64_t stages, int64_t chunks, const auto& start) {
+  std::vector<std::array<PendingExchange, 2>> pending(stages);
+  for (int64_t tick = 0; tick < chunks + stages - 1; ++tick) {
+    for (int64_t stage = 0; stage < stages; ++stage) {
+      const int64_t chunk = tick - stage;
+      if (chunk < 0 || chunk >= chunks) continue;
+      PendingExchange& slot = pending[stage][chunk % 2];
+      finish(slot);  // So that its buffers are free.
+      slot = start(stage, chunk, stage > 0 ? finish(pending[stage - 1][chunk % 2]) : Tensor());
+    }
+  }
+  for (PendingExchange& slot : pending.back()) finish(slot);
+}
+
+}  // namespace
 
 HybridEp::HybridEp(const Mesh& mesh, std::shared_ptr<const Backend> ops, const ExpertShape& shape,
                    int64_t chunk_tokens)
@@ -136,19 +131,19 @@ Tensor HybridEp::gather_routes(const Dispatch& layer) {
 
 Tensor HybridEp::spread(const HybridPlan& plan, const Tensor& x) {
   RowCursor arrivals{recycled_beside(x, {plan.arrivals, x.size(1)}, x.scalar_type())};
-  const auto start = [&](int64_t station, int64_t chunk, const Tensor& brought) {
-    const Link& link = links_[station];
-    const Hop& hop = plan.chunks[chunk][station];
-    const Tensor source = station > 0 ? brought : x.slice(0, chunk * topology_.chunk_tokens);
+  const auto start = [&](int64_t stage, int64_t chunk, const Tensor& received) {
+    const Link& link = links_[stage];
+    const Hop& hop = plan.chunks[chunk][stage];
+    const Tensor source = stage > 0 ? received : x.slice(0, chunk * topology_.chunk_tokens);
     Tensor leaving = rows_in(link.near[chunk % 2], std::ssize(hop.rows), x);
     at::index_select_out(leaving, source, 0, upload(hop.rows));
     const Tensor into = &link == &links_.back()
                             ? arrivals.next(total(hop.received))
                             : rows_in(link.far[chunk % 2], total(hop.received), x);
     count_rows(link.group, link.ranks_per_domain, hop.sent, x);
-    return Relay::Flight{link.group.start_exchange(leaving, hop.sent, into, hop.received), into};
+    return PendingExchange{link.group.start_exchange(leaving, hop.sent, into, hop.received), into};
   };
-  Relay::run(std::ssize(links_), std::ssize(plan.chunks), start);
+  run_pipeline(std::ssize(links_), std::ssize(plan.chunks), start);
   return recycled_as(arrivals.rows, at::kFloat);
 }
 
@@ -156,27 +151,28 @@ Tensor HybridEp::collect(const HybridPlan& plan, WayBack Hop::* way, const Tenso
   const int64_t top_k = shape_.routing.top_k;
   RowCursor computed{rows};
   RowCursor sums{recycled_beside(rows, {plan.tokens, rows.size(1)})};
-  // A station sums what came over the link beyond, and sends that over its own. The last has none.
-  const auto start = [&](int64_t station, int64_t chunk, const Tensor& brought) {
-    const int64_t index = std::ssize(links_) - 1 - station;
+  // A stage sums what came over the link beyond, and sends that over its own. The last has none.
+  const auto start = [&](int64_t stage, int64_t chunk, const Tensor& received) {
+    const int64_t index = std::ssize(links_) - 1 - stage;
     Tensor leaving;
-    if (station > 0) {
+    if (stage > 0) {
       const WayBack& before = plan.chunks[chunk][index + 1].*way;
       const int64_t count = std::ssize(before.ids) / top_k;
       leaving = index < 0 ? sums.next(count) : rows_in(links_[index].far[chunk % 2], count, rows);
       const RowTerms terms{upload(before.rows).view({count, top_k}),
                            upload(before.ids).view({count, top_k})};
-      ops_->sum_rows(brought, terms, shape_.experts, leaving);
+      ops_->sum_rows(received, terms, shape_.experts, leaving);
     }
-    if (index < 0) return Relay::Flight{};
+    if (index < 0) return PendingExchange{};
     const Link& link = links_[index];
     const WayBack& back = plan.chunks[chunk][index].*way;
-    if (station == 0) leaving = computed.next(total(back.sent));
+    if (stage == 0) leaving = computed.next(total(back.sent));
     const Tensor into = rows_in(link.near[chunk % 2], total(back.received), rows);
     count_rows(link.group, link.ranks_per_domain, back.sent, rows);
-    return Relay::Flight{link.group.start_exchange(leaving, back.sent, into, back.received), into};
+    return PendingExchange{link.group.start_exchange(leaving, back.sent, into, back.received),
+                           into};
   };
-  Relay::run(std::ssize(links_) + 1, std::ssize(plan.chunks), start);
+  run_pipeline(std::ssize(links_) + 1, std::ssize(plan.chunks), start);
   return sums.rows;
 }
 

@@ -29,7 +29,6 @@ class HybridEp final : public Dispatcher {
     std::array<Tensor, 2> near;  // On the side of the token's own rank.
     std::array<Tensor, 2> far;   // On the experts' side, unless the rows end there.
   };
-  class Relay;
 
   Tensor gather_routes(const Dispatch& layer);
   // From a row for each token here, to a row for each arrival.

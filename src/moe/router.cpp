@@ -27,8 +27,7 @@ Tensor routes_by_row(const RoutingTrace& trace) {
 }
 
 RouteRecord record_routes(const RoutingTrace& trace) {
-  const Tensor ids = routes_by_row(trace).to(at::kCPU, at::kShort).contiguous();
-  return {ids.data_ptr<int16_t>(), ids.data_ptr<int16_t>() + ids.numel()};
+  return to_vector<int16_t>(routes_by_row(trace));
 }
 
 RoutingTrace replay_routes(const Backend& ops, const RouteRecord& record, int64_t layers,

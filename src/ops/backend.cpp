@@ -7,6 +7,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "core/processor.h"
+#include "ops/decode_buffers.h"
 #include "ops/tuning/tile_table.h"
 
 // What is the same for every backend on a device, through torch's device-neutral interfaces.
@@ -63,6 +64,15 @@ void Backend::release_cached_memory() const {
 ExpertTiles Backend::default_tiles(const ExpertShape& shape, WeightFormat /*format*/,
                                    int64_t tokens) const {
   return samestep::default_tiles(shape, tokens);
+}
+
+void Backend::pack_as(const Tensor& master, WeightFormat format, Weight& weight) const {
+  if (is_quantised(format)) return pack(quantise(master, format), weight);
+  pack(master, precision_of(format), weight);
+}
+
+std::unique_ptr<DecodeBuffers> Backend::new_decode_buffers(const DecodeLimits& /*limits*/) const {
+  return nullptr;
 }
 
 double Backend::total_of_squares(std::span<const Tensor> tensors) const {

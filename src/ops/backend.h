@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,6 +18,9 @@
 #include "ops/weight.h"
 
 namespace samestep {
+
+class DecodeBuffers;
+struct DecodeLimits;
 
 struct AdamWState {
   Tensor master;
@@ -84,7 +88,7 @@ class Backend {
       : precision_(precision), device_(device) {}
   virtual ~Backend() = default;
 
-  virtual std::string_view name() const = 0;
+  virtual std::string_view name() const { return "portable"; }
   Precision precision() const { return precision_; }
   // Where every tensor that it takes or gives lies.
   at::Device device() const { return device_; }
@@ -111,72 +115,77 @@ class Backend {
   }
 
   // These fill a product's weight, reusing its memory. The first rounds to FP32 or BF16.
-  virtual void pack(const Tensor& master, Precision precision, Weight& weight) const = 0;
-  virtual void pack(const Quantised& matrix, Weight& weight) const = 0;
-  virtual Quantised quantise(const Tensor& master, WeightFormat format) const = 0;
-  virtual Tensor unpack(const Weight& weight) const = 0;
+  virtual void pack(const Tensor& master, Precision precision, Weight& weight) const;
+  virtual void pack(const Quantised& matrix, Weight& weight) const;
+  virtual Quantised quantise(const Tensor& master, WeightFormat format) const;
+  // Rounds or quantises an FP32 master weight, as the format requires, and packs it.
+  void pack_as(const Tensor& master, WeightFormat format, Weight& weight) const;
+  virtual Tensor unpack(const Weight& weight) const;
 
-  virtual Tensor embed(const Tensor& ids, const Weight& table) const = 0;
+  virtual Tensor embed(const Tensor& ids, const Weight& table) const;
   // x w^T + bias + residual. The bias may be null and the residual undefined.
   virtual Tensor linear(const Tensor& x, const Weight& weight, const Weight* bias,
-                        const Tensor& residual) const = 0;
+                        const Tensor& residual) const;
   // Normalises each of a row's equal groups of columns by itself.
-  virtual Tensor rms_norm(const Tensor& x, const Weight& weight, int64_t groups,
-                          float eps) const = 0;
+  virtual Tensor rms_norm(const Tensor& x, const Weight& weight, int64_t groups, float eps) const;
   // Normalises each query and key head of a fused projection.
   virtual Tensor head_norm(const Tensor& qkv, const AttentionShape& shape, const Weight& queries,
-                           const Weight& keys, float eps) const = 0;
+                           const Weight& keys, float eps) const;
   // A row of `turns` holds head_dim / 2 cosines, then as many sines.
   virtual Tensor rope(const Tensor& qkv, const AttentionShape& shape,
-                      const Tensor& rope_table) const = 0;
+                      const Tensor& rope_table) const;
   virtual Tensor head_norm_and_rope(const Tensor& qkv, const AttentionShape& shape,
                                     const Weight& queries, const Weight& keys, float eps,
                                     const Tensor& rope_table) const {
     return rope(head_norm(qkv, shape, queries, keys, eps), shape, rope_table);
   }
   // With SwiGLU a row holds its gates, then as many other values.
-  virtual Tensor activate(const Tensor& x, Activation activation) const = 0;
+  virtual Tensor activate(const Tensor& x, Activation activation) const;
 
   virtual Routes route(const Tensor& logits, const Routing& routing,
-                       const RouterHints& hints) const = 0;
+                       const RouterHints& hints) const;
   // The weighted sum of each token's experts, plus the residual if it is defined.
   virtual Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
-                         const ExpertTiles& tiles, const Tensor& residual) const = 0;
+                         const ExpertTiles& tiles, const Tensor& residual) const;
   // That sum alone, in the same order, of rows that were computed elsewhere.
   virtual void sum_rows(const Tensor& rows, const RowTerms& terms, int64_t experts,
-                        const Tensor& into) const = 0;
+                        const Tensor& into) const;
 
   // Mamba-2's convolution, scan and gate. The store is [slots, shape.slot_values()]. Without one
   // the batch holds its whole context, and only then is it differentiable. The layout must outlive
   // the backward pass.
   virtual Tensor mamba(const Tensor& projected, const MambaShape& shape,
                        const MambaWeights& weights, const RecurrentLayout& layout,
-                       const Tensor& state_store) const = 0;
+                       const Tensor& state_store) const;
 
   // Room for one layer's keys and values. Memory is committed as it is first written.
-  virtual Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const = 0;
+  virtual Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const;
   // Without a store the batch holds its whole context, and only then is it differentiable.
   // The layout must outlive the backward pass.
   virtual Tensor attention(const Tensor& qkv, const AttentionShape& shape,
-                           const AttentionLayout& layout, const Tensor& kv_store) const = 0;
+                           const AttentionLayout& layout, const Tensor& kv_store) const;
 
   // [rows, 2]: each target's logprob under the filter (-inf outside it), then under its
   // temperature alone.
   virtual Tensor score(const Tensor& logits, const Tensor& targets,
-                       const SamplingFilter& filter) const = 0;
+                       const SamplingFilter& filter) const;
   // Overwrites the logits with their gradient, given that of their scores.
   virtual void differentiate_score(const Tensor& logits, const Tensor& targets,
-                                   const SamplingFilter& filter, const Tensor& gradient) const = 0;
-  virtual std::vector<DrawnToken> draw(const Tensor& logits, std::span<const Draw> draws) const = 0;
+                                   const SamplingFilter& filter, const Tensor& gradient) const;
+  virtual std::vector<DrawnToken> draw(const Tensor& logits, std::span<const Draw> draws) const;
 
-  virtual double sum_of_squares(const Tensor& values) const = 0;
+  // Null unless the backend gains from decoding in fixed buffers. It must outlive them.
+  virtual std::unique_ptr<DecodeBuffers> new_decode_buffers(const DecodeLimits& limits) const;
+
+  virtual double sum_of_squares(const Tensor& values) const;
   // Those sums added up, with one wait for the device.
   virtual double total_of_squares(std::span<const Tensor> tensors) const;
   // Leaves the gradient zeroed.
-  virtual void adamw(const AdamWStep& step, const AdamWState& state,
-                     const Tensor& gradient) const = 0;
+  virtual void adamw(const AdamWStep& step, const AdamWState& state, const Tensor& gradient) const;
 
  protected:
+  // Gives autograd the gradient of routes that a kernel has computed from these logits.
+  static Routes with_gradient(const Tensor& logits, const Routing& routing, Routes routes);
   at::ScalarType cache_type() const { return stored_type(format_of(precision_)); }
 
  private:

@@ -1,6 +1,7 @@
 #include "ops/backends.h"
 
-#include <cstdlib>
+#include <c10/util/env.h>
+
 #include <iostream>
 #include <map>
 #include <mutex>
@@ -8,10 +9,7 @@
 
 #include "core/error.h"
 #include "core/processor.h"
-#include "kernels/cpu/kernels.h"
-#include "ops/backend.h"
 #include "ops/cpu/backend.h"
-#include "ops/portable/backend.h"
 #include "ops/self_check.h"
 #ifdef SAMESTEP_CUDA
 #include "ops/cuda/backend.h"
@@ -35,10 +33,7 @@ std::shared_ptr<const Backend> first_sound_backend(const std::vector<std::string
   throw std::logic_error("The portable backend is always there.");
 }
 
-std::string forced_kernels() {
-  const char* name = std::getenv("SAMESTEP_KERNELS");
-  return name != nullptr ? name : "";
-}
+std::string forced_kernels() { return c10::utils::get_env("SAMESTEP_KERNELS").value_or(""); }
 
 struct DeviceKernels {
   static DeviceKernels& instance() {
@@ -50,7 +45,7 @@ struct DeviceKernels {
   std::mutex mutex;
   std::map<at::DeviceType, BackendMaker> makers{
 #ifdef SAMESTEP_CUDA
-      {at::kCUDA, [](at::Device device) { return make_cuda_backend(device); }}
+      {at::kCUDA, cuda::backend_of_card}
 #endif
   };
   std::unordered_map<at::Device, std::shared_ptr<const Backend>> checked;
@@ -66,10 +61,10 @@ std::vector<std::string> backend_names() {
 }
 
 std::shared_ptr<const Backend> named_backend(const std::string& name, Precision precision) {
-  if (name == kPortable) return make_portable_backend(precision);
+  if (name == kPortable) return std::make_shared<Backend>(precision);
   std::string others;
   for (const cpu::Kernels& kernels : cpu::runnable_kernels()) {
-    if (kernels.name == name) return make_cpu_backend(kernels, precision);
+    if (kernels.name == name) return std::make_shared<cpu::CpuBackend>(kernels, precision);
     others += concat(kernels.name, ", ");
   }
   throw InputError("SAMESTEP_KERNELS: this machine cannot run \"", name,
@@ -101,7 +96,7 @@ std::shared_ptr<const Backend> backend_on(const std::string& name, Precision pre
   const std::scoped_lock lock(kernels.mutex);
   const std::string forced = forced_kernels();
   if (forced == kPortable || !kernels.makers[device.type()]) {
-    return make_portable_backend(precision, device);
+    return std::make_shared<Backend>(precision, device);
   }
   if (!forced.empty()) {
     throw InputError("SAMESTEP_KERNELS: ", name, " cannot run \"", forced,

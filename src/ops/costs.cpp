@@ -1,6 +1,6 @@
 #include "ops/costs.h"
 
-#include "ops/cuda/scan_plan.h"
+#include "ops/cuda/chunked_scan.h"
 
 namespace samestep {
 

@@ -51,12 +51,4 @@ class DecodeBuffers : public SequenceOps {
   virtual Sampled collect() const = 0;
 };
 
-// A second interface, of backends for which a launch has a cost.
-class DecodesInBuffers {
- public:
-  virtual ~DecodesInBuffers() = default;
-  // Null if it cannot draw from this vocabulary. The backend must outlive them.
-  virtual std::unique_ptr<DecodeBuffers> new_decode_buffers(const DecodeLimits& limits) const = 0;
-};
-
 }  // namespace samestep

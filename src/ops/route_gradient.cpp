@@ -1,6 +1,5 @@
-#include "ops/route_gradient.h"
-
 #include "ops/autograd.h"
+#include "ops/backend.h"
 
 namespace samestep {
 namespace {
@@ -23,7 +22,7 @@ Tensor differentiate_route(const Tensor& logits, const Routing& routing, const R
 
 }  // namespace
 
-Routes record_routes(const Tensor& logits, const Routing& routing, Routes routes) {
+Routes Backend::with_gradient(const Tensor& logits, const Routing& routing, Routes routes) {
   auto backward = [logits, routing,
                    kept = Routes{routes.ids, routes.weights.detach()}](const Tensor& dy) {
     return std::vector{differentiate_route(logits, routing, kept, dy)};

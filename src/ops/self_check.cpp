@@ -14,8 +14,6 @@
 #include "core/random.h"
 #include "ops/autograd.h"
 #include "ops/backend.h"
-#include "ops/pack_as.h"
-#include "ops/portable/backend.h"
 
 namespace samestep {
 namespace {
@@ -292,7 +290,7 @@ class Trial {
     Weight made;
     // Matrices of several sizes, so that their scales differ.
     const Tensor values = random_on_host(shape);
-    pack_as(ops_, ops_.upload(values * (random_on_host({shape[0], 1, 1}) + 2) / 16), format, made);
+    ops_.pack_as(ops_.upload(values * (random_on_host({shape[0], 1, 1}) + 2) / 16), format, made);
     return made;
   }
 
@@ -373,7 +371,7 @@ class Trial {
     Weight weight;
     // Of several sizes, so that no two scales are alike.
     const Tensor sizes = ops_.upload((random_on_host({sizes_.inputs}).cumsum(0) * 0.2).exp());
-    ops_.pack(ops_.quantise(random({sizes_.outputs, sizes_.inputs}) * sizes, format), weight);
+    ops_.pack_as(random({sizes_.outputs, sizes_.inputs}) * sizes, format, weight);
     results_[name + " weights"] = ops_.unpack(weight);
     results_[name + " embed"] = ops_.embed(random_ids(), weight);
     for (const int64_t rows : {int64_t{1}, rows_}) {
@@ -391,7 +389,7 @@ class Trial {
       const double uniform = key_.child(draws_++).uniform() * (1 - 4 * kMargin);
       probes.insert(probes.end(), {{row, filter, uniform}, {row, filter, uniform + 2 * kMargin}});
     }
-    const auto ends = make_portable_backend(ops_.precision())->draw(logits.cpu(), probes);
+    const auto ends = Backend(ops_.precision()).draw(logits.cpu(), probes);
     std::vector<Draw> draws;
     for (size_t i = 0; i < probes.size(); i += 2) {
       draws.push_back(probes[i]);
@@ -452,9 +450,9 @@ bool agree(const Tensor& actual, const Tensor& expected, double tolerance) {
 std::string compare(const Backend& backend, std::span<const CheckedOp> ops, const CheckSizes& sizes,
                     const std::function<double(const std::string& name)>& tolerance_of) {
   const Results actual = Trial(backend, sizes).run(ops);
-  const auto portable = make_portable_backend(backend.precision());
+  const Backend portable(backend.precision());
   std::string faults;
-  for (const auto& [name, expected] : Trial(*portable, sizes).run(ops)) {
+  for (const auto& [name, expected] : Trial(portable, sizes).run(ops)) {
     if (!agree(actual.at(name), expected, tolerance_of(name))) {
       faults += concat("\n  ", name, " differs");
     }

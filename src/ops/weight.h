@@ -48,6 +48,13 @@ inline std::span<std::byte> bytes_of(const Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
 }
 
+// A host copy of a tensor's values, flattened and converted to T.
+template <class T>
+std::vector<T> to_vector(const Tensor& tensor) {
+  const Tensor host = tensor.to(at::kCPU, c10::CppTypeToScalarType<T>::value).contiguous();
+  return {host.data_ptr<T>(), host.data_ptr<T>() + host.numel()};
+}
+
 // The bytes of the tensors that `tensor_of` picks from the items. Undefined ones have none.
 template <class Items, class Pick = std::identity>
 int64_t bytes_in(const Items& items, Pick tensor_of = {}) {

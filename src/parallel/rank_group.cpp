@@ -9,13 +9,10 @@
 
 #include "core/error.h"
 #include "ops/buffers.h"
+#include "ops/weight.h"
 
 namespace samestep {
 namespace {
-
-Counts to_counts(const Tensor& values) {
-  return {values.data_ptr<int64_t>(), values.data_ptr<int64_t>() + values.numel()};
-}
 
 // Gloo finds a broken link while it waits, and NCCL when it is next asked to send.
 template <class Call>
@@ -86,7 +83,7 @@ Tensor RankGroup::exchange(const Tensor& rows) const {
 std::vector<std::string> RankGroup::exchange(const std::vector<std::string>& messages) const {
   Counts sent;
   for (const std::string& message : messages) sent.push_back(std::ssize(message));
-  const Counts received = to_counts(exchange(at::tensor(sent)));
+  const Counts received = to_vector<int64_t>(exchange(at::tensor(sent)));
   const Tensor out = at::empty({total(sent)}, at::kByte);
   auto* end = static_cast<char*>(out.data_ptr());
   for (const std::string& message : messages) end += message.copy(end, message.size());
@@ -105,7 +102,7 @@ Tensor RankGroup::gather(const Tensor& own) const {
 }
 
 Counts RankGroup::gather(int64_t own) const {
-  return to_counts(exchange(at::tensor(Counts(size_, own))));
+  return to_vector<int64_t>(exchange(at::tensor(Counts(size_, own))));
 }
 
 }  // namespace samestep

@@ -12,9 +12,8 @@
 #include "ops/backend.h"
 #include "ops/cuda/check.h"
 #include "ops/cuda/products.h"
-#include "ops/portable/backend.h"
 #include "ops/portable/weights.h"
-#include "ops/tuning/config_name.h"
+#include "ops/tuning/look_up.h"
 #include "stand_ins.h"
 
 namespace samestep::cuda {
@@ -480,7 +479,7 @@ TEST(CudaBackend, TakesEmptyBatches) {
 }
 
 TEST(CudaBackend, GradientsPassThroughEveryLayerAsThePortableOnesDo) {
-  const Tensor expected = Layers(make_portable_backend(Precision::kBfloat16)).train(2);
+  const Tensor expected = Layers(std::make_shared<Backend>(Precision::kBfloat16)).train(2);
   const Tensor error = cuda_layers().train(2).cpu().sub(expected);
   EXPECT_LT(error.norm().item<double>(), 0x1p-6 * expected.norm().item<double>());
 }
@@ -504,7 +503,7 @@ TEST(ChunkedScan, MatchesTheSequentialOneAcrossChunksAndBranches) {
                        weights.a_log.gradient,
                        weights.skip.gradient};
   };
-  const auto expected = results(Layers(make_portable_backend(Precision::kBfloat16)));
+  const auto expected = results(Layers(std::make_shared<Backend>(Precision::kBfloat16)));
   const auto actual = results(cuda_layers());
   for (size_t i = 0; i < expected.size(); ++i) {
     const auto magnitude = expected[i].abs().max().item<double>();

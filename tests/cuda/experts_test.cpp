@@ -15,8 +15,7 @@
 #include "emulator/emulator.h"
 #include "kernels/cuda/experts_tiles.h"
 #include "kernels/cuda/routing.h"
-#include "ops/backend.h"
-#include "ops/portable/backend.h"
+#include "oracle.h"
 
 namespace samestep::cuda {
 namespace {
@@ -25,11 +24,6 @@ constexpr int64_t kAmpereBytes = 163 << 10;
 constexpr int64_t kHopperBytes = 227 << 10;
 constexpr std::array kFormats{WeightFormat::kBfloat16, WeightFormat::kBlockFp8,
                               WeightFormat::kMxFp8};
-
-const Backend& portable() {
-  static const auto backend = make_portable_backend(Precision::kBfloat16);
-  return *backend;
-}
 
 struct Dice {
   Tensor normal(at::IntArrayRef shape) { return at::randn(shape, generator); }
@@ -45,12 +39,10 @@ T* pointer(const Tensor& tensor) {
   return tensor.defined() ? static_cast<T*>(tensor.data_ptr()) : nullptr;
 }
 
-Tensor unwritten(at::IntArrayRef shape) { return at::full(shape, NAN, at::kFloat); }
-
 Routes run_route(const Tensor& logits, const Routing& routing, const RouterHints& hints) {
   const int64_t tokens = logits.size(0);
   Routes routes{at::full({tokens, routing.top_k}, -7, at::kLong),
-                unwritten({tokens, routing.top_k})};
+                oracle::poisoned({tokens, routing.top_k})};
   const RouteArguments call{pointer<float>(logits),
                             pointer<float>(hints.bias),
                             pointer<int64_t>(hints.replayed),
@@ -67,7 +59,7 @@ Routes run_route(const Tensor& logits, const Routing& routing, const RouterHints
 void expect_portable_routes(const Tensor& logits, const Routing& routing,
                             const RouterHints& hints) {
   const Routes got = run_route(logits, routing, hints);
-  const Routes expected = portable().route(logits, routing, hints);
+  const Routes expected = oracle::ops().route(logits, routing, hints);
   EXPECT_TRUE(got.ids.equal(expected.ids));
   EXPECT_TRUE(got.weights.allclose(expected.weights, 1e-5, 1e-12, /*equal_nan=*/true));
 }
@@ -81,7 +73,7 @@ TEST(CudaRouting, MatchesThePortableOp) {
     expect_portable_routes(logits, {top_k, false}, {});
     expect_portable_routes(logits + 200, {top_k, true}, {});
     expect_portable_routes(logits, sigmoid, {.bias = dice.normal({experts})});
-    const Tensor replayed = portable().route(-logits, sigmoid, {}).ids.contiguous();
+    const Tensor replayed = oracle::ops().route(-logits, sigmoid, {}).ids.contiguous();
     replayed.slice(0, 1, 7, 2).fill_(-1);
     expect_portable_routes(logits, sigmoid, {.replayed = replayed});
   }
@@ -118,7 +110,7 @@ TEST(CudaSumRows, AddsInTheTreeOfExpertIdsToTheBit) {
   constexpr int64_t kTokens = 6;
   for (const auto& [experts, top_k] : {std::pair{1, 1}, {7, 7}, {24, 6}, {32, 32}, {512, 22}}) {
     const int64_t width = experts == 24 ? 516 : 20;
-    const Routes routes = portable().route(dice.normal({kTokens, experts}), {top_k}, {});
+    const Routes routes = oracle::ops().route(dice.normal({kTokens, experts}), {top_k}, {});
     const Tensor ids = routes.ids.contiguous();
     ids[0].fill_(-1);
     ids[1].slice(0, top_k / 2).fill_(-1);
@@ -126,7 +118,7 @@ TEST(CudaSumRows, AddsInTheTreeOfExpertIdsToTheBit) {
     const Tensor indices = dice.integers(0, 40, {kTokens, top_k}).masked_fill(ids < 0, 1 << 30);
     const Tensor weights = experts == 7 ? Tensor() : routes.weights;
     emulator::in_every_order([&] {
-      const Tensor sums = unwritten({kTokens, width});
+      const Tensor sums = oracle::poisoned({kTokens, width});
       sum_rows({pointer<float>(rows), pointer<int64_t>(indices), pointer<int64_t>(ids),
                 pointer<float>(weights), pointer<float>(sums), kTokens, top_k, width, experts},
                nullptr);
@@ -150,8 +142,7 @@ struct Layer {
       const Tensor master = dice.normal({shape.experts, outputs, inputs}) / std::sqrt(inputs);
       master.slice(1, outputs / 2).mul_(0.4);
       master.slice(2, 32, 128).mul_(2.5);
-      if (!is_quantised(format)) return portable().pack(master, Precision::kBfloat16, weight);
-      portable().pack(portable().quantise(master, format), weight);
+      oracle::ops().pack_as(master, format, weight);
     };
     weights.activation = shape.activation;
     weights.shares = shares;
@@ -163,7 +154,7 @@ struct Layer {
     const Tensor logits = dice.normal({tokens, shape.experts * shares});
     logits.select(1, weights.first).fill_(5);
     logits.select(1, weights.first + 1).fill_(-9);
-    routes = portable().route(logits, shape.routing, {});
+    routes = oracle::ops().route(logits, shape.routing, {});
     routes = {routes.ids.contiguous(), dice.normal(routes.ids.sizes())};
   }
 
@@ -183,7 +174,7 @@ struct Layer {
 
   Tensor run(const ExpertTiles& tiles = {16, 64, 1, 1, 3}) const {
     ExpertArguments call = arguments();
-    Tensor y = unwritten(x.sizes());
+    Tensor y = oracle::poisoned(x.sizes());
     const Tensor scratch = at::full({scratch_bytes(call)}, 0xFF, at::kByte);
     call.y = pointer<float>(y);
     call.scratch = pointer(scratch);
@@ -194,7 +185,7 @@ struct Layer {
   // The two add in different orders, so now and then a value rounds the other way. That costs its
   // token up to a step of the format, and leaves most values alone.
   void expect_portable(const Tensor& y) const {
-    const Tensor expected = portable().experts(x, routes, weights, {}, residual);
+    const Tensor expected = oracle::ops().experts(x, routes, weights, {}, residual);
     const Tensor errors = (y - expected).abs() / (expected.abs().amax(1, true) + 1e-30);
     EXPECT_LT(errors.max().item<float>(), is_quantised(weights.up.format) ? 0.04 : 0.008);
     EXPECT_LT((errors > 1e-6).to(at::kFloat).mean().item<float>(), 0.05);
@@ -309,7 +300,7 @@ TEST(CudaBuckets, AreTheSameInEveryOrder) {
   std::vector<Tensor> scratches;
   emulator::in_every_order([&] {
     ExpertArguments call = layer.arguments();
-    const Tensor y = unwritten(layer.x.sizes());
+    const Tensor y = oracle::poisoned(layer.x.sizes());
     scratches.push_back(at::full({scratch_bytes(call)}, 0xFF, at::kByte));
     call.y = pointer<float>(y);
     call.scratch = pointer(scratches.back());

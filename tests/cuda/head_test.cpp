@@ -16,9 +16,7 @@ constexpr double kHeadTolerance = 3e-6;
 constexpr std::array<SamplingFilter, 6> kFilters{
     {{1, 1, 0}, {0.7, 1, 5}, {1.3, 0.8, 0}, {0.9, 0.6, 40}, {0, 0.5, 2}, {1, 1e-9, 0}}};
 
-cuda::Logits view_of(const Tensor& logits) {
-  return {floats(logits), logits.size(0), logits.size(1)};
-}
+Logits view_of(const Tensor& logits) { return {floats(logits), logits.size(0), logits.size(1)}; }
 
 Tensor score(const Tensor& logits, const Tensor& targets, const SamplingFilter& filter) {
   Tensor logprobs = poisoned({logits.size(0), 2});

@@ -11,14 +11,13 @@
 
 #include "cpp/dice.h"
 #include "ops/backend.h"
-#include "ops/portable/backend.h"
 
 // For holding emulated kernels against the portable ops.
 namespace samestep::oracle {
 
 inline const Backend& ops() {
-  static const auto backend = make_portable_backend(Precision::kBfloat16);
-  return *backend;
+  static const Backend kPortable(Precision::kBfloat16);
+  return kPortable;
 }
 
 inline Tensor normal(at::IntArrayRef shape, Dice& dice) {

@@ -108,12 +108,6 @@ struct RowKernels {
                                 float* d_up);
 };
 
-struct Logits {
-  float* data;
-  int64_t rows;
-  int64_t vocab;
-};
-
 struct HeadKernels {
   // logprobs is [rows, 2]: under the whole filter, then under its temperature alone.
   void (*score)(const Logits& logits, const SamplingFilter& filter, const int64_t* targets,

@@ -10,12 +10,6 @@
 // holds a NaN gives NaN logprobs and a valid id. So does scoring a target outside the vocabulary.
 namespace samestep::cuda {
 
-struct Logits {
-  float* data = nullptr;  // [rows, vocab]. Only differentiate_score writes to it.
-  int64_t rows = 0;
-  int64_t vocab = 0;
-};
-
 // From 1 to 2^23 - 1 ids.
 bool supports_vocabulary(int64_t vocab);
 

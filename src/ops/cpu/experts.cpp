@@ -1,11 +1,9 @@
-#include "ops/cpu/experts.h"
-
 #include <algorithm>
 
 #include "ops/autograd.h"
 #include "ops/buffers.h"
-#include "ops/cpu/weights.h"
-#include "ops/route_gradient.h"
+#include "ops/cpu/backend.h"
+#include "ops/cpu/tensors.h"
 
 namespace samestep::cpu {
 namespace {
@@ -79,8 +77,8 @@ Gradients differentiate_experts(const Kernels& kernels, ExpertPass& pass, const 
 
 }  // namespace
 
-Routes route(const Kernels& kernels, const Tensor& logits, const Routing& routing,
-             const RouterHints& hints) {
+Routes CpuBackend::route(const Tensor& logits, const Routing& routing,
+                         const RouterHints& hints) const {
   const Tensor ids = recycled_tensor({logits.size(0), routing.top_k}, at::kLong);
   if (hints.replayed.defined()) {
     ids.copy_(hints.replayed);
@@ -88,13 +86,13 @@ Routes route(const Kernels& kernels, const Tensor& logits, const Routing& routin
     std::fill_n(data<int64_t>(ids), ids.numel(), -1);
   }
   Tensor weights = recycled_tensor(ids.sizes());
-  kernels.experts.route(as_logits(logits), routing, data(hints.bias), data<int64_t>(ids),
-                        data(weights));
-  return record_routes(logits, routing, {ids, std::move(weights)});
+  kernels_.experts.route(as_logits(logits), routing, data(hints.bias), data<int64_t>(ids),
+                         data(weights));
+  return with_gradient(logits, routing, {ids, std::move(weights)});
 }
 
-Tensor experts(const Kernels& kernels, const Tensor& x, const Routes& routes,
-               const ExpertWeights& weights, const ExpertTiles& tiles, const Tensor& residual) {
+Tensor CpuBackend::experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
+                           const ExpertTiles& tiles, const Tensor& residual) const {
   const Interval held = weights.held();
   ExpertPass pass{{ids_of(routes.ids), routes.ids.size(1), held, held.size * weights.shares},
                   x,
@@ -102,17 +100,24 @@ Tensor experts(const Kernels& kernels, const Tensor& x, const Routes& routes,
                   weights};
   pass.buckets.cut_into_blocks(tiles.rows);
   Tensor y = recycled_tensor(x.sizes());
-  kernels.experts.forward(pass.view(packed(weights.up), packed(weights.down)), tiles,
-                          data(residual), data(y));
+  kernels_.experts.forward(pass.view(packed(weights.up), packed(weights.down)), tiles,
+                           data(residual), data(y));
   std::vector inputs{x, routes.weights};
   if (residual.defined()) inputs.push_back(residual);
-  auto backward = [&kernels, pass = std::move(pass),
-                   count = inputs.size()](const Tensor& dy) mutable {
-    Gradients gradients = differentiate_experts(kernels, pass, dy);
+  auto backward = [this, pass = std::move(pass), count = inputs.size()](const Tensor& dy) mutable {
+    Gradients gradients = differentiate_experts(kernels_, pass, dy);
     gradients.resize(count, dy);  // The residual's, if there is one.
     return gradients;
   };
   return record(std::move(y), inputs, std::move(backward));
+}
+
+void CpuBackend::sum_rows(const Tensor& rows, const RowTerms& terms, int64_t experts,
+                          const Tensor& into) const {
+  kernels_.experts.sum(
+      {data(rows), data<int64_t>(terms.rows), data<int64_t>(terms.ids), data(terms.weights),
+       into.size(0), terms.ids.size(1), experts, into.size(1)},
+      nullptr, data(into));
 }
 
 }  // namespace samestep::cpu

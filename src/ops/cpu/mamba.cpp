@@ -1,7 +1,6 @@
-#include "ops/cpu/mamba.h"
-
 #include "ops/autograd.h"
 #include "ops/buffers.h"
+#include "ops/cpu/backend.h"
 #include "ops/cpu/tensors.h"
 
 namespace samestep::cpu {
@@ -57,16 +56,16 @@ Tensor differentiate(const Kernels& kernels, const MambaPass& pass, const Tensor
 
 }  // namespace
 
-Tensor mamba(const Kernels& kernels, const Tensor& projected, const MambaShape& shape,
-             const MambaWeights& weights, const RecurrentLayout& layout,
-             const Tensor& state_store) {
+Tensor CpuBackend::mamba(const Tensor& projected, const MambaShape& shape,
+                         const MambaWeights& weights, const RecurrentLayout& layout,
+                         const Tensor& state_store) const {
   MambaPass pass{shape, layout, projected, weights, state_store};
   Tensor y = recycled_tensor(pass.scanned.sizes());
-  kernels.convolution.forward(pass.view());
-  kernels.scan.forward(pass.view(), data(y));
+  kernels_.convolution.forward(pass.view());
+  kernels_.scan.forward(pass.view(), data(y));
   if (state_store.defined()) return y;
-  return record(std::move(y), {projected}, [&kernels, pass = std::move(pass)](const Tensor& dy) {
-    return Gradients{differentiate(kernels, pass, dy)};
+  return record(std::move(y), {projected}, [this, pass = std::move(pass)](const Tensor& dy) {
+    return Gradients{differentiate(kernels_, pass, dy)};
   });
 }
 

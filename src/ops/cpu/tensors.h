@@ -26,6 +26,11 @@ inline Logits as_logits(const Tensor& logits) {
   return {data(logits), logits.size(0), logits.size(1)};
 }
 
+// Matrix `index` of a packed weight.
+PackedMatrix packed(const Weight& weight, int64_t index = 0);
+// The same for a backward kernel. It refuses the 8-bit formats, which those cannot read.
+PackedMatrix trainable(const Weight& weight);
+
 // Adds the rows of `parts` to a vector's gradient.
 inline void add_rows_to_gradient(const Weight& weight, const Tensor& parts) {
   if (weight.gradient.defined()) weight.gradient.add_(parts.sum(0));

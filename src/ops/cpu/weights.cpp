@@ -1,10 +1,12 @@
-#include "ops/cpu/weights.h"
-
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
+#include "ops/autograd.h"
 #include "ops/buffers.h"
+#include "ops/cpu/backend.h"
+#include "ops/cpu/tensors.h"
 
+// On the CPU each matrix of a stack is one row of Weight::values, packed in panels.
 namespace samestep::cpu {
 namespace {
 
@@ -38,6 +40,12 @@ void reserve(const Kernels& kernels, const Tensor& like, WeightFormat format, We
   reserve_panels(kernels, like, stored_type(format), weight.values);
 }
 
+void gather(const Kernels& kernels, const PackedMatrix& weight, const Tensor& ids, float* out) {
+  const auto kernel =
+      is_quantised(weight.format) ? kernels.quantised.gather : kernels.matmul.gather;
+  kernel(weight, ids_of(ids), out);
+}
+
 }  // namespace
 
 PackedMatrix packed(const Weight& weight, int64_t index) {
@@ -50,44 +58,47 @@ PackedMatrix trainable(const Weight& weight) {
   return packed(weight);
 }
 
-void pack(const Kernels& kernels, const Tensor& master, Precision precision, Weight& weight) {
-  reserve(kernels, master, format_of(precision), weight);
+void CpuBackend::pack(const Tensor& master, Precision precision, Weight& weight) const {
+  reserve(kernels_, master, format_of(precision), weight);
   const int64_t size = master.size(-2) * master.size(-1);
   for (int64_t i = 0; i < weight.values.size(0); ++i) {
-    kernels.matmul.pack(data(master) + i * size, packed(weight, i));
+    kernels_.matmul.pack(data(master) + i * size, packed(weight, i));
   }
 }
 
-void pack(const Kernels& kernels, const Quantised& matrix, Weight& weight) {
-  reserve(kernels, matrix.codes, matrix.format, weight);
-  reserve_panels(kernels, matrix.scales, matrix.scales.scalar_type(), weight.scales);
+void CpuBackend::pack(const Quantised& matrix, Weight& weight) const {
+  reserve(kernels_, matrix.codes, matrix.format, weight);
+  reserve_panels(kernels_, matrix.scales, matrix.scales.scalar_type(), weight.scales);
   for (int64_t i = 0; i < weight.values.size(0); ++i) {
-    kernels.quantised.pack(codes_of(matrix, i), packed(weight, i));
+    kernels_.quantised.pack(codes_of(matrix, i), packed(weight, i));
   }
 }
 
-Quantised quantise(const Kernels& kernels, const Tensor& master, WeightFormat format) {
+Quantised CpuBackend::quantise(const Tensor& master, WeightFormat format) const {
   Quantised result = Quantised::empty(master.sizes(), format);
   const Tensor stack = as_stack(master);
   for (int64_t i = 0; i < stack.size(0); ++i) {
-    kernels.quantised.quantise(data(stack[i]), codes_of(result, i));
+    kernels_.quantised.quantise(data(stack[i]), codes_of(result, i));
   }
   return result;
 }
 
-void gather(const Kernels& kernels, const PackedMatrix& weight, const Tensor& ids, float* out) {
-  const auto kernel =
-      is_quantised(weight.format) ? kernels.quantised.gather : kernels.matmul.gather;
-  kernel(weight, ids_of(ids), out);
-}
-
-Tensor unpack(const Kernels& kernels, const Weight& weight) {
+Tensor CpuBackend::unpack(const Weight& weight) const {
   Tensor values = at::empty(weight.shape, at::kFloat);
   const Tensor ids = at::arange(values.size(-2), at::kLong);
   for (int64_t i = 0; i < weight.values.size(0); ++i) {
-    gather(kernels, packed(weight, i), ids, data(as_stack(values)[i]));
+    gather(kernels_, packed(weight, i), ids, data(as_stack(values)[i]));
   }
   return values;
+}
+
+Tensor CpuBackend::embed(const Tensor& ids, const Weight& table) const {
+  Tensor rows = recycled_tensor({ids.numel(), table.shape[1]});
+  gather(kernels_, packed(table), ids, data(rows));
+  return record(std::move(rows), {}, [=](const Tensor& dy) {
+    if (table.gradient.defined()) table.gradient.index_add_(0, ids, dy);
+    return Gradients{};
+  });
 }
 
 }  // namespace samestep::cpu

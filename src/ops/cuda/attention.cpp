@@ -1,5 +1,3 @@
-#include "ops/cuda/attention.h"
-
 #include <ATen/core/List.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
@@ -10,6 +8,8 @@
 
 #include "core/interval.h"
 #include "ops/autograd.h"
+#include "ops/cuda/backend.h"
+#include "ops/cuda/decode_ops.h"
 
 namespace samestep::cuda {
 namespace {
@@ -28,16 +28,12 @@ bool same_bytes(const std::vector<T>& a, const std::vector<T>& b) {
          (a.empty() || std::memcmp(a.data(), b.data(), a.size() * sizeof(T)) == 0);
 }
 
-std::span<const KeyTile> context_of(const AttentionLayout& layout, const Segment& segment) {
-  return std::span(layout.tiles).subspan(segment.first_tile, segment.end_tile - segment.first_tile);
-}
-
 // Some of a layout's segments, as a batch of their own.
 struct Selection {
   Selection(const AttentionLayout& all, int64_t least_rows, int64_t most_rows) {
     for (const Segment& segment : all.segments) {
       if (segment.rows < least_rows || segment.rows > most_rows) continue;
-      layout.add_segment(segment.rows, context_of(all, segment));
+      layout.add_segment(segment.rows, all.context_of(segment));
       rows.resize(layout.slots.size());
       std::iota(rows.end() - segment.rows, rows.end(), segment.row);
     }
@@ -47,20 +43,11 @@ struct Selection {
   std::vector<int64_t> rows;  // In the whole batch.
 };
 
-// Every segment's context in turn, so that a shared prompt's slots come once for each reader.
-std::vector<int64_t> context_slots(const AttentionLayout& layout) {
-  std::vector<int64_t> slots;
-  for (const KeyTile& tile : layout.tiles) {
-    slots.resize(slots.size() + tile.count);
-    std::iota(slots.end() - tile.count, slots.end(), tile.index * kTileSlots);
-  }
-  return slots;
-}
-
+// The batch row of each key that is gathered. A shared prompt's rows repeat for each sample.
 std::vector<int64_t> context_rows(const AttentionLayout& layout) {
   std::vector<int64_t> row_of(layout.tiles_written() * kTileSlots);
   for (int64_t row = 0; row < std::ssize(layout.slots); ++row) row_of[layout.slots[row]] = row;
-  std::vector<int64_t> keys = context_slots(layout);
+  std::vector<int64_t> keys = slots_in(layout.tiles);
   for (int64_t& key : keys) key = row_of[key];
   return keys;
 }
@@ -111,7 +98,7 @@ using FlashPlan = std::vector<FlashCall>;
 
 // Gathered keys can far outnumber a batch's rows, so a call takes only so many, or one segment's.
 FlashPlan flash_plan(const Platform& platform, const AttentionLayout& layout, bool cached) {
-  const std::vector<int64_t> keys = cached ? context_slots(layout) : context_rows(layout);
+  const std::vector<int64_t> keys = cached ? slots_in(layout.tiles) : context_rows(layout);
   FlashPlan calls;
   int64_t done = 0;
   for (auto next = layout.segments.begin(); next != layout.segments.end();) {
@@ -231,16 +218,19 @@ struct AttentionPlan {
   Tensor paged_rows;
 };
 
-Tensor Attention::run(const Tensor& qkv, const AttentionShape& shape, const AttentionLayout& layout,
-                      const Tensor& store) {
+// Training and prefill use flash attention over gathered keys, and decoding uses our paged kernel.
+// With a KV cache, either one can replace the other.
+Tensor CudaBackend::attention(const Tensor& qkv, const AttentionShape& shape,
+                              const AttentionLayout& layout, const Tensor& store) const {
   const bool flash = paths_.has(Path::kFlashAttention) &&
                      platform_.accepts(flash_takes(shape, layout, platform_.card.capability));
   const bool paged =
       paths_.has(Path::kPagedAttention) && store.defined() && platform_.accepts(supports(shape));
-  if (layout.slots.empty() || (!flash && !paged)) return {};
+  if (layout.slots.empty() || (!flash && !paged))
+    return Backend::attention(qkv, shape, layout, store);
   const int64_t most_paged_rows = !paged ? 0 : flash ? 1 : qkv.size(0);
   const auto plan =
-      plans_.find_or_make(platform_, layout, Sharing{store.defined(), most_paged_rows});
+      attention_plans_.find_or_make(platform_, layout, Sharing{store.defined(), most_paged_rows});
   const Operators& operators = platform_.operators;
   if (!store.defined()) return attend_whole(operators, qkv, shape, *plan->flash);
 

@@ -6,8 +6,6 @@
 #include <iostream>
 
 #include "core/error.h"
-#include "ops/backend.h"
-#include "ops/cuda/platform.h"
 
 namespace samestep::cuda {
 namespace {
@@ -89,8 +87,13 @@ std::string check_path(const Platform& platform, Path path, const CheckSizes& si
   return faults;
 }
 
-Paths sound_paths(const Platform& platform, const std::vector<CheckSizes>& sizes,
-                  const Notify& warn) {
+std::shared_ptr<const Backend> make_checked_backend(const Platform& platform,
+                                                    const std::vector<CheckSizes>& sizes) {
+  const Card& card = platform.card;
+  if (card.capability < kLeastCapability) {
+    throw InputError("cluster.device: ", card.name, " is sm_", card.capability,
+                     ", and BF16 needs sm_", kLeastCapability, " or newer. Use cpu");
+  }
   Paths sound = Paths::all();
   for (const Check& check : checks()) {
     std::string faults;
@@ -99,24 +102,12 @@ Paths sound_paths(const Platform& platform, const std::vector<CheckSizes>& sizes
     }
     if (faults.empty()) continue;
     sound = sound.without(check.path);
-    warn(concat("The self-check of CUDA's ", check.name, " failed on ", platform.card.name, ":",
-                faults, "\nA slower form takes over, for this op alone."));
+    std::cerr << concat("samestep: WARNING: The self-check of CUDA's ", check.name, " failed on ",
+                        platform.card.name, ":", faults,
+                        "\nA slower form takes over, for this op alone.\n");
     make_backend(platform, sound)->synchronise();  // Throws if the card is now unusable.
   }
-  return sound;
-}
-
-std::shared_ptr<const Backend> make_checked_backend(const Platform& platform,
-                                                    const std::vector<CheckSizes>& sizes) {
-  const Card& card = platform.card;
-  if (card.capability < kLeastCapability) {
-    throw InputError("cluster.device: ", card.name, " is sm_", card.capability,
-                     ", and BF16 needs sm_", kLeastCapability, " or newer. Use cpu");
-  }
-  const auto warn = [](const std::string& text) {
-    std::cerr << "samestep: WARNING: " << text << "\n";
-  };
-  return make_backend(platform, sound_paths(platform, sizes, warn));
+  return make_backend(platform, sound);
 }
 
 }  // namespace samestep::cuda

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "core/types.h"
 #include "ops/cuda/backend.h"
 #include "ops/self_check.h"
 
@@ -22,10 +21,6 @@ std::vector<std::pair<Path, std::string>> checked_paths();
 // refuses are a fault too.
 std::string check_path(const Platform& platform, Path path, const CheckSizes& sizes,
                        bool must_be_taken = false);
-
-// The paths that pass. `warn` is told of each of the others.
-Paths sound_paths(const Platform& platform, const std::vector<CheckSizes>& sizes,
-                  const Notify& warn);
 
 // With the sound paths. It warns on stderr, and refuses a card that is too old.
 std::shared_ptr<const Backend> make_checked_backend(

@@ -1,12 +1,12 @@
-#include "ops/cuda/decode_buffers.h"
+#include "ops/decode_buffers.h"
 
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <array>
 
-#include "ops/cuda/attention.h"
-#include "ops/cuda/mamba.h"
+#include "ops/cuda/backend.h"
+#include "ops/cuda/decode_ops.h"
 
 namespace samestep::cuda {
 namespace {
@@ -132,10 +132,9 @@ class Buffers final : public DecodeBuffers {
 
 }  // namespace
 
-std::unique_ptr<DecodeBuffers> make_decode_buffers(const Platform& platform, Paths paths,
-                                                   const DecodeLimits& limits) {
-  if (!paths.has(Path::kHead) || !supports_vocabulary(limits.vocab)) return nullptr;
-  return std::make_unique<Buffers>(platform, paths, limits);
+std::unique_ptr<DecodeBuffers> CudaBackend::new_decode_buffers(const DecodeLimits& limits) const {
+  if (!paths_.has(Path::kHead) || !supports_vocabulary(limits.vocab)) return nullptr;
+  return std::make_unique<Buffers>(platform_, paths_, limits);
 }
 
 }  // namespace samestep::cuda

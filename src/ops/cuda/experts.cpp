@@ -1,14 +1,12 @@
-#include "ops/cuda/experts.h"
-
 #include "ops/autograd.h"
+#include "ops/cuda/backend.h"
 #include "ops/cuda/grouped_experts.h"
-#include "ops/route_gradient.h"
 
 namespace samestep::cuda {
 
-std::optional<Routes> Experts::route(const Tensor& logits, const Routing& routing,
-                                     const RouterHints& hints) const {
-  if (!paths_.has(Path::kRouting)) return {};
+Routes CudaBackend::route(const Tensor& logits, const Routing& routing,
+                          const RouterHints& hints) const {
+  if (!paths_.has(Path::kRouting)) return Backend::route(logits, routing, hints);
   const Tensor scores = plain(logits);
   const Tensor replayed = plain(hints.replayed);
   const Tensor ids = platform_.empty({logits.size(0), routing.top_k}, at::kLong);
@@ -21,38 +19,40 @@ std::optional<Routes> Experts::route(const Tensor& logits, const Routing& routin
                                  logits.size(0),
                                  logits.size(1),
                                  routing};
-  if (!platform_.accepts(supports(arguments))) return {};
+  if (!platform_.accepts(supports(arguments))) return Backend::route(logits, routing, hints);
   platform_.kernels.route(arguments, platform_.stream());
-  return record_routes(logits, routing, {ids, std::move(weights)});
+  return with_gradient(logits, routing, {ids, std::move(weights)});
 }
 
-Tensor Experts::run(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
-                    const ExpertTiles& tiles, const Tensor& residual) const {
+// The sampler and the trainer share the fused forward kernel. Backward uses grouped products.
+Tensor CudaBackend::experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
+                            const ExpertTiles& tiles, const Tensor& residual) const {
   const bool grouped = paths_.has(Path::kGroupedExperts) &&
                        platform_.accepts(GroupedExperts::takes(routes, weights));
-  if (!grouped && c10::GradMode::is_enabled()) return {};
+  const auto portable = [&] { return Backend::experts(x, routes, weights, tiles, residual); };
+  if (!grouped && c10::GradMode::is_enabled()) return portable();
   const Tensor input = plain(x);
   const Routes chosen{plain(routes.ids), plain(routes.weights), routes.present};
-  Tensor y = fused(input, chosen, weights, tiles, plain(residual));
+  Tensor y = fused_experts(input, chosen, weights, tiles, plain(residual));
   if (!y.defined()) {
-    if (!grouped) return {};
+    if (!grouped) return portable();
     const c10::NoGradGuard no_gradients;
-    y = GroupedExperts(ops_, {platform_, paths_}, chosen, weights).forward(input);
+    y = GroupedExperts(*this, products_, chosen, weights).forward(input);
     if (residual.defined()) y.add_(residual);
   }
   std::vector inputs{x, routes.weights};
   if (residual.defined()) inputs.push_back(residual);
   auto backward = [this, input, chosen, weights, count = inputs.size()](const Tensor& dy) {
-    Gradients gradients =
-        GroupedExperts(ops_, {platform_, paths_}, chosen, weights).backward(input, dy);
+    Gradients gradients = GroupedExperts(*this, products_, chosen, weights).backward(input, dy);
     gradients.resize(count, dy);  // The residual's, if there is one.
     return gradients;
   };
   return record(std::move(y), inputs, std::move(backward));
 }
 
-Tensor Experts::fused(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
-                      const ExpertTiles& tiles, const Tensor& residual) const {
+Tensor CudaBackend::fused_experts(const Tensor& x, const Routes& routes,
+                                  const ExpertWeights& weights, const ExpertTiles& tiles,
+                                  const Tensor& residual) const {
   const WeightFormat format = weights.up.format;
   const Path path = is_quantised(format) ? Path::kFusedEightBitExperts : Path::kFusedExperts;
   if (!paths_.has(path) || format == WeightFormat::kFloat32 || weights.down.format != format ||
@@ -85,9 +85,9 @@ Tensor Experts::fused(const Tensor& x, const Routes& routes, const ExpertWeights
   return y;
 }
 
-bool Experts::sum_rows(const Tensor& rows, const RowTerms& terms, int64_t experts,
-                       const Tensor& into) const {
-  if (!paths_.has(Path::kSumRows)) return false;
+void CudaBackend::sum_rows(const Tensor& rows, const RowTerms& terms, int64_t experts,
+                           const Tensor& into) const {
+  if (!paths_.has(Path::kSumRows)) return Backend::sum_rows(rows, terms, experts, into);
   const Tensor source = plain(rows);
   const RowTerms packed{plain(terms.rows), plain(terms.ids), plain(terms.weights)};
   const SumRowsArguments arguments{platform_.data(source),
@@ -99,9 +99,8 @@ bool Experts::sum_rows(const Tensor& rows, const RowTerms& terms, int64_t expert
                                    terms.ids.size(1),
                                    into.size(1),
                                    experts};
-  if (!platform_.accepts(supports(arguments))) return false;
+  if (!platform_.accepts(supports(arguments))) return Backend::sum_rows(rows, terms, experts, into);
   platform_.kernels.sum_rows(arguments, platform_.stream());
-  return true;
 }
 
 }  // namespace samestep::cuda

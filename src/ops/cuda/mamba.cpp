@@ -1,10 +1,9 @@
-#include "ops/cuda/mamba.h"
-
 #include <optional>
-#include <tuple>
 
 #include "ops/autograd.h"
+#include "ops/cuda/backend.h"
 #include "ops/cuda/chunked_scan.h"
+#include "ops/cuda/decode_ops.h"
 
 namespace samestep::cuda {
 namespace {
@@ -18,11 +17,6 @@ struct ScanSharing {
 };
 
 bool is_trunk_alone(const Lineage& lineage) { return lineage.branch_rows.empty(); }
-
-bool same_lineage(const Lineage& a, const Lineage& b) {
-  return std::tie(a.row, a.trunk_rows, a.from_slot, a.to_slot, a.branch_rows) ==
-         std::tie(b.row, b.trunk_rows, b.from_slot, b.to_slot, b.branch_rows);
-}
 
 }  // namespace
 
@@ -63,7 +57,7 @@ struct MambaPlan {
   }
 
   bool is_for(const RecurrentLayout& other, ScanSharing other_sharing) const {
-    return sharing == other_sharing && std::ranges::equal(layout, other, same_lineage);
+    return sharing == other_sharing && layout == other;
   }
 
   RecurrentLayout layout;
@@ -72,17 +66,21 @@ struct MambaPlan {
   std::optional<ScanPlan> scan;
 };
 
-Tensor Mamba::run(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
-                  const RecurrentLayout& layout, const Tensor& store) {
+// Training and prefill use the chunked scan, and decoding uses our step kernel. With a state store,
+// either one can replace the other.
+Tensor CudaBackend::mamba(const Tensor& projected, const MambaShape& shape,
+                          const MambaWeights& weights, const RecurrentLayout& layout,
+                          const Tensor& store) const {
   const int64_t rows = projected.size(0);
   const bool scans = paths_.has(Path::kChunkedScan);
   const bool steps =
       paths_.has(Path::kMambaStep) && store.defined() &&
       platform_.accepts(supports(shape) && std::ranges::all_of(layout, is_trunk_alone));
-  if (rows == 0 || (!scans && !steps)) return {};
+  if (rows == 0 || (!scans && !steps))
+    return Backend::mamba(projected, shape, weights, layout, store);
   const int64_t most_stepped_rows = !steps ? -1 : scans ? 1 : rows;
-  const auto plan =
-      plans_.find_or_make(platform_, layout, ScanSharing{rows, shape.taps, most_stepped_rows});
+  const auto plan = mamba_plans_.find_or_make(platform_, layout,
+                                              ScanSharing{rows, shape.taps, most_stepped_rows});
   const auto scan = [shape, weights, plan, store](const Tensor& x) {
     return chunked_scan(x, shape, weights, *plan->scan, store);
   };

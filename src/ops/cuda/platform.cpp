@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "ops/portable/ops.h"
+#include "ops/backend.h"
 
 namespace samestep::cuda {
 
@@ -13,7 +13,7 @@ Tensor Platform::empty(at::IntArrayRef shape, at::ScalarType type) const {
 }
 
 Tensor Platform::upload(const Tensor& host) const {
-  return PortableBackend(Precision::kBfloat16, card.device).upload(host);
+  return Backend(Precision::kBfloat16, card.device).upload(host);
 }
 
 Tensor Platform::upload_bytes(std::span<const std::byte> bytes, at::ScalarType type) const {

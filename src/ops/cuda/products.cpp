@@ -3,6 +3,7 @@
 #include <ATen/core/List.h>
 
 #include "ops/autograd.h"
+#include "ops/cuda/backend.h"
 #include "ops/portable/weights.h"
 
 namespace samestep::cuda {
@@ -18,7 +19,8 @@ Tensor rows_of(const Weight& table, const Tensor& ids) {
 
 }  // namespace
 
-Tensor embed(const Tensor& ids, const Weight& table) {
+Tensor CudaBackend::embed(const Tensor& ids, const Weight& table) const {
+  if (!paths_.has(Path::kEmbedding)) return Backend::embed(ids, table);
   return record(rows_of(table, ids), {}, [ids, total = table.gradient](const Tensor& dy) {
     // This sorts the ids, where index_add_ would use atomics.
     if (total.defined()) total.index_put_({ids}, dy, /*accumulate=*/true);
@@ -58,17 +60,21 @@ Tensor Products::as_bf16(const Tensor& x, WeightFormat format) const {
   return widened(rounded);
 }
 
-Tensor Products::linear(const Tensor& x, const Weight& weight, const Weight& bias,
-                        const Tensor& residual) const {
+Tensor CudaBackend::linear(const Tensor& x, const Weight& weight, const Weight* bias,
+                           const Tensor& residual) const {
+  if (!paths_.has(Path::kProducts) || weight.format == WeightFormat::kFloat32) {
+    return Backend::linear(x, weight, bias, residual);
+  }
+  const Weight offset = bias != nullptr ? *bias : Weight{};
   const Operators& operators = platform_.operators;
-  const Tensor rounded = as_bf16(x, weight.format);
-  Tensor y = operators.product(rounded, as_bf16(weight).t());
-  if (bias.values.defined()) y.add_(bias.values);
+  const Tensor rounded = products_.as_bf16(x, weight.format);
+  Tensor y = operators.product(rounded, products_.as_bf16(weight).t());
+  if (offset.values.defined()) y.add_(offset.values);
   std::vector inputs{x};
   if (residual.defined()) y.add_(inputs.emplace_back(residual).detach());
-  auto backward = [&operators, rounded, weight, bias, count = inputs.size()](const Tensor& dy) {
+  auto backward = [&operators, rounded, weight, offset, count = inputs.size()](const Tensor& dy) {
     TORCH_CHECK(!is_quantised(weight.format), "8-bit weights have no backward pass.");
-    if (bias.gradient.defined()) bias.gradient.add_(dy.sum(0));
+    if (offset.gradient.defined()) offset.gradient.add_(dy.sum(0));
     const Tensor short_dy = dy.to(at::kBFloat16);
     if (weight.gradient.defined()) operators.add_product(short_dy.t(), rounded, weight.gradient);
     Gradients gradients{operators.product(short_dy, weight.values)};

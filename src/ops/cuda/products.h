@@ -16,10 +16,6 @@ class Products {
   // Rounded first as a product with a weight of this format rounds it.
   Tensor as_bf16(const Tensor& x, WeightFormat format) const;
 
-  // The bias may be empty. The weight must not be FP32.
-  Tensor linear(const Tensor& x, const Weight& weight, const Weight& bias,
-                const Tensor& residual) const;
-
  private:
   CodeRows as_rows(const Quantised& matrix) const;
   bool kernels_take(const Quantised& matrix) const;
@@ -28,7 +24,5 @@ class Products {
   const Platform& platform_;
   Paths paths_;
 };
-
-Tensor embed(const Tensor& ids, const Weight& table);
 
 }  // namespace samestep::cuda

@@ -32,8 +32,8 @@ cuda::Stream current_stream(at::Device device) {
 
 cuda::Platform cuda::platform_of(at::Device device) { return {describe(device), current_stream}; }
 
-std::shared_ptr<const Backend> make_cuda_backend(at::Device device) {
-  return cuda::make_checked_backend(cuda::platform_of(device));
+std::shared_ptr<const Backend> cuda::backend_of_card(at::Device device) {
+  return make_checked_backend(platform_of(device));
 }
 
 }  // namespace samestep

@@ -1,12 +1,10 @@
-#include "ops/cuda/scan_plan.h"
-
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <numeric>
 
-#include "core/interval.h"
+#include "ops/cuda/chunked_scan.h"
 
 namespace samestep::cuda {
 namespace {

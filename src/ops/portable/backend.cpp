@@ -1,4 +1,4 @@
-#include "ops/portable/backend.h"
+#include "ops/backend.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
@@ -12,8 +12,6 @@
 #include <limits>
 
 #include "ops/autograd.h"
-#include "ops/portable/mamba.h"
-#include "ops/portable/ops.h"
 #include "ops/portable/weights.h"
 
 namespace samestep {
@@ -32,16 +30,6 @@ Tensor unit_rms(const Tensor& x, float eps) {
 std::vector<Tensor> split_heads(const Tensor& qkv, const AttentionShape& shape) {
   return qkv.unflatten(1, {-1, shape.head_dim})
       .split_with_sizes({shape.heads, shape.kv_heads, shape.kv_heads}, 1);
-}
-
-Tensor context_slots(const AttentionLayout& layout, const Segment& segment) {
-  std::vector<int64_t> slots;
-  for (int64_t i = segment.first_tile; i < segment.end_tile; ++i) {
-    const KeyTile& tile = layout.tiles[i];
-    for (int64_t slot = 0; slot < tile.count; ++slot)
-      slots.push_back(tile.index * kTileSlots + slot);
-  }
-  return at::tensor(slots);
 }
 
 // queries is [rows, heads, head_dim], and context [keys, 2, kv_heads, head_dim].
@@ -112,13 +100,13 @@ Tensor logprobs_of(const Tensor& logits, const Tensor& targets, const SamplingFi
 
 }  // namespace
 
-void PortableBackend::pack(const Tensor& master, Precision precision, Weight& weight) const {
+void Backend::pack(const Tensor& master, Precision precision, Weight& weight) const {
   weight.shape = master.sizes().vec();
   weight.format = format_of(precision);
   weight.values = master.to(stored_type(weight.format), false, /*copy=*/true);
 }
 
-void PortableBackend::pack(const Quantised& matrix, Weight& weight) const {
+void Backend::pack(const Quantised& matrix, Weight& weight) const {
   weight = {matrix.codes.sizes().vec(),
             matrix.format,
             matrix.codes.contiguous(),
@@ -126,33 +114,30 @@ void PortableBackend::pack(const Quantised& matrix, Weight& weight) const {
             {}};
 }
 
-Quantised PortableBackend::quantise(const Tensor& master, WeightFormat format) const {
+Quantised Backend::quantise(const Tensor& master, WeightFormat format) const {
   if (master.dim() == 3 && master.numel() > 0) return portable::quantise_stack(master, format);
   return portable::quantise(master, format, scale_block(format).outputs);
 }
 
-Tensor PortableBackend::unpack(const Weight& weight) const {
-  return portable::widened(weight).clone();
-}
+Tensor Backend::unpack(const Weight& weight) const { return portable::widened(weight).clone(); }
 
-Tensor PortableBackend::embed(const Tensor& ids, const Weight& table) const {
+Tensor Backend::embed(const Tensor& ids, const Weight& table) const {
   return read(table).index_select(0, ids);
 }
 
-Tensor PortableBackend::linear(const Tensor& x, const Weight& weight, const Weight* bias,
-                               const Tensor& residual) const {
+Tensor Backend::linear(const Tensor& x, const Weight& weight, const Weight* bias,
+                       const Tensor& residual) const {
   Tensor y = round(x, weight.format).matmul(read(weight).t());
   if (bias != nullptr) y = y + read(*bias);
   return residual.defined() ? y + residual : y;
 }
 
-Tensor PortableBackend::rms_norm(const Tensor& x, const Weight& weight, int64_t groups,
-                                 float eps) const {
+Tensor Backend::rms_norm(const Tensor& x, const Weight& weight, int64_t groups, float eps) const {
   return unit_rms(x.unflatten(1, {groups, x.size(1) / groups}), eps).flatten(1) * read(weight);
 }
 
-Tensor PortableBackend::head_norm(const Tensor& qkv, const AttentionShape& shape,
-                                  const Weight& queries, const Weight& keys, float eps) const {
+Tensor Backend::head_norm(const Tensor& qkv, const AttentionShape& shape, const Weight& queries,
+                          const Weight& keys, float eps) const {
   const auto parts = split_heads(qkv, shape);
   return at::cat({unit_rms(parts[0], eps) * read(queries), unit_rms(parts[1], eps) * read(keys),
                   parts[2]},
@@ -160,8 +145,8 @@ Tensor PortableBackend::head_norm(const Tensor& qkv, const AttentionShape& shape
       .flatten(1);
 }
 
-Tensor PortableBackend::rope(const Tensor& qkv, const AttentionShape& shape,
-                             const Tensor& rope_table) const {
+Tensor Backend::rope(const Tensor& qkv, const AttentionShape& shape,
+                     const Tensor& rope_table) const {
   const auto parts = split_heads(qkv, shape);
   const auto halves = at::cat({parts[0], parts[1]}, 1).chunk(2, 2);
   const auto cos_sin = rope_table.unsqueeze(1).chunk(2, 2);
@@ -171,14 +156,14 @@ Tensor PortableBackend::rope(const Tensor& qkv, const AttentionShape& shape,
   return at::cat({rotated, parts[2]}, 1).flatten(1);
 }
 
-Tensor PortableBackend::activate(const Tensor& x, Activation activation) const {
+Tensor Backend::activate(const Tensor& x, Activation activation) const {
   if (activation == Activation::kSquaredRelu) return x.relu().square();
   const auto halves = x.chunk(2, 1);
   return at::silu(halves[0]) * halves[1];
 }
 
-Routes PortableBackend::route(const Tensor& logits, const Routing& routing,
-                              const RouterHints& hints) const {
+Routes Backend::route(const Tensor& logits, const Routing& routing,
+                      const RouterHints& hints) const {
   const Tensor scores = routing.scoring == Scoring::kSoftmax ? logits.softmax(1) : logits.sigmoid();
   const Tensor merits = (hints.bias.defined() ? scores + hints.bias : logits).detach();
   const Tensor ranked = merits.argsort(/*stable=*/true, 1, /*descending=*/true);
@@ -189,8 +174,8 @@ Routes PortableBackend::route(const Tensor& logits, const Routing& routing,
   return {ids, weights * routing.scale};
 }
 
-Tensor PortableBackend::experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
-                                const ExpertTiles& /*tiles*/, const Tensor& residual) const {
+Tensor Backend::experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
+                        const ExpertTiles& /*tiles*/, const Tensor& residual) const {
   TORCH_CHECK(!routes.present || *routes.present == routes.ids.ge(0).sum().item<int64_t>(),
               "The routes' choices are miscounted.");
   const auto [first, count] = weights.held();
@@ -207,8 +192,8 @@ Tensor PortableBackend::experts(const Tensor& x, const Routes& routes, const Exp
   return residual.defined() ? y + residual : y;
 }
 
-void PortableBackend::sum_rows(const Tensor& rows, const RowTerms& terms, int64_t /*experts*/,
-                               const Tensor& into) const {
+void Backend::sum_rows(const Tensor& rows, const RowTerms& terms, int64_t /*experts*/,
+                       const Tensor& into) const {
   const c10::NoGradGuard no_gradients;
   const Tensor present = terms.ids >= 0;
   Tensor chosen = rows.index_select(0, terms.rows.masked_select(present));
@@ -216,19 +201,13 @@ void PortableBackend::sum_rows(const Tensor& rows, const RowTerms& terms, int64_
   into.zero_().index_add_(0, present.nonzero().select(1, 0), chosen);
 }
 
-Tensor PortableBackend::mamba(const Tensor& projected, const MambaShape& shape,
-                              const MambaWeights& weights, const RecurrentLayout& layout,
-                              const Tensor& state_store) const {
-  return portable::mamba(projected, shape, weights, layout, state_store);
-}
-
-Tensor PortableBackend::new_kv_store(const AttentionShape& shape, int64_t tiles) const {
+Tensor Backend::new_kv_store(const AttentionShape& shape, int64_t tiles) const {
   return at::empty({tiles * kTileSlots, 2, shape.kv_heads, shape.head_dim},
                    at::device(device()).dtype(cache_type()));
 }
 
-Tensor PortableBackend::attention(const Tensor& qkv, const AttentionShape& shape,
-                                  const AttentionLayout& layout, const Tensor& kv_store) const {
+Tensor Backend::attention(const Tensor& qkv, const AttentionShape& shape,
+                          const AttentionLayout& layout, const Tensor& kv_store) const {
   const auto parts = split_heads(qkv, shape);
   const Tensor fresh = round(at::stack({parts[1], parts[2]}, 1), format_of(precision()));
   const Tensor store = kv_store.defined() ? kv_store
@@ -238,29 +217,28 @@ Tensor PortableBackend::attention(const Tensor& qkv, const AttentionShape& shape
   if (layout.segments.empty()) return parts[0].flatten(1);
   std::vector<Tensor> outputs;
   for (const Segment& segment : layout.segments) {
-    const Tensor context = store.index_select(0, context_slots(layout, segment).to(qkv.device()));
+    const Tensor slots = at::tensor(slots_in(layout.context_of(segment)));
+    const Tensor context = store.index_select(0, slots.to(qkv.device()));
     outputs.push_back(attend(parts[0].narrow(0, segment.row, segment.rows), context.to(at::kFloat),
                              shape, segment.position));
   }
   return at::cat(outputs).flatten(1).contiguous();
 }
 
-Tensor PortableBackend::score(const Tensor& logits, const Tensor& targets,
-                              const SamplingFilter& filter) const {
+Tensor Backend::score(const Tensor& logits, const Tensor& targets,
+                      const SamplingFilter& filter) const {
   return logprobs_of(logits.detach(), targets, filter);
 }
 
-void PortableBackend::differentiate_score(const Tensor& logits, const Tensor& targets,
-                                          const SamplingFilter& filter,
-                                          const Tensor& gradient) const {
+void Backend::differentiate_score(const Tensor& logits, const Tensor& targets,
+                                  const SamplingFilter& filter, const Tensor& gradient) const {
   const c10::AutoGradMode gradients(true);
   const Tensor leaf = logits.detach().requires_grad_();
   backpropagate(logprobs_of(leaf, targets, filter), gradient);
   logits.detach().copy_(leaf.grad());
 }
 
-std::vector<DrawnToken> PortableBackend::draw(const Tensor& logits,
-                                              std::span<const Draw> draws) const {
+std::vector<DrawnToken> Backend::draw(const Tensor& logits, std::span<const Draw> draws) const {
   std::vector<DrawnToken> drawn;
   for (const Draw& draw : draws) {
     const Tensor logprobs =
@@ -274,12 +252,11 @@ std::vector<DrawnToken> PortableBackend::draw(const Tensor& logits,
   return drawn;
 }
 
-double PortableBackend::sum_of_squares(const Tensor& values) const {
+double Backend::sum_of_squares(const Tensor& values) const {
   return values.square().sum(at::kDouble).item<double>();
 }
 
-void PortableBackend::adamw(const AdamWStep& step, const AdamWState& state,
-                            const Tensor& gradient) const {
+void Backend::adamw(const AdamWStep& step, const AdamWState& state, const Tensor& gradient) const {
   const auto count = static_cast<double>(step.count);
   gradient.mul_(step.gradient_scale);
   state.mean.lerp_(gradient, 1 - step.beta1);
@@ -288,10 +265,6 @@ void PortableBackend::adamw(const AdamWStep& step, const AdamWState& state,
   state.master.mul_(1 - step.learning_rate * step.weight_decay)
       .addcdiv_(state.mean, spread, -step.learning_rate / (1 - std::pow(step.beta1, count)));
   gradient.zero_();
-}
-
-std::shared_ptr<const Backend> make_portable_backend(Precision precision, at::Device device) {
-  return std::make_shared<PortableBackend>(precision, device);
 }
 
 }  // namespace samestep

@@ -1,15 +1,16 @@
-#include "ops/portable/mamba.h"
-
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/softplus.h>
 #include <ATen/ops/stack.h>
 
+#include "ops/backend.h"
 #include "ops/portable/weights.h"
 
-namespace samestep::portable {
+namespace samestep {
 namespace {
+
+using portable::read;
 
 struct State {
   Tensor window;  // [taps - 1, channels]
@@ -74,8 +75,9 @@ class Recurrence {
 
 }  // namespace
 
-Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
-             const RecurrentLayout& layout, const Tensor& state_store) {
+// The recurrence itself, one token at a time.
+Tensor Backend::mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
+                      const RecurrentLayout& layout, const Tensor& state_store) const {
   if (layout.empty()) return projected.narrow(1, 0, shape.inner());
   const Recurrence recurrence(shape, weights);
   std::vector<Tensor> outputs;
@@ -97,4 +99,4 @@ Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeight
   return at::cat(outputs);
 }
 
-}  // namespace samestep::portable
+}  // namespace samestep

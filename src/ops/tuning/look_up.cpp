@@ -1,6 +1,8 @@
 #include "ops/tuning/look_up.h"
 
-#include <cstdlib>
+#include <c10/util/env.h>
+
+#include <cctype>
 #include <map>
 
 #include "core/error.h"
@@ -17,11 +19,40 @@ const std::map<std::string, const char*>& bundled_configs() {
 }
 
 std::filesystem::path path_from_environment(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr ? value : "";
+  return c10::utils::get_env(variable).value_or("");
 }
 
 }  // namespace
+
+ConfigName ConfigName::of(int64_t experts, int64_t width, WeightFormat format,
+                          const std::string& device) {
+  ConfigName name{experts, width, device_in_file_name(device), "", ""};
+  if (format == WeightFormat::kFloat32) name.dtype = "float32";
+  if (is_quantised(format)) {
+    name.dtype = "fp8_w8a8";
+    name.block_shape =
+        concat("[", scale_block(format).outputs, ",", scale_block(format).inputs, "]");
+  }
+  return name;
+}
+
+std::string ConfigName::file_name() const {
+  return concat("E=", experts, ",N=", width, ",device_name=", device,
+                dtype.empty() ? "" : ",dtype=" + dtype,
+                block_shape.empty() ? "" : ",block_shape=" + block_shape, ".json");
+}
+
+std::string device_in_file_name(const std::string& name) {
+  std::string spelt;
+  bool in_gap = false;
+  for (const char letter : name) {
+    const bool gap = letter == '/' || std::isspace(static_cast<unsigned char>(letter)) != 0;
+    if (!gap || !in_gap) spelt += gap ? '_' : letter;
+    in_gap = gap;
+  }
+  // The cards of this family share their files.
+  return concat("_", spelt, "_").find("_H200_") != std::string::npos ? "NVIDIA_H200" : spelt;
+}
 
 std::vector<std::filesystem::path> config_folders() {
   std::vector<std::filesystem::path> folders;

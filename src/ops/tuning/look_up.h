@@ -4,11 +4,29 @@
 #include <string>
 #include <vector>
 
+#include "core/processor.h"
 #include "core/types.h"
-#include "ops/tuning/config_name.h"
+#include "core/weight_format.h"
 #include "ops/tuning/tile_table.h"
 
+// How tuned config files are named, which follows vLLM, and where they are searched for.
 namespace samestep {
+
+struct ConfigName {
+  static ConfigName of(int64_t experts, int64_t width, WeightFormat format,
+                       const std::string& device = processor_name());
+
+  std::string file_name() const;
+
+  int64_t experts = 0;  // Those on one rank.
+  int64_t width = 0;    // Of one rank's part of an expert.
+  std::string device;
+  std::string dtype;        // Empty for 16-bit weights.
+  std::string block_shape;  // Such as "[128,128]", or empty.
+};
+
+// A processor's or a card's name as a look-up spells it.
+std::string device_in_file_name(const std::string& name);
 
 constexpr const char* kConfigFolderVariable = "VLLM_TUNED_CONFIG_FOLDER";
 
