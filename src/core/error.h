@@ -21,20 +21,20 @@ class InputError : public std::runtime_error {
   explicit InputError(const Parts&... parts) : std::runtime_error(samestep::concat(parts...)) {}
 };
 
-// Work began and could not go on.
+// A failure after the work has started, such as a full disk.
 class RunError : public std::runtime_error {
  public:
   template <class... Parts>
   explicit RunError(const Parts&... parts) : std::runtime_error(samestep::concat(parts...)) {}
 };
 
-// Other ranks may be left waiting in a collective, so the run cannot even save.
+// A failure that may leave other ranks blocked in a collective, so no checkpoint can be saved.
 class FatalError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-// Another rank has gone.
+// Another rank has exited or cannot be reached.
 class LostContact : public FatalError {
  public:
   using FatalError::FatalError;

@@ -13,7 +13,7 @@ struct Interval {
   int64_t end() const { return begin + size; }
   bool contains(int64_t index) const { return index >= begin && index < end(); }
 
-  // One of `parts` consecutive pieces, whose sizes differ by at most 1.
+  // Piece `index` of `parts` consecutive pieces, whose sizes differ by at most 1.
   Interval part(int64_t index, int64_t parts) const {
     const int64_t skipped = size * index / parts;
     return {begin + skipped, size * (index + 1) / parts - skipped};

@@ -7,8 +7,8 @@
 
 namespace samestep {
 
-// Randomness without state. A key is derived from what a number is for (seed, step, sample, turn,
-// position), so it does not depend on the order of the draws, and a checkpoint has none to save.
+// Stateless random numbers. A key is derived from what a number is for (seed, step, sample, turn,
+// position), so the order of the draws does not matter and a checkpoint has no generator to save.
 class RandomKey {
  public:
   RandomKey() = default;

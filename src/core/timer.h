@@ -8,7 +8,7 @@
 
 namespace samestep {
 
-// Since some moment that is fixed while the process lives.
+// Seconds on a monotonic clock, so only differences mean anything.
 inline double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -21,7 +21,7 @@ class Stopwatch {
   double start_ = seconds_now();
 };
 
-// Adds the seconds that it lives to a metric.
+// Adds the duration of its scope, in seconds, to a metric.
 class ScopedTimer {
  public:
   ScopedTimer(Metrics& metrics, const std::string& name) : total_(metrics[name]) {}

@@ -47,7 +47,7 @@ constexpr WeightFormat format_of(Precision precision) {
   return precision == Precision::kBfloat16 ? WeightFormat::kBfloat16 : WeightFormat::kFloat32;
 }
 
-// That of the activations around a product.
+// The precision of the activations around a product whose weight has this format.
 constexpr Precision precision_of(WeightFormat format) {
   return format == WeightFormat::kFloat32 ? Precision::kFloat32 : Precision::kBfloat16;
 }

@@ -7,9 +7,8 @@
 #include <tuple>
 #include <type_traits>
 
-// Values as bytes, for processes of the same build. It is no format for storage. A type travels if
-// it is trivially copyable, a vector or string of such types, or has a `fields(value)` that ties
-// its members.
+// Serialisation between processes of the same build, not for storage. It handles trivially copyable
+// types, vectors, strings, and any type with a `fields(value)` that ties its members.
 namespace samestep {
 
 template <class T>

@@ -8,7 +8,7 @@
 namespace samestep {
 
 uint64_t xxh64(std::span<const std::byte> bytes);
-// As `xxhsum` prints it. It finds damage, not tampering.
+// The value that `xxhsum` prints. It detects corruption, not tampering.
 uint64_t file_checksum(const std::filesystem::path& path);
 
 }  // namespace samestep

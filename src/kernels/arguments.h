@@ -46,7 +46,7 @@ struct Routing {
 // Added to the sum that renormalises, as sigmoids can all be zero.
 constexpr float kRoutingEpsilon = 1e-20F;
 
-// What stands between a feed-forward network's two products.
+// The nonlinearity between a feed-forward network's two products.
 enum class Activation : uint8_t {
   kSwiGlu,       // SiLU(gate) * up
   kSquaredRelu,  // max(up, 0)^2, with no gate

@@ -29,7 +29,7 @@ struct Segment {
   int64_t row = 0;
   int64_t rows = 0;
   int64_t position = 0;
-  // Its whole context in order, its own rows included, as a range of AttentionLayout::tiles.
+  // The segment's whole context, its own rows included, as a range of AttentionLayout::tiles.
   int64_t first_tile = 0;
   int64_t end_tile = 0;
   // Rows before this one may attend to the segment: its own, then those of its continuations.
@@ -44,11 +44,11 @@ struct AttentionLayout {
 
   std::span<const KeyTile> context_of(const Segment& segment) const;
 
-  // For a cache: adds rows that take the last slots of `context`.
+  // With a KV cache: adds rows that occupy the last slots of `context`.
   void add_segment(int64_t rows, std::span<const KeyTile> context);
 
-  // For a batch that holds its whole context, in tiles of its own. A continuation follows on from
-  // the latest prompt.
+  // Without a cache, as in training, the batch gets tiles of its own. A continuation attends to the
+  // prompt that was added last.
   void add_prompt(int64_t rows);
   void add_continuation(int64_t rows);
   int64_t tiles_written() const { return slots.empty() ? 0 : slots.back() / kTileSlots + 1; }

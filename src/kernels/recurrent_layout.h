@@ -7,20 +7,20 @@ namespace samestep {
 
 constexpr int64_t kNoState = -1;
 
-// Consecutive rows of a batch that hang together for a recurrent layer: a trunk, then the branches
-// that each go on from the trunk's last state. In training these are a prompt and its samples. In
-// the sampler there is only a trunk, whose state comes from one slot of a store and goes to one.
-struct Lineage {
+// Consecutive rows of a batch as a recurrent layer sees them: a shared prefix (the trunk), then
+// branches that each continue from the trunk's last state. In training these are a prompt and its
+// samples. The sampler has only a trunk, whose state is read from one slot and written to one.
+struct SequenceTree {
   int64_t row = 0;
   int64_t trunk_rows = 0;
   int64_t from_slot = kNoState;  // Without one the state starts at zero.
-  int64_t to_slot = kNoState;    // May be from_slot, but no slot that another lineage reads.
+  int64_t to_slot = kNoState;    // May be from_slot, but no slot that another tree reads.
   std::vector<int64_t> branch_rows = {};
 
-  bool operator==(const Lineage&) const = default;
+  bool operator==(const SequenceTree&) const = default;
 };
 
-using RecurrentLayout = std::vector<Lineage>;
+using RecurrentLayout = std::vector<SequenceTree>;
 
 // A Mamba-2 layer. A row of its projection holds the gate z, then the convolution's channels (x, B
 // and C), then a time step for each head. Heads share B and C in groups.

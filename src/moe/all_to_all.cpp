@@ -64,7 +64,7 @@ Tensor AllToAll::sum(const Plan& plan, const Tensor& rows, const Tensor& weights
   return sums;
 }
 
-Tensor AllToAll::dispatch(const std::shared_ptr<const Plan>& plan, const Dispatch& layer) {
+Tensor AllToAll::dispatch(const std::shared_ptr<const Plan>& plan, const RoutedTokens& layer) {
   const Tensor copies = select_rows(recycled_as(layer.x, layer.input_type()), plan->token_of_row);
   return record(send(copies, plan->sent, plan->received), {layer.x},
                 [this, plan](const Tensor& dy) {
@@ -72,7 +72,7 @@ Tensor AllToAll::dispatch(const std::shared_ptr<const Plan>& plan, const Dispatc
                 });
 }
 
-Tensor AllToAll::combine(const std::shared_ptr<const Plan>& plan, const Dispatch& layer,
+Tensor AllToAll::combine(const std::shared_ptr<const Plan>& plan, const RoutedTokens& layer,
                          const Tensor& outputs) {
   const Tensor rows = send(recycled_as(outputs, layer.output_type()), plan->received, plan->sent);
   const Tensor weights = layer.routes.weights.detach();
@@ -86,7 +86,7 @@ Tensor AllToAll::combine(const std::shared_ptr<const Plan>& plan, const Dispatch
   return record(sum(*plan, rows, weights), {outputs, layer.routes.weights}, std::move(backward));
 }
 
-Tensor AllToAll::run(const Dispatch& layer) {
+Tensor AllToAll::run(const RoutedTokens& layer) {
   const auto plan = make_plan(layer.routes.ids);
   const Routes unweighted{plan->arriving_ids, layer.x.new_ones(plan->arriving_ids.sizes())};
   return combine(plan, layer, layer.run_experts(dispatch(plan, layer), unweighted));

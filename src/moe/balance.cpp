@@ -14,7 +14,7 @@ Tensor one_hot(const Tensor& ids, const Tensor& logits) {
   return logits.new_zeros(logits.sizes()).scatter_(1, ids, 1);
 }
 
-// From a function that gives each layer's one_hot.
+// `choices_of` gives a layer's choices as one_hot does.
 template <class Choices>
 ExpertLoad count_choices(const RoutingTrace& trace, const Tensor& members, int64_t experts,
                          const Choices& choices_of) {
@@ -40,7 +40,7 @@ ExpertLoad load_of(const RoutingTrace& trace, const Tensor& members, int64_t exp
                        [](const LayerRouting& layer) { return one_hot(layer.ids, layer.logits); });
 }
 
-// As in Megatron, these are the router's own favourites, whatever a bias or a replay made it take.
+// As in Megatron, this is the router's own top-k, ignoring any expert bias or router replay.
 Tensor BalanceLoss::choices(const Tensor& logits) const {
   const c10::NoGradGuard no_gradients;
   return one_hot(ops_.route(logits, shape_.routing, {}).ids, logits);
@@ -52,7 +52,7 @@ ExpertLoad BalanceLoss::router_choices(const RoutingTrace& trace, const Tensor& 
 }
 
 // Given the counts, the loss is linear in the probabilities. These are its [rows, experts] factors.
-Tensor BalanceLoss::prices(int64_t layer, const Tensor& logits, const Tensor& members) const {
+Tensor BalanceLoss::coefficients(int64_t layer, const Tensor& logits, const Tensor& members) const {
   const bool whole_batch = terms_.scope == BalanceScope::kBatch;
   const auto of_batch = [&] {
     return ops_.upload(at::tensor(
@@ -72,7 +72,7 @@ double BalanceLoss::differentiate(RoutingTrace& trace, const Tensor& members) co
     if (!trace[layer].logits.defined()) continue;
     const Tensor logits = trace[layer].logits.detach().requires_grad_();
     const Tensor loss = (probabilities(logits, shape_.routing.scoring) *
-                         prices(layer, trace[layer].logits, members))
+                         coefficients(layer, trace[layer].logits, members))
                             .sum();
     backpropagate(loss * terms_.weight);
     trace[layer].logit_gradient = logits.grad();

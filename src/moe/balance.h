@@ -6,7 +6,7 @@
 #include "moe/expert_load.h"
 #include "moe/router.h"
 
-// How evenly the routers spread tokens, and the loss that presses them to. docs/experts.md has the
+// Measures the experts' load, and computes the load-balancing loss. src/moe/README.md has the
 // formulas. Throughout, `members` is [samples, rows], with a 1 where a sample reads a row: a shared
 // prompt then counts once for each of its samples, and a row of no sample not at all. Layers that
 // ran on another pipeline stage count as 0.
@@ -14,13 +14,13 @@ namespace samestep {
 
 ExpertLoad load_of(const RoutingTrace& trace, const Tensor& members, int64_t experts);
 
-// The auxiliary loss of one optimizer batch. However that is split, its gradient is the same.
+// The auxiliary loss of one optimizer batch. Its gradient does not depend on the micro-batching.
 class BalanceLoss {
  public:
   BalanceLoss(const Backend& ops, const ExpertShape& shape, const BalanceTerms& terms)
       : ops_(ops), shape_(shape), terms_(terms) {}
 
-  // A micro-batch's part of BalanceTerms::favourites.
+  // A micro-batch's part of BalanceTerms::router_choices.
   ExpertLoad router_choices(const RoutingTrace& trace, const Tensor& members) const;
 
   // Leaves the loss's gradient in the trace. Returns this micro-batch's part of the layers' mean.
@@ -28,7 +28,7 @@ class BalanceLoss {
 
  private:
   Tensor choices(const Tensor& logits) const;
-  Tensor prices(int64_t layer, const Tensor& logits, const Tensor& members) const;
+  Tensor coefficients(int64_t layer, const Tensor& logits, const Tensor& members) const;
 
   const Backend& ops_;
   const ExpertShape& shape_;

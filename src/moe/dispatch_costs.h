@@ -27,7 +27,7 @@ struct ExpertLayerLoad {
   double own_rows() const { return rows * layout.expert_tensor / layout.tensor; }
 };
 
-// Of dispatching, running the held experts and combining.
+// The memory to dispatch tokens, run this rank's experts and combine their outputs.
 Cost dispatch_cost(const OpCosts& ops, DispatcherKind kind, const ExpertLayerLoad& load);
 
 // What the dispatcher allocates once.

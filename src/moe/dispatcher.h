@@ -10,14 +10,14 @@
 
 namespace samestep {
 
-// One layer's tokens on one rank.
-struct Dispatch {
+// One MoE layer's input on one rank, after routing.
+struct RoutedTokens {
   Tensor x;
   Routes routes;
   // Backend::experts on the experts that this rank holds.
   std::function<Tensor(const Tensor& rows, const Routes& routes)> run_experts;
   WeightFormat format;  // Of their weights.
-  // A length that the expert group has agreed on for this pass, and no rank's tokens exceed.
+  // A row count, agreed by the expert group for this pass, that no rank's batch exceeds.
   std::optional<int64_t> padded_rows = {};
 
   // Rows travel in 16 bits where the experts would round them to that anyway.
@@ -27,18 +27,18 @@ struct Dispatch {
   at::ScalarType output_type() const { return stored_type(format_of(precision_of(format))); }
 };
 
-// Takes tokens to the ranks that hold their experts, and brings back the sums, with the bits that
-// one rank would give them. Every rank of the expert group makes every call, forward and backward,
-// even with no token. It must outlive the backward pass.
+// Expert parallelism's dispatch and combine: sends tokens to the ranks that hold their experts, and
+// returns the weighted sums, bit-identical to a single rank's. Every rank of the expert group makes
+// every call, forward and backward, even with no token. It must outlive the backward pass.
 class Dispatcher {
  public:
   Dispatcher(Mesh mesh, std::shared_ptr<const Backend> ops, const ExpertShape& shape)
       : mesh_(std::move(mesh)), ops_(std::move(ops)), shape_(shape) {}
   virtual ~Dispatcher() = default;
 
-  virtual Tensor run(const Dispatch& layer) = 0;
+  virtual Tensor run(const RoutedTokens& layer) = 0;
 
-  // Since the last call.
+  // The traffic since the last call.
   Traffic take_traffic() { return std::exchange(traffic_, {}); }
 
  protected:
@@ -48,7 +48,7 @@ class Dispatcher {
   // Counts a message of this size to every rank of the expert group.
   void count_routing_data(int64_t bytes);
   void note_buffers(int64_t bytes);
-  // A part of a plan, which the host has made.
+  // Copies indices that the host has planned to the device.
   Tensor upload(const std::vector<int64_t>& indices) const;
 
   Mesh mesh_;

@@ -54,8 +54,8 @@ ExpertTrial::ExpertTrial(const Backend& ops, const ExpertShape& shape, const Exp
     return at::randn({tokens, width}, generator, at::kFloat).to(ops.device());
   };
   x_ = random_rows(shape.hidden);
-  // Small batches take turns until they have met most experts. In a model the other layers come in
-  // between, so a layer's weights are never in cache.
+  // Cycle through enough small batches to touch most experts. In a real model the other layers run
+  // in between, so a layer's weights are never in cache.
   const int64_t batches =
       std::clamp<int64_t>(shape.experts / (tokens * shape.routing.top_k), 1, 32);
   const Stopwatch watch;

@@ -7,7 +7,7 @@
 
 namespace samestep {
 
-// A layer's weights, of random values. They take the memory that real ones would.
+// Random weights for a layer of experts, which take as much memory as real ones.
 ExpertWeights random_experts(const Backend& ops, const ExpertShape& shape, WeightFormat format,
                              int64_t seed);
 

@@ -112,7 +112,7 @@ int64_t HybridEp::buffer_bytes(const ExpertShape& shape, const Topology& topolog
 
 // [ranks, tokens, 2, top_k]: every rank's weights and ids. Padding has no route, and no row of its
 // own anywhere else.
-Tensor HybridEp::gather_routes(const Dispatch& layer) {
+Tensor HybridEp::gather_routes(const RoutedTokens& layer) {
   const int64_t own = layer.x.size(0);
   if (!layer.padded_rows) count_routing_data(sizeof own);
   const int64_t tokens =
@@ -129,7 +129,7 @@ Tensor HybridEp::gather_routes(const Dispatch& layer) {
   });
 }
 
-Tensor HybridEp::spread(const HybridPlan& plan, const Tensor& x) {
+Tensor HybridEp::dispatch(const HybridPlan& plan, const Tensor& x) {
   RowCursor arrivals{recycled_beside(x, {plan.arrivals, x.size(1)}, x.scalar_type())};
   const auto start = [&](int64_t stage, int64_t chunk, const Tensor& received) {
     const Link& link = links_[stage];
@@ -147,16 +147,16 @@ Tensor HybridEp::spread(const HybridPlan& plan, const Tensor& x) {
   return recycled_as(arrivals.rows, at::kFloat);
 }
 
-Tensor HybridEp::collect(const HybridPlan& plan, WayBack Hop::* way, const Tensor& rows) {
+Tensor HybridEp::combine(const HybridPlan& plan, CombinePlan Hop::* way, const Tensor& rows) {
   const int64_t top_k = shape_.routing.top_k;
   RowCursor computed{rows};
   RowCursor sums{recycled_beside(rows, {plan.tokens, rows.size(1)})};
-  // A stage sums what came over the link beyond, and sends that over its own. The last has none.
+  // A stage sums the rows from the previous link, and sends the sums on. The last only sums.
   const auto start = [&](int64_t stage, int64_t chunk, const Tensor& received) {
     const int64_t index = std::ssize(links_) - 1 - stage;
     Tensor leaving;
     if (stage > 0) {
-      const WayBack& before = plan.chunks[chunk][index + 1].*way;
+      const CombinePlan& before = plan.chunks[chunk][index + 1].*way;
       const int64_t count = std::ssize(before.ids) / top_k;
       leaving = index < 0 ? sums.next(count) : rows_in(links_[index].far[chunk % 2], count, rows);
       const RowTerms terms{upload(before.rows).view({count, top_k}),
@@ -165,7 +165,7 @@ Tensor HybridEp::collect(const HybridPlan& plan, WayBack Hop::* way, const Tenso
     }
     if (index < 0) return PendingExchange{};
     const Link& link = links_[index];
-    const WayBack& back = plan.chunks[chunk][index].*way;
+    const CombinePlan& back = plan.chunks[chunk][index].*way;
     if (stage == 0) leaving = computed.next(total(back.sent));
     const Tensor into = rows_in(link.near[chunk % 2], total(back.received), rows);
     count_rows(link.group, link.ranks_per_domain, back.sent, rows);
@@ -176,7 +176,7 @@ Tensor HybridEp::collect(const HybridPlan& plan, WayBack Hop::* way, const Tenso
   return sums.rows;
 }
 
-Tensor HybridEp::run(const Dispatch& layer) {
+Tensor HybridEp::run(const RoutedTokens& layer) {
   note_buffers(buffer_bytes_);
   const int64_t top_k = shape_.routing.top_k;
   const Tensor routes = gather_routes(layer);
@@ -193,13 +193,13 @@ Tensor HybridEp::run(const Dispatch& layer) {
   };
   const Tensor weights = routes.select(2, 0).flatten().index_select(0, upload(plan->choices));
   const Tensor arrivals = record(
-      spread(*plan, recycled_as(layer.x, layer.input_type())), {layer.x},
-      [this, plan](const Tensor& dy) { return std::vector{collect(*plan, &Hop::gradients, dy)}; });
+      dispatch(*plan, recycled_as(layer.x, layer.input_type())), {layer.x},
+      [this, plan](const Tensor& dy) { return std::vector{combine(*plan, &Hop::gradients, dy)}; });
   const Routes held{upload(plan->ids).view({outputs, top_k}), weights.view({outputs, top_k}),
                     std::ssize(plan->ids) - std::ranges::count(plan->ids, -1)};
   const Tensor sums = layer.run_experts(for_each_output(arrivals), held);
-  return record(collect(*plan, &Hop::outputs, sums.detach()), {sums}, [=, this](const Tensor& dy) {
-    return std::vector{for_each_output(spread(*plan, dy))};
+  return record(combine(*plan, &Hop::outputs, sums.detach()), {sums}, [=, this](const Tensor& dy) {
+    return std::vector{for_each_output(dispatch(*plan, dy))};
   });
 }
 

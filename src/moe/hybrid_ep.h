@@ -16,13 +16,13 @@ class HybridEp final : public Dispatcher {
   HybridEp(const Mesh& mesh, std::shared_ptr<const Backend> ops, const ExpertShape& shape,
            int64_t chunk_tokens);
 
-  Tensor run(const Dispatch& layer) override;
+  Tensor run(const RoutedTokens& layer) override;
 
-  // What one of these allocates, once.
+  // The bytes of buffers that the constructor allocates.
   static int64_t buffer_bytes(const ExpertShape& shape, const Topology& topology);
 
  private:
-  // One group of ranks. It has two chunks under way at most, and room for each at its largest.
+  // The group of one hop. At most two chunks are in flight, each with a worst-case buffer.
   struct Link {
     RankGroup group;
     int64_t ranks_per_domain;
@@ -30,11 +30,11 @@ class HybridEp final : public Dispatcher {
     std::array<Tensor, 2> far;   // On the experts' side, unless the rows end there.
   };
 
-  Tensor gather_routes(const Dispatch& layer);
-  // From a row for each token here, to a row for each arrival.
-  Tensor spread(const HybridPlan& plan, const Tensor& x);
-  // The reverse, summing on the way.
-  Tensor collect(const HybridPlan& plan, WayBack Hop::* way, const Tensor& rows);
+  Tensor gather_routes(const RoutedTokens& layer);
+  // Dispatch: sends this rank's tokens, and returns the rows that arrive for its experts.
+  Tensor dispatch(const HybridPlan& plan, const Tensor& x);
+  // Combine: sends rows back along the same hops, summing them on the way.
+  Tensor combine(const HybridPlan& plan, CombinePlan Hop::* way, const Tensor& rows);
 
   Topology topology_;
   std::vector<Link> links_;

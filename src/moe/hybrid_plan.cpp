@@ -120,9 +120,9 @@ class Planner {
 
   Hop hop(const Tier& tier, std::span<const TokenList> sources) const {
     const TokenList& own = sources[tier.rank];
-    Hop hop{{}, {}, {}, way_back(tier, tier.outputs, sources), {}};
+    Hop hop{{}, {}, {}, plan_combine(tier, tier.outputs, sources), {}};
     hop.gradients =
-        tier.gradients == tier.outputs ? hop.outputs : way_back(tier, tier.gradients, sources);
+        tier.gradients == tier.outputs ? hop.outputs : plan_combine(tier, tier.gradients, sources);
     hop.sent = hop.gradients.received;
     hop.received = hop.gradients.sent;
     for (int64_t peer = 0; peer < tier.size; ++peer) {
@@ -133,9 +133,9 @@ class Planner {
     return hop;
   }
 
-  WayBack way_back(const Tier& tier, const Grouping& grouping,
-                   std::span<const TokenList> sources) const {
-    WayBack way{Counts(tier.size), Counts(tier.size), {}, {}};
+  CombinePlan plan_combine(const Tier& tier, const Grouping& grouping,
+                           std::span<const TokenList> sources) const {
+    CombinePlan way{Counts(tier.size), Counts(tier.size), {}, {}};
     for (int64_t peer = 0; peer < tier.size; ++peer) {
       for (const int64_t token : sources[peer]) {
         for_each_run(ids_of(token, tier.share(tier.rank)), grouping.inner,

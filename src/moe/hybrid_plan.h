@@ -7,8 +7,9 @@
 #include "core/interval.h"
 #include "core/types.h"
 
-// Who sends what to whom in HybridEP, worked out from every rank's routes, without a tensor.
+// Plans HybridEP's messages from every rank's routes. It uses no tensors.
 //
+// A domain is a set of ranks with fast links, and a rail is the ranks at one index of each domain.
 // A token makes up to two hops: along its rail to each domain that needs it, and from there to each
 // rank of that domain that needs it. Sums return the same way.
 namespace samestep {
@@ -28,8 +29,8 @@ struct Topology {
   int64_t chunk_tokens;
 };
 
-// Rows going back over a hop, and how their receiver adds them up.
-struct WayBack {
+// The rows that return over a hop, and how their receiver sums them.
+struct CombinePlan {
   Counts sent;
   Counts received;
   std::vector<int64_t> rows;  // This and the next are [sums, top_k], as in RowTerms.
@@ -38,12 +39,11 @@ struct WayBack {
 
 // One chunk's passage through one group of ranks.
 struct Hop {
-  std::vector<int64_t> rows;  // Of the chunk as it is here: those that leave, peer by peer.
+  std::vector<int64_t> rows;  // The chunk's rows that this rank sends, peer by peer.
   Counts sent;
   Counts received;
-  WayBack
-      outputs;  // A sum for each maximal subtree of ids that the sender owns and the token uses.
-  WayBack gradients;  // A sum for each row, as a gradient's bits may depend on the layout.
+  CombinePlan outputs;    // One row for each largest subtree of expert ids that the sender owns.
+  CombinePlan gradients;  // One row for each row sent, as gradients need not match across layouts.
 };
 
 struct HybridPlan {

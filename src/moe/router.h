@@ -6,7 +6,7 @@
 
 namespace samestep {
 
-// One layer's routing in one forward pass, for whoever steers it or learns from it. Running the
+// One layer's routing in one forward pass, for router replay and the balance loss. Running the
 // layer again, as activation checkpointing does, writes the same values.
 struct LayerRouting {
   Tensor replayed;        // Given before the pass, as RouterHints::replayed.
@@ -22,10 +22,10 @@ using RoutingTrace = std::vector<LayerRouting>;
 Routes route_tokens(const Backend& ops, const Tensor& logits, const Routing& routing,
                     const Tensor& bias, LayerRouting* trace);
 
-// [rows, layers, top_k], where the ids lie.
+// The chosen ids as [rows, layers, top_k], still on the device.
 Tensor routes_by_row(const RoutingTrace& trace);
 RouteRecord record_routes(const RoutingTrace& trace);
-// A trace that has each of its layers take the recorded experts.
+// A trace that makes each layer choose the recorded experts.
 RoutingTrace replay_routes(const Backend& ops, const RouteRecord& record, int64_t layers,
                            int64_t top_k);
 

@@ -8,8 +8,8 @@ namespace samestep {
 namespace {
 
 constexpr int64_t kMostRounds = 3;
-constexpr double kStepGain = 0.01;  // For the search to move.
-constexpr double kKeptGain = 0.02;  // For its result to be kept.
+constexpr double kStepGain = 0.01;  // The speed-up that moves the search to a candidate.
+constexpr double kKeptGain = 0.02;  // The speed-up for which the result is kept.
 
 struct Axis {
   int64_t ExpertTiles::* field;

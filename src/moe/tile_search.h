@@ -11,7 +11,7 @@ namespace samestep {
 
 using TimeTiles = std::function<double(const ExpertTiles& tiles)>;
 
-// Tiles that cover all of a problem are alike, so only the smallest of them is tried.
+// The problem's size. Tiles that exceed it all behave alike, so only the smallest is tried.
 struct TileBounds {
   int64_t rows;
   int64_t columns;
@@ -32,7 +32,7 @@ SearchResult search_among(const TimeTiles& time, const ExpertTiles& start,
                           std::span<const ExpertTiles> candidates,
                           const std::function<bool()>& has_time);
 
-// The medians of timings taken in turns. A search's own are biased: it picks the lucky ones.
+// The medians of fresh, alternating timings. The search's own are biased towards lucky runs.
 struct Comparison {
   double default_seconds = 0;
   double tuned_seconds = 0;

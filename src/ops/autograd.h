@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-// The one door to LibTorch's autograd, whose headers are slow to compile.
+// Only this module includes LibTorch's autograd headers, which are slow to compile.
 namespace samestep {
 
 using at::Tensor;
@@ -13,13 +13,13 @@ using at::Tensor;
 // Maps the output's gradient, which is contiguous, to one gradient for each input.
 using Backward = std::function<std::vector<Tensor>(const Tensor& gradient)>;
 
-// Enters an output that was computed outside autograd into the graph, if gradients are on.
-// `backward` runs even if no input needs a gradient, since it may have weights to serve, and what
-// it captured is released as soon as it has run. It must not capture `output` itself.
+// Adds an output that was computed outside autograd to the graph, if gradients are on. `backward`
+// runs even if no input needs a gradient, since it may add to weights' gradients. What it captured
+// is released as soon as it has run. It must not capture `output` itself.
 Tensor record(Tensor output, at::TensorList inputs, Backward backward);
 
-// output.backward(gradient), on this thread. torch would run a device's part on another, and what
-// the closures do, collectives among it, would leave the order and the settings of this one.
+// output.backward(gradient), on this thread. By default torch runs a GPU's part on another thread,
+// where collectives would lose their order and this thread's settings would not apply.
 void backpropagate(const Tensor& output, const Tensor& gradient = {});
 
 // x.index_select(0, rows), for rows that may repeat. Their gradients add up in a fixed order.

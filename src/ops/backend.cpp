@@ -10,13 +10,13 @@
 #include "ops/decode_buffers.h"
 #include "ops/tuning/tile_table.h"
 
-// What is the same for every backend on a device, through torch's device-neutral interfaces.
+// What all backends share, written on torch's device-neutral interfaces. The ops are in portable/.
 namespace samestep {
 namespace {
 
 constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
 
-// CUDA's allocator knows no card until its first tensor.
+// CUDA's allocator is not initialised for a device until a tensor is allocated there.
 c10::DeviceAllocator& allocator_of(const Backend& ops) {
   at::empty({1}, ops.device());
   return *c10::getDeviceAllocator(ops.device().type());

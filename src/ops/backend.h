@@ -28,24 +28,24 @@ struct AdamWState {
   Tensor mean_square;
 };
 
-// Each token's experts, ascending, and their weights. Both are [tokens, top_k]. Ids of -1 may
-// follow a token's last, and stand for no choice.
+// Each token's experts, ascending, and their weights. Both are [tokens, top_k]. A row may end in
+// ids of -1, which stand for no choice.
 struct Routes {
   Tensor ids;
   Tensor weights;
-  // How many ids are not -1, if the host knows. A device then makes room for no more.
+  // How many ids are not -1, if the host knows. A GPU then allocates rows for those alone.
   std::optional<int64_t> present = {};
 
   int64_t most_choices() const { return present.value_or(ids.numel()); }
 };
 
-// What a router is told besides its logits. Either tensor may be undefined.
+// Optional inputs of a router. Either tensor may be undefined.
 struct RouterHints {
   Tensor bias = {};      // [experts], added to sigmoid scores for the choice alone.
   Tensor replayed = {};  // Ids to take in place of a choice, except in rows that hold -1.
 };
 
-// Adds scale * b a to each matrix of a stack. An expert's gate and up share one `a`.
+// LoRA for experts: adds scale * b a to each matrix. An expert's gate and up share one `a`.
 struct ExpertAdapter {
   Weight a;  // [experts, rank, inputs]
   Weight b;  // [matrices, outputs, rank]
@@ -56,7 +56,7 @@ struct ExpertWeights {
   Activation activation;
   Weight up;    // [experts, width, hidden], or with SwiGLU twice as many: each expert's gate first.
   Weight down;  // [experts, hidden, width]
-  int64_t first = 0;  // These are one of `shares` equal runs of the layer's experts.
+  int64_t first = 0;  // The id of the first expert here. `shares` ranks hold equally many.
   int64_t shares = 1;
   std::optional<ExpertAdapter> up_adapter = {};
   std::optional<ExpertAdapter> down_adapter = {};
@@ -64,7 +64,7 @@ struct ExpertWeights {
   Interval held() const { return {first, down.shape[0]}; }
 };
 
-// Which rows add up to each token's. All three are [tokens, top_k], and the ids are as in Routes.
+// The rows to sum for each token. All three are [tokens, top_k], and the ids are as in Routes.
 struct RowTerms {
   Tensor rows;
   Tensor ids;
@@ -82,6 +82,11 @@ struct MambaWeights {
 // Every op of the model, over FP32 activations of [tokens, width]. There may be no token. All
 // but `sum_rows`, the head's and the optimizer's are differentiable, with straight-through
 // gradients wherever they round. 8-bit weights are for the forward pass alone.
+//
+// This class is also the portable backend: portable/ defines each op in plain ATen, as the oracle
+// for the faster backends that override it. ATen's rounding depends on shapes, so here sampler and
+// trainer agree closely but not to the bit. A new op is declared here and defined there. It must
+// read a packed weight through `linear`, `embed` or `unpack`, as the layout is the backend's own.
 class Backend {
  public:
   explicit Backend(Precision precision, at::Device device = at::kCPU)
@@ -90,31 +95,30 @@ class Backend {
 
   virtual std::string_view name() const { return "portable"; }
   Precision precision() const { return precision_; }
-  // Where every tensor that it takes or gives lies.
+  // The device of every tensor that the ops take or return.
   at::Device device() const { return device_; }
 
-  // The processor's or the card's, for tuned configs.
+  // The name of the CPU or GPU model, which selects tuned configs.
   virtual std::string device_name() const;
-  // Brings a little host data to the device without waiting for it. On the CPU it copies nothing.
+  // Copies a small host tensor to the device without blocking. On the CPU it copies nothing.
   virtual Tensor upload(const Tensor& host) const;
   // Waits for all the work that the device has been given.
   virtual void synchronise() const;
-  // The bytes that new tensors may take, and the most that tensors have taken. A device that works
-  // in the host's memory gives neither.
+  // The bytes of device memory that are free, and the peak that was allocated. Empty on the CPU.
   virtual std::optional<int64_t> free_device_memory() const;
   std::optional<int64_t> peak_device_memory() const;
-  // Has the device's allocator give up its idle blocks.
+  // Frees the blocks that the device's allocator has cached.
   virtual void release_cached_memory() const;
 
   virtual ExpertTiles default_tiles(const ExpertShape& shape, WeightFormat format,
                                     int64_t tokens) const;
-  // All the tiles that its experts can run on, or none if any will do.
+  // Every tile size that the experts' kernel supports. Empty if it supports any.
   virtual std::vector<ExpertTiles> tile_candidates(const ExpertShape& /*shape*/,
                                                    WeightFormat /*format*/) const {
     return {};
   }
 
-  // These fill a product's weight, reusing its memory. The first rounds to FP32 or BF16.
+  // Store a matrix in the backend's layout, reusing `weight`'s memory. The first also rounds.
   virtual void pack(const Tensor& master, Precision precision, Weight& weight) const;
   virtual void pack(const Quantised& matrix, Weight& weight) const;
   virtual Quantised quantise(const Tensor& master, WeightFormat format) const;
@@ -131,7 +135,7 @@ class Backend {
   // Normalises each query and key head of a fused projection.
   virtual Tensor head_norm(const Tensor& qkv, const AttentionShape& shape, const Weight& queries,
                            const Weight& keys, float eps) const;
-  // A row of `turns` holds head_dim / 2 cosines, then as many sines.
+  // A row of `rope_table` holds head_dim / 2 cosines, then as many sines.
   virtual Tensor rope(const Tensor& qkv, const AttentionShape& shape,
                       const Tensor& rope_table) const;
   virtual Tensor head_norm_and_rope(const Tensor& qkv, const AttentionShape& shape,
@@ -147,20 +151,20 @@ class Backend {
   // The weighted sum of each token's experts, plus the residual if it is defined.
   virtual Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
                          const ExpertTiles& tiles, const Tensor& residual) const;
-  // That sum alone, in the same order, of rows that were computed elsewhere.
+  // Only the weighted sum of `experts`, in the same order, for rows that other ranks computed.
   virtual void sum_rows(const Tensor& rows, const RowTerms& terms, int64_t experts,
                         const Tensor& into) const;
 
-  // Mamba-2's convolution, scan and gate. The store is [slots, shape.slot_values()]. Without one
-  // the batch holds its whole context, and only then is it differentiable. The layout must outlive
-  // the backward pass.
+  // Mamba-2's convolution, scan and gate. The store is [slots, shape.slot_values()]. Without one,
+  // the batch must hold whole sequences, and only then is the op differentiable. The layout must
+  // outlive the backward pass.
   virtual Tensor mamba(const Tensor& projected, const MambaShape& shape,
                        const MambaWeights& weights, const RecurrentLayout& layout,
                        const Tensor& state_store) const;
 
-  // Room for one layer's keys and values. Memory is committed as it is first written.
+  // Allocates one layer's KV cache. Memory is committed as it is first written.
   virtual Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const;
-  // Without a store the batch holds its whole context, and only then is it differentiable.
+  // Without a store, the batch must hold whole sequences, and only then is the op differentiable.
   // The layout must outlive the backward pass.
   virtual Tensor attention(const Tensor& qkv, const AttentionShape& shape,
                            const AttentionLayout& layout, const Tensor& kv_store) const;
@@ -178,7 +182,7 @@ class Backend {
   virtual std::unique_ptr<DecodeBuffers> new_decode_buffers(const DecodeLimits& limits) const;
 
   virtual double sum_of_squares(const Tensor& values) const;
-  // Those sums added up, with one wait for the device.
+  // The sum of squares over all the tensors, with a single device synchronisation.
   virtual double total_of_squares(std::span<const Tensor> tensors) const;
   // Leaves the gradient zeroed.
   virtual void adamw(const AdamWStep& step, const AdamWState& state, const Tensor& gradient) const;

@@ -15,13 +15,13 @@ at::Tensor recycled_beside(const at::Tensor& like, at::IntArrayRef shape,
 // `values` as another type, outside autograd.
 at::Tensor recycled_as(const at::Tensor& values, at::ScalarType type);
 
-// The most that recycling holds, given the most that was ever in use.
+// The most memory that the pool keeps, given the peak that was in use.
 inline int64_t recycled_bytes_limit(int64_t peak_bytes) { return peak_bytes * 9 / 8; }
-// Gives the memory that waits to be used again back to the system.
+// Returns the pool's idle blocks to the system.
 void release_recycled_memory();
 
-// A zeroed CPU tensor for weights and optimizer state. Many of them share each run of huge pages,
-// which the processor streams faster, and that is freed with the last of them.
+// A zeroed CPU tensor for weights and optimizer state. Many share one block of huge pages, which
+// the processor streams faster. A block is freed with its last tensor.
 at::Tensor lasting_tensor(at::IntArrayRef shape, at::ScalarType type = at::kFloat);
 // The same on any device.
 at::Tensor lasting_on(at::Device device, at::IntArrayRef shape, at::ScalarType type = at::kFloat);

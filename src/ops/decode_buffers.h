@@ -35,19 +35,19 @@ struct Sampled {
 // addresses, depends on the number of rows alone. That stretch is what a CUDA graph can replay.
 class DecodeBuffers : public SequenceOps {
  public:
-  // Whether it has a kernel for a layer of this shape.
+  // Whether the backend has a decode kernel for a layer of this shape.
   virtual bool supports(const AttentionShape& shape) const = 0;
   virtual bool supports(const MambaShape& shape) const = 0;
 
-  // One upload, which is not waited for. False if the step does not fit.
+  // Uploads the step's inputs in one asynchronous copy. Returns false if they do not fit.
   virtual bool stage(const DecodeInputs& inputs) = 0;
 
   virtual Tensor tokens() const = 0;
   virtual Tensor rope_tables() const = 0;
-  // Keeps the staged draws' tokens, and the ids of `routes` if the limits have room for any.
+  // Samples the staged draws into the result buffer, with `routes` if the limits allow for any.
   virtual void draw(const Tensor& logits, const Tensor& routes) const = 0;
 
-  // The step's one wait.
+  // Copies the results to the host. This is the step's only synchronisation.
   virtual Sampled collect() const = 0;
 };
 

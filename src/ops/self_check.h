@@ -10,7 +10,8 @@ namespace samestep {
 
 class Backend;
 
-// The defaults are no multiple of any tile, and span several segments of a product.
+// The problem sizes of a self-check. The defaults are not multiples of any tile size, and span
+// several segments of a product.
 struct CheckSizes {
   int64_t seed = 0;
   int64_t prompt_rows = 37;
@@ -25,7 +26,7 @@ struct CheckSizes {
   bool every_tile = false;  // Frozen experts also run on each of the backend's tile candidates.
 };
 
-// The parts of a check. Those after kOptimizer reach paths that the CPU's kernels do not have.
+// The ops that can be checked. Those after kOptimizer test paths that only CUDA has.
 enum class CheckedOp : uint8_t {
   kEmbed,
   kLinear,
@@ -49,7 +50,7 @@ enum class CheckedOp : uint8_t {
 // Runs every op, forward and backward, on `backend` and in its portable form on the CPU. Returns a
 // line for each result that differs by more than rounding, or nothing.
 std::string compare_with_portable(const Backend& backend, const CheckSizes& sizes = {});
-// The same for one op, within this share of each result's largest magnitude.
+// The same for one op. The tolerance is a fraction of each result's largest magnitude.
 std::string compare_with_portable(const Backend& backend, CheckedOp op, const CheckSizes& sizes,
                                   double tolerance);
 

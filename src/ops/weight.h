@@ -23,7 +23,7 @@ struct Weight {
   Tensor gradient;  // FP32, of `shape`. Undefined while the weight is frozen.
 };
 
-// Rounds a master into a weight that no product reads, such as a norm's or a bias.
+// Rounds an FP32 master into a weight that is not a matmul operand, such as a norm's or a bias.
 void hold(const Tensor& master, Precision precision, Weight& weight);
 
 // A matrix, or a stack of them, in 8 bits. Each row has its own copy of its blocks' scales, so that
@@ -43,7 +43,7 @@ struct Quantised {
 
 at::ScalarType stored_type(WeightFormat format);
 
-// Of a contiguous tensor on the CPU.
+// The raw bytes of a contiguous CPU tensor.
 inline std::span<std::byte> bytes_of(const Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
 }

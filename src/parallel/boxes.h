@@ -20,9 +20,9 @@ struct Box {
   auto operator<=>(const Box&) const = default;
 };
 
-// What one rank has of a matrix. It stores them one after another, each row by row.
+// One rank's shard of a matrix. The boxes are stored one after another, each row by row.
 using Boxes = std::vector<Box>;
-// What each rank has.
+// Every rank's shard, indexed by rank.
 using Placement = std::vector<Boxes>;
 
 int64_t values_in(const Boxes& boxes);
@@ -31,8 +31,8 @@ int64_t values_in(const Boxes& boxes);
 Boxes coalesced(const Boxes& boxes);
 bool stores_alike(const Placement& a, const Placement& b);
 
-// Gives each value to exactly one of the ranks that hold it, and those as equal parts as rows
-// allow. Any two boxes must be equal or disjoint.
+// Makes one rank the owner of each value, splitting a replicated box's rows evenly among the ranks
+// that hold it. Any two boxes must be equal or disjoint.
 Placement share_out(const Placement& held);
 
 }  // namespace samestep

@@ -9,12 +9,11 @@
 
 namespace samestep {
 
-// Of the host's FP32 values that lie at `box` of their matrix, as they are after rounding to
-// `type`. It depends on where each value lies, and the checksums of a box's parts add up to that of
-// the box, however it is cut.
+// The checksum of the FP32 CPU values at `box` of a matrix, after rounding to `type`. It depends on
+// each value's position, and the checksums of a box's parts add up to the box's, however it is cut.
 uint32_t checksum_of(const at::Tensor& values, const Box& box, at::ScalarType type);
 
-// Several sums of such checksums, for which a device is waited for only once.
+// Accumulates several such checksums, with a single device synchronisation in `read`.
 class Checksums {
  public:
   explicit Checksums(size_t count) : sums_(count) {}

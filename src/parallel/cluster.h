@@ -12,7 +12,7 @@ namespace samestep {
 // Every rank, in groups of ascending ranks.
 using Partition = std::vector<std::vector<int64_t>>;
 
-// The processes of a run, as the edge started or found them.
+// The processes of a run, which Python has started or joined.
 struct Cluster {
   int64_t ranks = 1;
   int64_t rank = 0;
@@ -21,7 +21,7 @@ struct Cluster {
   // it with the same partitions in the same order, and rank 0 only once its inputs are checked.
   std::function<std::string(const Partition&)> make_groups;
   BlobStore* store = nullptr;  // Of the data plane, if there is one.
-  // Told of a broken link by a rank that goes on working, so that the edge finds who has gone.
+  // A rank that survives a broken connection calls this, so that Python can find the lost rank.
   std::function<void(const std::string& symptom)> report_lost_contact = [](const std::string&) {};
 };
 

@@ -2,12 +2,12 @@
 
 #include "parallel/rank_group.h"
 
-// Differentiable collectives. Where ranks hold copies of a value, each holds only a part of its
-// gradient, and the parts add up to the whole. So it is for weights too, and no weight, however it
-// is split or copied, needs a rule of its own: its gradient is the sum over those who hold it.
+// Differentiable collectives. When a value is replicated, each rank holds only a partial gradient,
+// and the partials sum to the whole. The same holds for weights, so one rule covers any sharding: a
+// weight's gradient is the sum over the ranks that hold it.
 namespace samestep {
 
-// The sum of every rank's tensor. Its order is the ranks', so a row's bits ignore the other rows.
+// An all-reduce that always adds in rank order, so a row's bits do not depend on the other rows.
 Tensor sum_over(const RankGroup& group, const Tensor& x);
 
 // Every rank's tensor, along a new first dimension.

@@ -7,13 +7,13 @@
 
 namespace samestep {
 
-// How ranks share a model. Those that it leaves over are data-parallel replicas.
+// The degrees of model parallelism. Any remaining factor of the ranks is data parallelism.
 struct Layout {
   int64_t tensor = 1;
   int64_t pipeline = 1;
   int64_t expert = 1;
   int64_t expert_tensor = 1;     // Ranks that split each expert's width. It divides `tensor`.
-  int64_t ranks_per_domain = 1;  // Of an expert group's, those that share a fast link.
+  int64_t ranks_per_domain = 1;  // The ranks of an expert group that share a fast link.
   std::optional<int64_t> first_stage_layers = {};
   std::optional<int64_t> last_stage_layers = {};
 
@@ -23,8 +23,8 @@ struct Layout {
                        first_stage_layers, last_stage_layers)
 };
 
-// A rank's coordinates. Neighbours talk most, so tensor ranks are adjacent and stages far apart.
-// Experts are laid over a stage's ranks on their own, whatever those hold of the other weights.
+// A rank's coordinates. Tensor ranks communicate most, so they are adjacent, and pipeline stages
+// are furthest apart. Experts are sharded over a stage's ranks independently of the other weights.
 struct Place {
   Layout layout;
   int64_t ranks = 1;

@@ -10,20 +10,20 @@
 
 namespace samestep {
 
-// A rank's place in a layout, and its groups. By default, one rank alone.
+// A rank's place in a layout, and its process groups. The default is a single rank.
 struct Mesh {
   Place place;
-  RankGroup everyone;  // In this layout.
+  RankGroup everyone;  // All the ranks of this layout.
   RankGroup stage;     // All the ranks of its pipeline stage.
-  RankGroup tensor;    // Those that split its layers and see its tokens.
-  RankGroup pipeline;  // Those that have its tokens before and after it.
-  RankGroup experts;   // Those that hold all the experts between them.
-  RankGroup domain;    // Of those, the ones in its domain,
-  RankGroup rail;      // and the one of each domain that has its index there.
+  RankGroup tensor;    // Its tensor-parallel group.
+  RankGroup pipeline;  // Its pipeline-parallel group: one rank of each stage.
+  RankGroup experts;   // Its expert-parallel group.
+  RankGroup domain;    // The ranks of `experts` that share a fast link with it, as in a node.
+  RankGroup rail;      // The ranks of `experts` that have its index within their domains.
 };
 
-// Makes groups. Every rank makes every call, in the same order. Equal groups are one process group,
-// within a mesh and between them.
+// Creates process groups. Every rank must make every call, in the same order. Groups with the same
+// members share one process group, within a mesh and between meshes.
 class MeshMaker {
  public:
   explicit MeshMaker(Cluster cluster) : cluster_(std::move(cluster)) {}
@@ -31,9 +31,9 @@ class MeshMaker {
   RankGroup everyone() {
     return group_of([](int64_t) { return true; });
   }
-  // A rank that is no member is given itself alone.
+  // A rank that is not a member gets a group of itself alone.
   RankGroup group_of(const std::function<bool(int64_t rank)>& is_member);
-  // Over some consecutive ranks. The others are given nothing.
+  // A mesh over some consecutive ranks. The other ranks get nullopt.
   std::optional<Mesh> mesh(const Layout& layout, Interval ranks);
   void report_lost_contact(const std::string& symptom) const {
     cluster_.report_lost_contact(symptom);

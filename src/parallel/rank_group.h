@@ -13,16 +13,16 @@ namespace samestep {
 
 using at::Tensor;
 
-// Some ranks that talk together: the one door to torch.distributed. All that they do is an uneven
-// all-to-all. Sums are then ours to order, which a backend's own reductions would not allow.
-// Whatever waits throws LostContact if a rank has gone.
+// A process group, and the engine's only use of torch.distributed. Every collective is built on an
+// uneven all-to-all, so that we choose the order of sums, which NCCL's and Gloo's reductions would
+// not allow. Any call that waits throws LostContact if a rank has gone.
 //
-// A tensor travels on the group's backend for its device, or without one through the host. One
-// thread at a time may use a group, and NCCL needs all of a rank's device tensors to leave from
-// one.
+// A tensor is sent by the group's backend for its device, or through the host if there is none. One
+// thread at a time may use a group, and NCCL needs a rank to send all device tensors from one
+// thread.
 class RankGroup {
  public:
-  // After it, an exchange has finished, for the host and for whatever a device is given next.
+  // Blocks until an exchange is complete, both for the host and for later work on the device.
   using Wait = std::function<void()>;
 
   RankGroup() = default;  // This rank alone.
@@ -38,7 +38,7 @@ class RankGroup {
   Tensor exchange(const Tensor& rows, const Counts& sent, const Counts& received) const;
   // With equally many rows for every rank.
   Tensor exchange(const Tensor& rows) const;
-  // A message for each rank, and one from each.
+  // Sends one message to each rank, and returns one from each.
   std::vector<std::string> exchange(const std::vector<std::string>& messages) const;
 
   // Every rank's tensor, along a new first dimension.

@@ -83,18 +83,18 @@ std::vector<Patch> whole_patches(const Boxes& boxes) {
   return patches;
 }
 
-void land(const Tensor& values, const Tensor& target, Arrival arrival) {
+void copy_or_add(const Tensor& values, const Tensor& target, Arrival arrival) {
   arrival == Arrival::kAdd ? target.add_(values) : target.copy_(values);
 }
 
-// What stays on this rank goes in stacks that are even on both sides.
-void keep(const Transfer& transfer, int64_t rank, Arrival arrival) {
+// Copies the values that stay on this rank, in stacks that are evenly spaced on both sides.
+void move_locally(const Transfer& transfer, int64_t rank, Arrival arrival) {
   std::span<const Patch> arriving = transfer.move->received[rank];
   for (const Stack& leaving : stacks_of(transfer.move->sent[rank])) {
     const Tensor values = leaving.in(transfer.from);
     for (int64_t done = 0; const Stack& stack : stacks_of(arriving.first(leaving.count))) {
-      land(values.narrow(0, std::exchange(done, done + stack.count), stack.count),
-           stack.in(transfer.to), arrival);
+      copy_or_add(values.narrow(0, std::exchange(done, done + stack.count), stack.count),
+                  stack.in(transfer.to), arrival);
     }
     arriving = arriving.subspan(leaving.count);
   }
@@ -158,11 +158,11 @@ void send_all(const RankGroup& group, std::span<const Transfer> transfers, Arriv
   for (int64_t peer = 0; peer < group.size(); ++peer) {
     for (const Transfer& each : transfers) {
       if (peer == group.rank()) {
-        keep(each, peer, arrival);
+        move_locally(each, peer, arrival);
         continue;
       }
       for (const Stack& stack : stacks_of(each.move->received[peer]))
-        land(in.next(stack, each.wire), stack.in(each.to), arrival);
+        copy_or_add(in.next(stack, each.wire), stack.in(each.to), arrival);
     }
   }
 }
@@ -191,22 +191,22 @@ std::vector<std::pair<size_t, Tensor>> Redistribution::fetch(size_t bucket, cons
                                                              at::Device device) const {
   std::vector<std::pair<size_t, Tensor>> arrived;
   std::vector<Transfer> transfers;
-  std::vector<const Item*> shipped;
+  std::vector<const Item*> moved;
   for (const Item& item : buckets_[bucket]) {
     const auto [from, wire] = source(item.matrix);
     const Tensor to = item.move ? recycled_on(device, {values_in(item.boxes)}) : from;
     if (!item.boxes.empty()) arrived.emplace_back(item.matrix, to.view(-1));
     if (!item.move) continue;
     transfers.push_back({&*item.move, from, to, wire});
-    shipped.push_back(&item);
+    moved.push_back(&item);
   }
   if (transfers.empty()) return arrived;
   send_all(group_, transfers, Arrival::kCopy);
-  verify(transfers, shipped);
+  verify(transfers, moved);
   return arrived;
 }
 
-// The receiver goes by its own boxes and not by the plan, so a value that went astray shows too.
+// The receiver sums over its own boxes rather than the plan, so a misplaced value is caught too.
 void Redistribution::verify(std::span<const Transfer> transfers,
                             std::span<const Item* const> items) const {
   // A row for what went to each peer, and a last one for what is here.

@@ -8,8 +8,8 @@
 #include "parallel/boxes.h"
 #include "parallel/rank_group.h"
 
-// Moves matrices between any two placements. This is how gradients reach their owners, and how
-// masters reach a model or a checkpoint's files.
+// Reshards matrices between any two placements. This is how gradients reach their owners, and how
+// master weights reach a model or a checkpoint's files.
 namespace samestep {
 
 // One rank's part in moving one matrix.
@@ -40,7 +40,7 @@ struct Transfer {
 // Where several ranks send the same value, kAdd sums them in the ranks' order.
 enum class Arrival : uint8_t { kCopy, kAdd };
 
-// In one exchange.
+// Carries out all the transfers in one all-to-all.
 void send_all(const RankGroup& group, std::span<const Transfer> transfers, Arrival arrival);
 
 // Copies a list of matrices to another placement, a bucket at a time, so that the memory it takes
@@ -48,12 +48,12 @@ void send_all(const RankGroup& group, std::span<const Transfer> transfers, Arriv
 // senders' checksums, and a mismatch is a FatalError.
 class Redistribution {
  public:
-  // Whether a rank's bucket, with so many values already, takes these too.
+  // Whether a rank's bucket that already has `values` values can take `more`.
   static bool fits_bucket(int64_t values, int64_t more) {
     return values == 0 || more == 0 || values + more <= 4 << 20;
   }
 
-  // Gives a matrix's values here, and the type that they may travel as.
+  // Returns this rank's shard of a matrix, and the dtype to send it in.
   using Source = std::function<std::pair<Tensor, at::ScalarType>(size_t matrix)>;
 
   Redistribution(RankGroup group, std::span<const Placement> from, std::span<const Placement> to);

@@ -194,7 +194,7 @@ TEST(CudaBackend, PassesTheCheckThatACardGets) {
 }
 
 TEST(CudaBackend, PathsThatShareABatchMatchThePortableOpsOverTilesAndChunks) {
-  const auto ops = make_backend(emulated_platform(), Paths::all());
+  const auto ops = make_backend(emulated_platform(), EnabledPaths::all());
   CheckSizes sizes = kRagged[0];
   sizes.prompt_rows = 70;
   for (const CheckedOp op :
@@ -215,7 +215,7 @@ TEST(CudaBackend, FlashAttentionGathersOnlySoManyKeysAtOnce) {
   for (const auto& [limit, expected] : {std::pair(1, 9), {16, 16}, {25, 25}}) {
     platform.most_gathered_keys = limit;
     most_seen = 0;
-    const auto ops = make_backend(platform, Paths::only(Path::kFlashAttention));
+    const auto ops = make_backend(platform, EnabledPaths::only(Path::kFlashAttention));
     EXPECT_EQ(compare_with_portable(*ops, CheckedOp::kAttention, kRagged[0], 0x1p-6), "");
     EXPECT_EQ(most_seen, expected);
     EXPECT_EQ(compare_with_portable(*ops, CheckedOp::kCachedAttention, kRagged[0], 0x1p-6), "");
@@ -261,7 +261,7 @@ TEST(CudaBackend, AFailedPathIsReportedAndAloneGivesWay) {
 
 TEST(CudaBackend, WidensWithThePortableBits) {
   const Platform platform = emulated_platform();
-  const Products products(platform, Paths::all());
+  const Products products(platform, EnabledPaths::all());
   // Magnitudes that reach E4M3's subnormals, in rows that end inside a block.
   const Tensor x = at::randn({5, 296}, at::detail::createCPUGenerator(0), at::kFloat).pow(5);
   for (const WeightFormat format : {WeightFormat::kBlockFp8, WeightFormat::kMxFp8}) {
@@ -292,7 +292,7 @@ TEST(CudaBackend, ExpertsBackwardHasRowsOnlyForChoicesThatAreCounted) {
     if (b.dim() == 3) most_rows = std::max(most_rows, a.size(0));
     return emulated_platform().operators.grouped_product(a, b, ends);
   };
-  const auto ops = make_backend(platform, Paths::all());
+  const auto ops = make_backend(platform, EnabledPaths::all());
   ExpertWeights weights{Activation::kSquaredRelu, {}, {}};
   for (Weight* weight : {&weights.up, &weights.down}) {
     ops->pack(platform.empty({kExperts, kWidth, kWidth}).fill_(0.5), Precision::kBfloat16, *weight);
@@ -327,7 +327,7 @@ TEST(CudaBackend, KeepsWithinTheLimitsOfLibTorch) {
 TEST(CudaBackend, NamesItsConfigsAsVllmDoesAndKeepsTilesWithinTheCard) {
   Platform platform = emulated_platform();
   platform.card = {host_device::kDevice, "NVIDIA H100 80GB HBM3", 90, 64 << 10};
-  const auto ops = make_backend(platform, Paths::all());
+  const auto ops = make_backend(platform, EnabledPaths::all());
   const WeightFormat format = WeightFormat::kBlockFp8;
   EXPECT_EQ(
       ConfigName::of(128, 384, format, ops->device_name()).file_name(),
@@ -352,29 +352,29 @@ class Layers {
   // `sequences` prompts, each with two samples.
   Tensor train(int64_t sequences) {
     attention_layout_ = {};
-    RecurrentLayout lineages;
+    RecurrentLayout trees;
     for (int64_t i = 0; i < sequences; ++i) {
-      lineages.push_back({6 * i, 3, kNoState, kNoState, {2, 1}});
+      trees.push_back({6 * i, 3, kNoState, kNoState, {2, 1}});
       attention_layout_.add_prompt(3);
       attention_layout_.add_continuation(2);
       attention_layout_.add_continuation(1);
     }
     const Tensor x = random({6 * sequences, kWidth}).requires_grad_();
-    backpropagate(run(x, lineages, {}, {}), x.detach());
+    backpropagate(run(x, trees, {}, {}), x.detach());
     return x.grad();
   }
 
   std::vector<DrawnToken> decode(int64_t sequences, int64_t position) {
     const c10::NoGradGuard no_gradients;
     attention_layout_ = {};
-    RecurrentLayout lineages;
+    RecurrentLayout trees;
     std::vector<Draw> draws;
     for (int64_t i = 0; i < sequences; ++i) {
       attention_layout_.add_segment(1, std::vector<KeyTile>{{i, position + 1}});
-      lineages.push_back({i, 1, position == 0 ? kNoState : i, i});
+      trees.push_back({i, 1, position == 0 ? kNoState : i, i});
       draws.push_back({i, {}, 0.5});
     }
-    return ops_->draw(run(random({sequences, kWidth}), lineages, kv_store_, states_), draws);
+    return ops_->draw(run(random({sequences, kWidth}), trees, kv_store_, states_), draws);
   }
 
   const MambaWeights& mamba_weights() const { return mamba_; }
@@ -395,11 +395,11 @@ class Layers {
     return made;
   }
 
-  Tensor run(Tensor x, const RecurrentLayout& lineages, const Tensor& kv, const Tensor& states) {
+  Tensor run(Tensor x, const RecurrentLayout& trees, const Tensor& kv, const Tensor& states) {
     const Tensor qkv = ops_->linear(ops_->rms_norm(x, gain_, 1, 1e-5F), qkv_, nullptr, {});
     const Tensor rotated = ops_->rope(qkv, kAttention, random({x.size(0), kAttention.head_dim}));
     x = ops_->attention(rotated, kAttention, attention_layout_, kv);
-    x = mamba(ops_->linear(x, projection_, nullptr, {}), lineages, states);
+    x = mamba(ops_->linear(x, projection_, nullptr, {}), trees, states);
     const Routes routes = ops_->route(ops_->linear(x, router_, nullptr, {}), {2, true}, {});
     // The CPU's tiles, which must be fitted like those of any config file.
     return ops_->experts(x, routes, experts_, {}, x);
@@ -438,7 +438,7 @@ Cost cost_of(const std::function<void()>& work) {
   return {so_far().launches - before.launches, so_far().waits - before.waits};
 }
 
-Layers cuda_layers() { return Layers(make_backend(emulated_platform(), Paths::all())); }
+Layers cuda_layers() { return Layers(make_backend(emulated_platform(), EnabledPaths::all())); }
 
 TEST(CudaBackend, ADecodeStepWaitsOnceAndLaunchesNoMoreForMoreSequences) {
   Layers layers = cuda_layers();

@@ -19,8 +19,8 @@ struct Layer {
 
   Tensor step(const Tensor& projected, const RecurrentLayout& layout, const Tensor& store) const {
     std::vector<cuda::Trunk> trunks;
-    for (const Lineage& lineage : layout) {
-      trunks.push_back({lineage.row, lineage.trunk_rows, lineage.from_slot, lineage.to_slot});
+    for (const SequenceTree& tree : layout) {
+      trunks.push_back({tree.row, tree.trunk_rows, tree.from_slot, tree.to_slot});
     }
     const Tensor scratch = poisoned({projected.size(0), shape.channels()});
     Tensor out = poisoned({projected.size(0), shape.inner()});

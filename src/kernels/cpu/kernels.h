@@ -12,8 +12,8 @@
 #include "kernels/recurrent_layout.h"
 
 // The CPU kernels, as one table of functions for each instruction set. Matrices are row-major FP32.
-// Every forward kernel gives a row the same bits whatever rows stand beside it, on any number of
-// threads. Backward kernels are repeatable.
+// Forward kernels are batch-invariant: a row's bits depend on neither the other rows nor the number
+// of threads. Backward kernels are deterministic.
 namespace samestep::cpu {
 
 // A weight [outputs, inputs], stored as [outputs / panel_width][inputs][panel_width].
@@ -76,7 +76,7 @@ struct AttentionKernels {
   // Stores each row's key and value, then attends. log_sums is [rows, heads].
   void (*forward)(const float* qkv, const AttentionShape& shape, const AttentionLayout& layout,
                   const KvTiles& store, float* out, float* log_sums);
-  // For batches that hold their whole context.
+  // Only for batches without a KV cache.
   void (*backward)(const AttentionGradient& data, const AttentionShape& shape,
                    const AttentionLayout& layout);
 };
@@ -97,7 +97,7 @@ struct RowKernels {
   void (*rms_norm)(const float* x, const float* weight, const NormShape& shape, float* y);
   void (*rms_norm_backward)(const float* x, const float* weight, const float* dy,
                             const NormShape& shape, float* dx, float* dw_partials);
-  // A row of `turns` holds cosines, then sines. A direction of -1 gives the gradient.
+  // A row of `rope_table` holds cosines, then sines. A direction of -1 gives the gradient.
   void (*rope)(const float* qkv, const float* rope_table, int64_t rows, const AttentionShape& shape,
                float direction, float* out);
   void (*swiglu)(const float* gate_up, int64_t rows, int64_t width, float* y);
@@ -118,7 +118,7 @@ struct HeadKernels {
   void (*sample)(const Logits& logits, std::span<const Draw> draws, DrawnToken* out);
 };
 
-// A low-rank term of one of the experts' two products. An expert's gate and up share one `a`.
+// The LoRA term of one of the experts' two products. An expert's gate and up share one `a`.
 struct PackedAdapter {
   PackedMatrix a;  // The first of a stack, as is `b`.
   PackedMatrix b;
@@ -165,7 +165,7 @@ struct ExpertGradient {
   AdapterGradient down_adapter;
 };
 
-// Rows to be added up for each token, in the tree of their experts' ids.
+// The rows to sum for each token, in the order of a fixed binary tree over the experts' ids.
 struct TokenSums {
   const float* rows;
   const int64_t* row_of_choice;  // This and the next two are [tokens, top_k], as in ExpertBuckets.
@@ -186,7 +186,7 @@ struct ExpertKernels {
   void (*forward)(const ExpertLayer& layer, const ExpertTiles& tiles, const float* residual,
                   float* y);
   void (*backward)(const ExpertLayer& layer, const ExpertGradient& gradient);
-  // How `forward` ends. The residual may be null.
+  // The last step of `forward`, by itself. The residual may be null.
   void (*sum)(const TokenSums& sums, const float* residual, float* y);
 };
 
@@ -200,7 +200,7 @@ struct MambaLayer {
   const float* dt_bias;
   const float* a_log;
   const float* skip;
-  float* store;      // Null if no lineage names a slot.
+  float* store;      // Null if no tree names a slot.
   float* convolved;  // [rows, channels]. Forward fills this and the next, and backward reads them.
   float* scanned;    // [rows, inner], before the gate.
 };
@@ -210,11 +210,11 @@ struct MambaGradient {
   const float* y;
   float* projected;
   float* convolution;  // [taps + 1, channels]: of the taps, then of the bias.
-  float* heads;        // [lineages, 3, heads]: partial sums for dt_bias, a_log and skip.
+  float* heads;        // [trees, 3, heads]: partial sums for dt_bias, a_log and skip.
   float* convolved;    // Workspace.
 };
 
-// The backward kernels are for batches that hold their whole context.
+// The backward kernels are only for batches without a state store.
 struct ConvolutionKernels {
   void (*forward)(const MambaLayer& layer);
   void (*backward)(const MambaLayer& layer, const MambaGradient& gradient);
@@ -245,7 +245,7 @@ struct Kernels {
   OptimizerKernels optimizer;
 };
 
-// Those that this build has and this CPU runs, fastest first.
+// The kernel sets that this build has and this CPU can run, fastest first.
 std::vector<Kernels> runnable_kernels();
 
 }  // namespace samestep::cpu

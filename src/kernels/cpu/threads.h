@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-// The kernels' way onto at::parallel_for. It is compiled once, with OpenMP and for the baseline
+// The kernels' wrapper of at::parallel_for. It is compiled once, with OpenMP and for the baseline
 // instruction set. Denormals are flushed to zero inside every task: they are a hundred times slower
 // on some CPUs, and a mode left to each thread would let results depend on who ran the task.
 namespace samestep::cpu {
@@ -14,7 +14,7 @@ int64_t thread_count();
 // Threads claim tasks from a counter, so tasks may differ in cost.
 void run_tasks(int64_t count, c10::function_ref<void(int64_t task)> run);
 
-// Runs consecutive rows of `values_per_row` values in tasks that are worth a thread's while.
+// Runs every row, grouping rows into tasks that are large enough to repay a thread's overhead.
 void for_each_row(int64_t rows, int64_t values_per_row, c10::function_ref<void(int64_t row)> run);
 
 // Runs part of a task with denormals honoured, where a format's definition needs them.

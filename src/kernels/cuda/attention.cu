@@ -38,7 +38,7 @@ struct alignas(16) PagedTile {
 
 static_assert(sizeof(PagedRow) == PageTable::kEntryBytes && sizeof(PagedTile) == sizeof(PagedRow));
 
-// Consecutive rows, as many as have room in the scratch.
+// One launch's rows: as many as fit in the scratch buffer.
 struct Slice {
   const PagedRow* rows;
   const PagedTile* tiles;

@@ -6,7 +6,7 @@
 #include "kernels/attention_layout.h"
 #include "kernels/cuda/stream.h"
 
-// Attention over a paged BF16 cache. It is made for decoding, but is right for any row of a
+// Attention over a paged BF16 cache. It is optimised for decoding, but correct for any row of a
 // segment. A row's result depends on its context alone, not on the batch or on the pages.
 namespace samestep::cuda {
 
@@ -30,13 +30,14 @@ struct PagedAttention {
   uint16_t* store = nullptr;       // BF16 [slots, 2, kv_heads, head_dim], aligned to 16 bytes.
   float* out = nullptr;            // [rows, shape.query_width()]
   float* scratch = nullptr;
-  int64_t scratch_floats = 0;  // At least what one row needs. Rows that lack room take turns.
+  // At least one row's. If the scratch is too small for the batch, rows run in several launches.
+  int64_t scratch_floats = 0;
 };
 
-// Heads of any size up to 64, and of multiples of 8 up to 256.
+// head_dim may be anything up to 64, or a multiple of 8 up to 256.
 bool supports(const AttentionShape& shape);
 
-// The floats to give it. However many rows there are, they stay within 64 MiB or what one needs.
+// The scratch size in floats: enough for one row at least, and otherwise at most 64 MiB.
 int64_t attention_scratch(const AttentionShape& shape, int64_t rows, int64_t longest);
 
 // Rounds the rows' keys and values into their slots, then attends.

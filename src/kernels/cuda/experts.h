@@ -32,10 +32,10 @@ struct ExpertArguments {
   void* scratch = nullptr;  // Of scratch_bytes(), with any contents.
 };
 
-// Rows of weights must be whole multiples of 16 bytes, and x, y, the residual, the weights' values
-// and the scratch aligned to as many. Null pointers count as aligned.
+// A row of weights must be a multiple of 16 bytes long. x, y, the residual, the weights' values and
+// the scratch must be aligned to 16 bytes. Null pointers count as aligned.
 bool supports(const ExpertArguments& arguments);
-// It depends on the sizes and the format alone, not on the tiles.
+// The scratch size depends on the shapes and the format, not on the tiles.
 int64_t scratch_bytes(const ExpertArguments& arguments);
 // The tiles must come from fit_tiles or candidate_tiles.
 void experts(const ExpertArguments& arguments, const ExpertTiles& tiles, Stream stream);
@@ -43,9 +43,9 @@ void experts(const ExpertArguments& arguments, const ExpertTiles& tiles, Stream 
 // The nearest tiles that are compiled, and that need no more shared memory than a block may have
 // on the card (cudaDeviceProp::sharedMemPerBlockOptin).
 ExpertTiles fit_tiles(const ExpertTiles& wanted, WeightFormat format, int64_t shared_bytes);
-// For use where no config file applies. They still have to be fitted.
+// The tiles to use without a tuned config. Pass them through fit_tiles.
 ExpertTiles default_tiles(const ExpertShape& shape, WeightFormat format, int64_t tokens);
-// All that are worth timing. Fitting leaves each as it is.
+// The tiles that the tuner should time. All of them fit already.
 std::vector<ExpertTiles> candidate_tiles(WeightFormat format, int64_t shared_bytes);
 
 }  // namespace samestep::cuda

@@ -14,7 +14,7 @@ double octaves_apart(int64_t compiled, int64_t wanted) {
   return std::abs(std::log2(static_cast<double>(std::max<int64_t>(wanted, 1)) / compiled));
 }
 
-// Rows count for more, as they decide how much of a tile is padding.
+// A mismatch in rows weighs more, because rows decide how much of a tile is padding.
 TileShape nearest_shape(const ExpertTiles& wanted, WeightFormat format, int64_t shared_bytes) {
   const auto distance = [&](const TileShape& shape) {
     const bool fits = kFewestStages * shape.bytes_per_slab(format) <= shared_bytes;
@@ -35,7 +35,7 @@ ExpertTiles fit_tiles(const ExpertTiles& wanted, WeightFormat format, int64_t sh
                     .depth = std::clamp<int64_t>(wanted.depth / slab, 1, kMostSlabsPerStage) * slab,
                     .group = std::clamp<int64_t>(wanted.group, 1, kLargestGroup),
                     .stages = std::clamp<int64_t>(wanted.stages, kFewestStages, kMostStages)};
-  // Depth goes first: it saves only barriers, while stages hide the latency of memory.
+  // Depth is reduced first: it only saves barriers, while stages hide the latency of memory.
   const auto too_large = [&] { return shared_bytes_of(tiles, format) > shared_bytes; };
   while (too_large() && tiles.depth > slab) tiles.depth -= slab;
   while (too_large() && tiles.stages > kFewestStages) --tiles.stages;

@@ -10,7 +10,7 @@
 // holds a NaN gives NaN logprobs and a valid id. So does scoring a target outside the vocabulary.
 namespace samestep::cuda {
 
-// From 1 to 2^23 - 1 ids.
+// The vocabulary may have from 1 to 2^23 - 1 ids.
 bool supports_vocabulary(int64_t vocab);
 
 // `logprobs` and `d_logprobs` are [rows, 2].
@@ -19,7 +19,7 @@ void score(const Logits& logits, const SamplingFilter& filter, const int64_t* ta
 void differentiate_score(const Logits& logits, const SamplingFilter& filter, const int64_t* targets,
                          const float* d_logprobs, Stream stream);
 
-// Both arrays lie on the device, with the bytes that they have on the host.
+// Both arrays are in device memory, with the same layout as on the host.
 void draw(const Logits& logits, const Draw* draws, int64_t count, DrawnToken* drawn, Stream stream);
 
 }  // namespace samestep::cuda

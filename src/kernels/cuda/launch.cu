@@ -10,7 +10,7 @@ namespace {
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next caller to ask would be blamed.
+  cudaGetLastError();  // Clears the error, so that the next caller does not see it.
   throw RunError("A CUDA kernel could not be launched: ", cudaGetErrorString(status));
 }
 

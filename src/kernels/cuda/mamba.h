@@ -5,11 +5,11 @@
 #include "kernels/cuda/stream.h"
 #include "kernels/recurrent_layout.h"
 
-// Mamba-2's convolution, scan and gate for the sampler. It is made for decoding, but takes longer
-// trunks a row at a time, so a row's result does not depend on how its sequence was chunked.
+// Mamba-2's convolution, scan and gate for the sampler. It is optimised for decoding, but runs
+// longer trunks a row at a time, so a row's result does not depend on how a prefill was chunked.
 namespace samestep::cuda {
 
-// A Lineage without branches. An array of them is an int64 matrix of four columns.
+// A SequenceTree without branches. An array of them is an int64 matrix of four columns.
 struct Trunk {
   int64_t row = 0;
   int64_t rows = 0;

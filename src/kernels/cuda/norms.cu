@@ -117,18 +117,18 @@ class Head {
     return {pair.low * by.low, pair.high * by.high};
   }
 
-  // A direction of -1 turns back.
+  // A direction of -1 applies the inverse rotation.
   __device__ Pair rotated(const Pair& pair, int at, float direction) const {
     if (rope_table_ == nullptr) return pair;
-    const Pair turn = pair_of(rope_table_, at);
+    const Pair cos_sin = pair_of(rope_table_, at);
     const auto mix = [](float a, float cosine, float b, float sine) {
       return fmaf(a, cosine, b * sine);
     };
-    return {map_quads(mix, pair.low, turn.low, pair.high, turn.high * -direction),
-            map_quads(mix, pair.high, turn.low, pair.low, turn.high * direction)};
+    return {map_quads(mix, pair.low, cos_sin.low, pair.high, cos_sin.high * -direction),
+            map_quads(mix, pair.high, cos_sin.low, pair.low, cos_sin.high * direction)};
   }
 
-  // Of two functions' products, if the head is normalised. The whole warp must call it.
+  // The mean of a * b over the head, or 0 if it has no norm. The whole warp must call it.
   template <class A, class B>
   __device__ float mean_product(const A& a_at, const B& b_at) const {
     float sum = 0;
@@ -194,8 +194,8 @@ dim3 grid_of(const HeadNormRope& args) {
   return dim3(args.rows, ceil_div(heads_in_row(args.shape), kThreads / kHeadLanes));
 }
 
-// A weight's gradient is the sum over rows of x * scale * dy, with dy turned back if it was turned.
-// It is summed within each of some parts of the rows, then over the parts.
+// A weight's gradient is the sum over rows of x * scale * dy, after undoing any RoPE rotation of
+// dy. Rows are summed in parts, and then the parts are summed.
 struct WeightTerms {
   int64_t rows;
   int64_t width;
@@ -222,8 +222,9 @@ __global__ void __launch_bounds__(kThreads) sum_parts_kernel(WeightTerms terms, 
     const int64_t at = row * terms.width + column;
     float d = terms.dy[at];
     if (terms.rope_table != nullptr) {
-      const float* turn = terms.rope_table + row * terms.size + within % half;
-      d = fmaf(d, turn[0], terms.dy[at + to_partner] * (within < half ? turn[half] : -turn[half]));
+      const float* cos_sin = terms.rope_table + row * terms.size + within % half;
+      d = fmaf(d, cos_sin[0],
+               terms.dy[at + to_partner] * (within < half ? cos_sin[half] : -cos_sin[half]));
     }
     sum = fmaf(terms.x[at] * terms.scales[row * groups + column / terms.size], d, sum);
   }

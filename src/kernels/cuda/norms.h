@@ -20,7 +20,7 @@ struct RmsNorm {
 
 void rms_norm(const RmsNorm& args, float* y, Stream stream);
 
-// Normalises, then turns, each query and key head of a fused projection. Values pass through.
+// Normalises, then rotates, each query and key head of a fused projection. Values pass through.
 struct HeadNormRope {
   AttentionShape shape;
   int64_t rows = 0;

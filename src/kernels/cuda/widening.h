@@ -5,7 +5,7 @@
 #include "core/weight_format.h"
 #include "kernels/cuda/stream.h"
 
-// Brings 8-bit operands to BF16, for the products that LibTorch computes.
+// Converts 8-bit operands to BF16, for the products that LibTorch computes.
 namespace samestep::cuda {
 
 // As Quantised, with a stack's matrices one below another.
@@ -20,7 +20,7 @@ struct CodeRows {
 // The width must be a multiple of 8, and the codes aligned to as many bytes.
 bool supports(const CodeRows& matrix);
 
-// Fills the matrix, with scales for each row by itself. `x` must be aligned to 16 bytes.
+// Quantises `x` into the matrix, with separate scales for each row. Align `x` to 16 bytes.
 void quantise_rows(const float* x, const CodeRows& matrix, Stream stream);
 // Into BF16 [rows, width], aligned to 16 bytes.
 void widen(const CodeRows& matrix, uint16_t* values, Stream stream);

@@ -14,11 +14,11 @@
 namespace samestep::cuda {
 namespace {
 
-struct Sharing {
+struct AttentionSplit {
   bool cached;
   int64_t most_paged_rows;  // Longer segments go to flash attention.
 
-  bool operator==(const Sharing&) const = default;
+  bool operator==(const AttentionSplit&) const = default;
 };
 
 template <class T>
@@ -188,29 +188,29 @@ Tensor attend_paged(const Platform& platform, const Tensor& qkv, const Attention
 }
 
 struct AttentionPlan {
-  AttentionPlan(const Platform& platform, const AttentionLayout& layout, Sharing sharing)
-      : layout(layout), sharing(sharing) {
-    const Selection longer(layout, sharing.most_paged_rows + 1, std::ssize(layout.slots));
+  AttentionPlan(const Platform& platform, const AttentionLayout& layout, AttentionSplit split)
+      : layout(layout), split(split) {
+    const Selection longer(layout, split.most_paged_rows + 1, std::ssize(layout.slots));
     if (longer.rows.empty()) {
       paged = paged_plan(platform, layout);
       return;
     }
-    flash = flash_plan(platform, longer.layout, sharing.cached);
-    if (sharing.cached) slots = platform.upload(layout.slots);
-    const Selection shorter(layout, 1, sharing.most_paged_rows);
+    flash = flash_plan(platform, longer.layout, split.cached);
+    if (split.cached) slots = platform.upload(layout.slots);
+    const Selection shorter(layout, 1, split.most_paged_rows);
     if (shorter.rows.empty()) return;
     paged = paged_plan(platform, shorter.layout);
     flash_rows = platform.upload(longer.rows);
     paged_rows = platform.upload(shorter.rows);
   }
 
-  bool is_for(const AttentionLayout& other, Sharing other_sharing) const {
-    return sharing == other_sharing && same_bytes(layout.slots, other.slots) &&
+  bool is_for(const AttentionLayout& other, AttentionSplit other_split) const {
+    return split == other_split && same_bytes(layout.slots, other.slots) &&
            same_bytes(layout.segments, other.segments) && same_bytes(layout.tiles, other.tiles);
   }
 
   AttentionLayout layout;
-  Sharing sharing;
+  AttentionSplit split;
   std::optional<FlashPlan> flash;
   std::optional<PagedPlan> paged;
   Tensor slots;
@@ -229,8 +229,8 @@ Tensor CudaBackend::attention(const Tensor& qkv, const AttentionShape& shape,
   if (layout.slots.empty() || (!flash && !paged))
     return Backend::attention(qkv, shape, layout, store);
   const int64_t most_paged_rows = !paged ? 0 : flash ? 1 : qkv.size(0);
-  const auto plan =
-      attention_plans_.find_or_make(platform_, layout, Sharing{store.defined(), most_paged_rows});
+  const auto plan = attention_plans_.find_or_make(platform_, layout,
+                                                  AttentionSplit{store.defined(), most_paged_rows});
   const Operators& operators = platform_.operators;
   if (!store.defined()) return attend_whole(operators, qkv, shape, *plan->flash);
 

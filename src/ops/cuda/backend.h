@@ -13,7 +13,7 @@ struct MambaPlan;
 // otherwise runs in its portable form. The constructor checks no path: see check.h.
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const Platform& platform, Paths paths)
+  CudaBackend(const Platform& platform, EnabledPaths paths)
       : Backend(Precision::kBfloat16, platform.card.device), platform_(platform), paths_(paths) {}
 
   std::string_view name() const override { return "cuda"; }
@@ -60,13 +60,13 @@ class CudaBackend final : public Backend {
   Logits as_logits(const Tensor& logits) const;
 
   Platform platform_;
-  Paths paths_;
+  EnabledPaths paths_;
   Products products_{platform_, paths_};
   mutable RecentPlans<AttentionPlan> attention_plans_;  // Each cache has its own lock.
   mutable RecentPlans<MambaPlan> mamba_plans_;
 };
 
-inline std::shared_ptr<const Backend> make_backend(const Platform& platform, Paths paths) {
+inline std::shared_ptr<const Backend> make_backend(const Platform& platform, EnabledPaths paths) {
   return std::make_shared<CudaBackend>(platform, paths);
 }
 

@@ -67,13 +67,13 @@ std::vector<std::pair<Path, std::string>> checked_paths() {
 
 std::string check_path(const Platform& platform, Path path, const CheckSizes& sizes,
                        bool must_be_taken) {
-  const at::NoTF32Guard exact;  // Or the portable ops around a sound path would fail it.
+  const at::NoTF32Guard exact;  // With TF32, the portable ops would fail a correct path.
   bool refused = false;
   Platform watched = platform;
   watched.on_refusal = [&] { refused = true; };
   // Only the products reach the widening.
   const Path caller = path == Path::kWidening ? Path::kProducts : path;
-  const auto backend = make_backend(watched, Paths::only(path).with(caller));
+  const auto backend = make_backend(watched, EnabledPaths::only(path).with(caller));
   std::string faults;
   for (const auto& [op, tolerance] : std::ranges::find(checks(), path, &Check::path)->ops) {
     try {
@@ -94,7 +94,7 @@ std::shared_ptr<const Backend> make_checked_backend(const Platform& platform,
     throw InputError("cluster.device: ", card.name, " is sm_", card.capability,
                      ", and BF16 needs sm_", kLeastCapability, " or newer. Use cpu");
   }
-  Paths sound = Paths::all();
+  EnabledPaths sound = EnabledPaths::all();
   for (const Check& check : checks()) {
     std::string faults;
     for (const CheckSizes& each : sizes) {

@@ -10,10 +10,10 @@
 
 namespace samestep::cuda {
 
-// Between them they reach every path, with the commonest sizes of head and state.
+// Problem sizes that together reach every path, with the commonest sizes of head and state.
 std::vector<CheckSizes> sizes_for_a_card();
 
-// Each with its name.
+// Every fast path, with its name.
 std::vector<std::pair<Path, std::string>> checked_paths();
 
 // Runs one path, with no other, against the portable ops on the CPU. Returns a line for each
@@ -22,7 +22,8 @@ std::vector<std::pair<Path, std::string>> checked_paths();
 std::string check_path(const Platform& platform, Path path, const CheckSizes& sizes,
                        bool must_be_taken = false);
 
-// With the sound paths. It warns on stderr, and refuses a card that is too old.
+// A backend with the paths that pass. It warns of the others on stderr, and refuses a GPU that is
+// too old.
 std::shared_ptr<const Backend> make_checked_backend(
     const Platform& platform, const std::vector<CheckSizes>& sizes = sizes_for_a_card());
 

@@ -10,10 +10,10 @@ namespace samestep::cuda {
 
 // A RecurrentLayout as the chunked scan reads it.
 // Each trunk and branch is cut into chunks of its own, and the last of them is padded. A state is
-// a sum of decayed terms: first one for each lineage that reads a slot, then one for each chunk.
+// a sum of decayed terms: first one for each tree that reads a slot, then one for each chunk.
 struct ScanPlan {
   using Upload = std::function<Tensor(const Tensor& host)>;
-  // `batch_rows` includes those of other lineages. There must be a row in these.
+  // `batch_rows` includes those of other trees. There must be a row in these.
   ScanPlan(const RecurrentLayout& layout, int64_t batch_rows, int64_t taps, const Upload& upload);
 
   static constexpr int64_t kChunkRows = 64;
@@ -23,7 +23,7 @@ struct ScanPlan {
   Tensor inputs;       // [chunks, taps - 1 + kChunkRows]
   Tensor chunk_rows;   // [chunks, kChunkRows]. Padding repeats the last row.
   Tensor is_padding;   // Likewise.
-  Tensor rows;         // The lineages' rows, in order.
+  Tensor rows;         // The trees' rows, in order.
   Tensor places;       // Where each of those lies among all the chunks' rows.
   Tensor from_slots;   // Undefined if there is none.
   Tensor to_slots;     // Likewise.
@@ -32,7 +32,7 @@ struct ScanPlan {
   Tensor ancestry;
 };
 
-// As Backend::mamba, for the plan's rows alone.
+// Backend::mamba for the plan's rows only.
 Tensor chunked_scan(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                     const ScanPlan& plan, const Tensor& store);
 

@@ -11,7 +11,7 @@
 namespace samestep::cuda {
 namespace {
 
-// In the order in which they lie. Only the last grows with the contexts, so it moves no other.
+// The inputs in buffer order. Only the last grows with the contexts, so the others never move.
 enum Input : uint8_t { kTokens, kRopeTable, kTrunks, kDraws, kPages, kInputs };
 
 constexpr int64_t kAlignment = 16;
@@ -38,7 +38,7 @@ std::span<const std::byte> as_bytes(const std::vector<T>& values) {
 
 class Buffers final : public DecodeBuffers {
  public:
-  Buffers(const Platform& platform, Paths paths, const DecodeLimits& limits)
+  Buffers(const Platform& platform, EnabledPaths paths, const DecodeLimits& limits)
       : platform_(platform),
         paths_(paths),
         limits_(limits),
@@ -121,7 +121,7 @@ class Buffers final : public DecodeBuffers {
   }
 
   const Platform& platform_;
-  Paths paths_;
+  EnabledPaths paths_;
   DecodeLimits limits_;
   Tensor inputs_;
   Tensor results_;

@@ -16,7 +16,7 @@ struct PagedPlan {
 Tensor attend_paged(const Platform& platform, const Tensor& qkv, const AttentionShape& shape,
                     const PagedPlan& plan, const Tensor& store);
 
-Trunk trunk_of(const Lineage& lineage);
+Trunk trunk_of(const SequenceTree& tree);
 // `trunks` holds an array of Trunk, as bytes. Only their rows of the result are written.
 Tensor step_trunks(const Platform& platform, const Tensor& projected, const MambaShape& shape,
                    const MambaWeights& weights, const Tensor& trunks, const Tensor& store);

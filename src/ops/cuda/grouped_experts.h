@@ -5,8 +5,8 @@
 
 namespace samestep::cuda {
 
-// A layer's experts on LibTorch's grouped product. Nothing here waits to learn how many rows an
-// expert has. Its tensors must be outside autograd.
+// A layer's experts on LibTorch's grouped matmul. It never synchronises to learn how many rows an
+// expert has. Its tensors must be detached from autograd.
 class GroupedExperts {
  public:
   static bool takes(const Routes& routes, const ExpertWeights& weights);
@@ -41,7 +41,7 @@ class GroupedExperts {
   const Routes& routes_;
   const ExpertWeights& weights_;
   Tensor absent_;   // [tokens, top_k]
-  Tensor choices_;  // That of each grouped row. Past the last, it is a row of zeros.
+  Tensor choices_;  // Each grouped row's choice. One past the last means a row of zeros.
   Tensor places_;   // [tokens, top_k]: the grouped row of each choice that is present.
   Tensor ends_;
 };

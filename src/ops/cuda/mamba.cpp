@@ -8,20 +8,20 @@
 namespace samestep::cuda {
 namespace {
 
-struct ScanSharing {
+struct ScanSplit {
   int64_t batch_rows;
   int64_t taps;
   int64_t most_stepped_rows;  // Longer trunks go to the chunked scan.
 
-  bool operator==(const ScanSharing&) const = default;
+  bool operator==(const ScanSplit&) const = default;
 };
 
-bool is_trunk_alone(const Lineage& lineage) { return lineage.branch_rows.empty(); }
+bool is_trunk_alone(const SequenceTree& tree) { return tree.branch_rows.empty(); }
 
 }  // namespace
 
-Trunk trunk_of(const Lineage& lineage) {
-  return {lineage.row, lineage.trunk_rows, lineage.from_slot, lineage.to_slot};
+Trunk trunk_of(const SequenceTree& tree) {
+  return {tree.row, tree.trunk_rows, tree.from_slot, tree.to_slot};
 }
 
 Tensor step_trunks(const Platform& platform, const Tensor& projected, const MambaShape& shape,
@@ -39,29 +39,29 @@ Tensor step_trunks(const Platform& platform, const Tensor& projected, const Mamb
 }
 
 struct MambaPlan {
-  MambaPlan(const Platform& platform, const RecurrentLayout& layout, ScanSharing sharing)
-      : layout(layout), sharing(sharing) {
+  MambaPlan(const Platform& platform, const RecurrentLayout& layout, ScanSplit split)
+      : layout(layout), split(split) {
     std::vector<Trunk> stepped;
     RecurrentLayout scanned;
-    for (const Lineage& lineage : layout) {
-      if (lineage.trunk_rows <= sharing.most_stepped_rows) {
-        stepped.push_back(trunk_of(lineage));
+    for (const SequenceTree& tree : layout) {
+      if (tree.trunk_rows <= split.most_stepped_rows) {
+        stepped.push_back(trunk_of(tree));
       } else {
-        scanned.push_back(lineage);
+        scanned.push_back(tree);
       }
     }
     if (!stepped.empty()) trunks = platform.upload_bytes(std::as_bytes(std::span(stepped)));
     if (scanned.empty()) return;
-    scan.emplace(scanned, sharing.batch_rows, sharing.taps,
+    scan.emplace(scanned, split.batch_rows, split.taps,
                  [&](const Tensor& host) { return platform.upload(host); });
   }
 
-  bool is_for(const RecurrentLayout& other, ScanSharing other_sharing) const {
-    return sharing == other_sharing && layout == other;
+  bool is_for(const RecurrentLayout& other, ScanSplit other_split) const {
+    return split == other_split && layout == other;
   }
 
   RecurrentLayout layout;
-  ScanSharing sharing;
+  ScanSplit split;
   Tensor trunks;
   std::optional<ScanPlan> scan;
 };
@@ -79,8 +79,8 @@ Tensor CudaBackend::mamba(const Tensor& projected, const MambaShape& shape,
   if (rows == 0 || (!scans && !steps))
     return Backend::mamba(projected, shape, weights, layout, store);
   const int64_t most_stepped_rows = !steps ? -1 : scans ? 1 : rows;
-  const auto plan = mamba_plans_.find_or_make(platform_, layout,
-                                              ScanSharing{rows, shape.taps, most_stepped_rows});
+  const auto plan =
+      mamba_plans_.find_or_make(platform_, layout, ScanSplit{rows, shape.taps, most_stepped_rows});
   const auto scan = [shape, weights, plan, store](const Tensor& x) {
     return chunked_scan(x, shape, weights, *plan->scan, store);
   };

@@ -5,7 +5,7 @@
 #include "kernels/attention_layout.h"
 #include "ops/weight.h"
 
-// The LibTorch operators that only CUDA has, and their limits. docs/gpu.md gives the sources.
+// The LibTorch operators that only CUDA has, and their limits. See src/ops/cuda/README.md.
 namespace samestep::cuda {
 
 // Packed sequences of BF16 [rows, heads, head_dim]. A sequence's last query sees all of its keys,
@@ -16,12 +16,12 @@ struct FlashInputs {
   Tensor values;
   Tensor query_starts;  // int32 [sequences + 1]
   Tensor key_starts;
-  int64_t most_queries;  // Bounds on one sequence's, of at least kLeastFlashBound.
+  int64_t most_queries;  // The longest sequence's lengths, but at least kLeastFlashBound.
   int64_t most_keys;
   float scale;
 };
 
-// Told of a single query, flash attention takes another route that reshapes its statistics.
+// If max_q is 1, flash attention takes another code path, which reshapes its statistics.
 constexpr int64_t kLeastFlashBound = 2;
 
 struct FlashOutputs {

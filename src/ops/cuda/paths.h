@@ -6,7 +6,7 @@
 
 namespace samestep::cuda {
 
-// The ways in which the backend improves on a portable op. Each is checked, and used, by itself.
+// The CUDA backend's fast paths. Each is checked, and enabled or disabled, by itself.
 enum class Path : uint8_t {
   kEmbedding,
   kProducts,
@@ -27,19 +27,23 @@ enum class Path : uint8_t {
   kOptimizer,
 };
 
-class Paths {
+class EnabledPaths {
  public:
-  static Paths all() { return Paths(Bits().set()); }
-  static Paths only(Path path) { return Paths(Bits().set(static_cast<size_t>(path))); }
+  static EnabledPaths all() { return EnabledPaths(Bits().set()); }
+  static EnabledPaths only(Path path) {
+    return EnabledPaths(Bits().set(static_cast<size_t>(path)));
+  }
 
-  Paths with(Path path) const { return Paths(bits_ | only(path).bits_); }
-  Paths without(Path path) const { return Paths(Bits(bits_).reset(static_cast<size_t>(path))); }
+  EnabledPaths with(Path path) const { return EnabledPaths(bits_ | only(path).bits_); }
+  EnabledPaths without(Path path) const {
+    return EnabledPaths(Bits(bits_).reset(static_cast<size_t>(path)));
+  }
   bool has(Path path) const { return bits_.test(static_cast<size_t>(path)); }
-  bool operator==(const Paths&) const = default;
+  bool operator==(const EnabledPaths&) const = default;
 
  private:
   using Bits = std::bitset<static_cast<size_t>(Path::kOptimizer) + 1>;
-  explicit Paths(Bits bits) : bits_(bits) {}
+  explicit EnabledPaths(Bits bits) : bits_(bits) {}
 
   Bits bits_;
 };

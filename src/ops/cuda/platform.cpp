@@ -25,7 +25,7 @@ Tensor Platform::upload_bytes(std::span<const std::byte> bytes, at::ScalarType t
 
 void* Platform::address(const Tensor& tensor) const {
   if (!tensor.defined()) return nullptr;
-  // A kernel that strays takes the whole CUDA context with it.
+  // A bad address in a kernel would destroy the whole CUDA context.
   TORCH_INTERNAL_ASSERT(tensor.device() == card.device && tensor.is_contiguous());
   return tensor.data_ptr();
 }

@@ -27,7 +27,7 @@ struct Card {
   int64_t shared_bytes;  // The most that a block may have.
 };
 
-// Our launch functions, in a table so that a test can put a wrong one in.
+// Our launch functions, in a table so that a test can substitute a faulty one.
 struct Kernels {
   decltype(&cuda::quantise_rows) quantise_rows = cuda::quantise_rows;
   decltype(&cuda::widen) widen = cuda::widen;
@@ -54,9 +54,8 @@ struct Platform {
   Stream (*current_stream)(at::Device device);
   Operators operators = libtorch_operators();
   Kernels kernels = {};
-  std::function<void()> on_refusal = {};  // For checks, which would otherwise pass untried.
-  // For one call of flash attention, whose backward keeps two gradients for each query head of
-  // each.
+  std::function<void()> on_refusal = {};  // Tells a self-check that the portable op ran instead.
+  // Limits one call of flash attention, whose backward holds two gradients per key and query head.
   int64_t most_gathered_keys = 1 << 17;
 
   // Returns `fits`, which says whether an op's shape is within the limits of a path that is in use.
@@ -91,10 +90,10 @@ struct Platform {
   void* address(const Tensor& tensor) const;
 };
 
-// That of a real card.
+// The platform of a real GPU.
 Platform platform_of(at::Device device);
 
-// Outside autograd and contiguous, or undefined as it was.
+// The tensor, detached and contiguous. An undefined one stays undefined.
 inline Tensor plain(const Tensor& tensor) {
   return tensor.defined() ? tensor.detach().contiguous() : tensor;
 }

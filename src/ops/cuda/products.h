@@ -8,7 +8,7 @@ namespace samestep::cuda {
 // Products with a weight: BF16 operands, summed in FP32. 8-bit operands are widened to BF16.
 class Products {
  public:
-  Products(const Platform& platform, Paths paths) : platform_(platform), paths_(paths) {}
+  Products(const Platform& platform, EnabledPaths paths) : platform_(platform), paths_(paths) {}
 
   const Operators& operators() const { return platform_.operators; }
 
@@ -22,7 +22,7 @@ class Products {
   Tensor widened(const Quantised& matrix) const;
 
   const Platform& platform_;
-  Paths paths_;
+  EnabledPaths paths_;
 };
 
 }  // namespace samestep::cuda

@@ -9,14 +9,14 @@
 
 namespace samestep::cuda {
 
-// Every layer of a batch sees the same layout, so what is derived from it and uploaded is kept. It
-// is known by its contents, which `Plan::is_for` compares: the next batch may have its address.
+// An LRU cache of plans. Every layer of a batch sees the same layout, so what is derived from it is
+// uploaded once. `Plan::is_for` compares contents, as the next batch may reuse an address.
 template <class Plan>
 class RecentPlans {
  public:
   template <class... Key>
   std::shared_ptr<const Plan> find_or_make(const auto& platform, const Key&... key) {
-    // A sampler and a trainer may take turns, and each have several batches in flight.
+    // A sampler and a trainer may alternate, and each may have several batches in flight.
     constexpr size_t kKept = 8;
     const std::scoped_lock lock(mutex_);
     const auto found =

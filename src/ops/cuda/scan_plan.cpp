@@ -65,28 +65,28 @@ Tensor as_matrix(const std::vector<Indices>& ones, int64_t columns) {
 
 ScanPlan::ScanPlan(const RecurrentLayout& layout, int64_t batch_rows, int64_t taps,
                    const Upload& upload) {
-  const auto reads = [](const Lineage& lineage) { return lineage.from_slot != kNoState; };
+  const auto reads = [](const SequenceTree& tree) { return tree.from_slot != kNoState; };
   Chunks chunks{std::ranges::count_if(layout, reads)};
   Indices from;
   Indices to;
   Indices windows;
   std::vector<Indices> stored;
-  for (const Lineage& lineage : layout) {
+  for (const SequenceTree& tree : layout) {
     Past trunk{Indices(taps - 1, batch_rows), {}};
-    if (reads(lineage)) {
+    if (reads(tree)) {
       std::iota(trunk.window.begin(), trunk.window.end(),
                 batch_rows + 1 + std::ssize(from) * (taps - 1));
       trunk.terms.push_back(std::ssize(from));
-      from.push_back(lineage.from_slot);
+      from.push_back(tree.from_slot);
     }
-    Interval run{lineage.row, lineage.trunk_rows};
+    Interval run{tree.row, tree.trunk_rows};
     chunks.add(run, trunk);
-    if (lineage.to_slot != kNoState) {
-      to.push_back(lineage.to_slot);
+    if (tree.to_slot != kNoState) {
+      to.push_back(tree.to_slot);
       windows.insert(windows.end(), trunk.window.begin(), trunk.window.end());
       stored.push_back(trunk.terms);
     }
-    for (const int64_t size : lineage.branch_rows) {
+    for (const int64_t size : tree.branch_rows) {
       Past branch = trunk;
       run = {run.end(), size};
       chunks.add(run, branch);

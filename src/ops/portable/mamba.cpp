@@ -81,16 +81,16 @@ Tensor Backend::mamba(const Tensor& projected, const MambaShape& shape, const Ma
   if (layout.empty()) return projected.narrow(1, 0, shape.inner());
   const Recurrence recurrence(shape, weights);
   std::vector<Tensor> outputs;
-  for (const Lineage& lineage : layout) {
-    State trunk = recurrence.unflatten(lineage.from_slot == kNoState
-                                           ? projected.new_zeros({shape.slot_values()})
-                                           : state_store[lineage.from_slot]);
-    outputs.push_back(recurrence.run(projected.narrow(0, lineage.row, lineage.trunk_rows), trunk));
-    if (lineage.to_slot != kNoState) {
-      state_store[lineage.to_slot].copy_(at::cat({trunk.window.flatten(), trunk.heads.flatten()}));
+  for (const SequenceTree& tree : layout) {
+    State trunk =
+        recurrence.unflatten(tree.from_slot == kNoState ? projected.new_zeros({shape.slot_values()})
+                                                        : state_store[tree.from_slot]);
+    outputs.push_back(recurrence.run(projected.narrow(0, tree.row, tree.trunk_rows), trunk));
+    if (tree.to_slot != kNoState) {
+      state_store[tree.to_slot].copy_(at::cat({trunk.window.flatten(), trunk.heads.flatten()}));
     }
-    int64_t row = lineage.row + lineage.trunk_rows;
-    for (const int64_t rows : lineage.branch_rows) {
+    int64_t row = tree.row + tree.trunk_rows;
+    for (const int64_t rows : tree.branch_rows) {
       State branch = trunk;
       if (rows > 0) outputs.push_back(recurrence.run(projected.narrow(0, row, rows), branch));
       row += rows;

@@ -2,7 +2,7 @@
 
 #include "ops/weight.h"
 
-// The portable backend's weights, which keep their natural layout, and its roundings.
+// How the portable ops read and round weights, which they keep in row-major layout.
 namespace samestep::portable {
 
 // With torch's own float8 types. Scales cover `block_rows` rows: 1 for activations.

@@ -10,12 +10,12 @@ namespace samestep {
 // Saves a tuned config where the loader will find it.
 class ConfigWriter {
  public:
-  // The folder is by default the first that a look-up tries. If it cannot be written to, this
-  // throws an InputError, so that no tuning is lost.
+  // The default folder is the first that a look-up tries. If it cannot be written to, this throws
+  // an InputError now, before any time is spent on tuning.
   ConfigWriter(ConfigName name, const std::optional<std::filesystem::path>& folder);
 
-  // Other batch sizes keep what the folder's earlier file, or else a bundled one, gave them, and
-  // failing that take their fallbacks. The loader then reads the result back.
+  // Batch sizes that `table` lacks come from the folder's earlier file or a bundled one, or else
+  // from `fallbacks`. The saved file is then read back as a check.
   void save(TileTable table, const TileTable& fallbacks, const Notify& say) const;
 
  private:

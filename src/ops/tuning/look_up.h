@@ -18,14 +18,14 @@ struct ConfigName {
 
   std::string file_name() const;
 
-  int64_t experts = 0;  // Those on one rank.
+  int64_t experts = 0;  // The number on one rank.
   int64_t width = 0;    // Of one rank's part of an expert.
   std::string device;
   std::string dtype;        // Empty for 16-bit weights.
   std::string block_shape;  // Such as "[128,128]", or empty.
 };
 
-// A processor's or a card's name as a look-up spells it.
+// A CPU's or GPU's name as it is spelt in a config's file name.
 std::string device_in_file_name(const std::string& name);
 
 constexpr const char* kConfigFolderVariable = "VLLM_TUNED_CONFIG_FOLDER";
@@ -48,7 +48,7 @@ struct FoundTiles {
 FoundTiles find_tiles(const ConfigName& name, const std::vector<std::filesystem::path>& folders,
                       const Notify& notify);
 
-// The look-up of a run, which says in one line what it found.
+// find_tiles in the usual folders. It tells the user which file, if any, it found.
 TileTable look_up_tiles(const ExpertShape& shape, WeightFormat format, const Notify& notify,
                         const std::string& device = processor_name());
 

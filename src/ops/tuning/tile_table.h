@@ -35,7 +35,7 @@ TileTable to_tile_table(const std::vector<ConfigEntry>& entries, const std::stri
 std::string to_json(const TileTable& table);
 
 ExpertTiles default_tiles(const ExpertShape& shape, int64_t tokens);
-// Those of the nearest batch size. A tie goes to the earlier entry.
+// The tiles of the nearest batch size. A tie goes to the earlier entry.
 ExpertTiles tiles_for(const TileTable& table, const ExpertShape& shape, int64_t tokens);
 
 }  // namespace samestep

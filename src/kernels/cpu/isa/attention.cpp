@@ -205,7 +205,7 @@ class QueryTile {
 template <class Stored>
 void store_rows(const Problem& problem, Stored* data, Precision precision) {
   const AttentionShape& shape = problem.shape;
-  // Keys are written a value at a time, which weighs about as much as a vector each.
+  // Keys are written a value at a time, and each write costs about as much as a vector's.
   for_each_row(std::ssize(problem.layout.slots), 4 * shape.kv_width(), [&](int64_t row) {
     for (int64_t head = 0; head < shape.kv_heads; ++head) {
       const float* key =

@@ -18,7 +18,7 @@ struct Stretch {
   int64_t trunk_row = 0;
   int64_t trunk_rows = 0;
 
-  // The batch's row at `index`, which may reach back. Negative if it lies before the lineage.
+  // The batch's row at `index`, which may reach back. Negative if it lies before the tree.
   int64_t row_at(int64_t index) const {
     if (index >= 0) return row + index;
     return trunk_rows + index + (trunk_rows + index >= 0 ? trunk_row : 0);
@@ -26,23 +26,23 @@ struct Stretch {
 };
 
 template <class Body>
-void for_each_stretch(const Lineage& lineage, const Body& body) {
-  body(Stretch{lineage.row, lineage.trunk_rows});
-  int64_t row = lineage.row + lineage.trunk_rows;
-  for (const int64_t rows : lineage.branch_rows) {
-    body(Stretch{row, rows, lineage.row, lineage.trunk_rows});
+void for_each_stretch(const SequenceTree& tree, const Body& body) {
+  body(Stretch{tree.row, tree.trunk_rows});
+  int64_t row = tree.row + tree.trunk_rows;
+  for (const int64_t rows : tree.branch_rows) {
+    body(Stretch{row, rows, tree.row, tree.trunk_rows});
     row += rows;
   }
 }
 
-// One task's share of the channels of one lineage.
+// One task's share of the channels of one tree.
 class Channels {
  public:
-  Channels(const MambaLayer& layer, const Lineage& lineage, int64_t part)
+  Channels(const MambaLayer& layer, const SequenceTree& tree, int64_t part)
       : layer_(layer),
         shape_(layer.shape),
         first_(part * kTaskChannels),
-        window_(slot(lineage.from_slot)) {}
+        window_(slot(tree.from_slot)) {}
 
   template <class Body>
   SAMESTEP_INLINE void for_each(const Body& body) const {
@@ -75,10 +75,10 @@ class Channels {
   }
 
   // Oldest row first, so that a window can slide in place.
-  void save_window(const Lineage& lineage) const {
-    float* to = slot(lineage.to_slot);
+  void save_window(const SequenceTree& tree) const {
+    float* to = slot(tree.to_slot);
     for (int64_t tap = 0; to != nullptr && tap + 1 < shape_.taps; ++tap) {
-      const int64_t row = source({lineage.row, lineage.trunk_rows}, lineage.trunk_rows, tap);
+      const int64_t row = source({tree.row, tree.trunk_rows}, tree.trunk_rows, tap);
       for_each([&](int64_t channel, int64_t n) {
         store(input(row, channel, n), to + tap * shape_.channels() + channel, n);
       });
@@ -100,9 +100,9 @@ void forward(const MambaLayer& layer) {
   const int64_t width = layer.shape.channels();
   const int64_t parts = ceil_div(width, kTaskChannels);
   run_tasks(std::ssize(layer.layout) * parts, [&](int64_t task) {
-    const Lineage& lineage = layer.layout[task / parts];
-    const Channels channels(layer, lineage, task % parts);
-    for_each_stretch(lineage, [&](const Stretch& stretch) {
+    const SequenceTree& tree = layer.layout[task / parts];
+    const Channels channels(layer, tree, task % parts);
+    for_each_stretch(tree, [&](const Stretch& stretch) {
       for (int64_t i = 0; i < stretch.rows; ++i) {
         channels.for_each([&](int64_t channel, int64_t n) {
           const Vec sum = channels.convolve(stretch, i, channel, n);
@@ -110,7 +110,7 @@ void forward(const MambaLayer& layer) {
         });
       }
     });
-    channels.save_window(lineage);
+    channels.save_window(tree);
   });
 }
 
@@ -140,9 +140,9 @@ void backward(const MambaLayer& layer, const MambaGradient& d) {
   const MambaShape& shape = layer.shape;
   std::fill_n(d.convolution, (shape.taps + 1) * shape.channels(), 0.0F);
   run_tasks(ceil_div(shape.channels(), kTaskChannels), [&](int64_t part) {
-    for (const Lineage& lineage : layer.layout) {
-      const Channels channels(layer, lineage, part);
-      for_each_stretch(lineage, [&](const Stretch& stretch) {
+    for (const SequenceTree& tree : layer.layout) {
+      const Channels channels(layer, tree, part);
+      for_each_stretch(tree, [&](const Stretch& stretch) {
         for (int64_t i = 0; i < stretch.rows; ++i)
           differentiate_row(shape, d, channels, stretch, i);
       });

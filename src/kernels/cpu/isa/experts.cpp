@@ -57,7 +57,7 @@ void sum_by_token(const TokenSums& terms, const float* residual, float* y) {
 
 Traversal traversal_of(const ExpertTiles& tiles) { return {tiles.depth, tiles.stages - 1}; }
 
-// An expert's gate and up projections as one matrix whose panels take turns, so that they share
+// An expert's gate and up projections as one matrix with interleaved panels, so that they share
 // their packed rows. Without a gate it is the up projection itself.
 template <class Right>
 struct FirstProjections {

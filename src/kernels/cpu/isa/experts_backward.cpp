@@ -91,7 +91,7 @@ void differentiate_adapter(const ExpertBuckets& buckets, const PackedAdapter& ad
   input_gradient(buckets, {&d.narrow, 1}, adapter.a, dx, /*accumulates=*/false);
 }
 
-// Through the activation too, as it stores.
+// Also applies the activation's derivative, as it stores the results.
 template <class Stored>
 void differentiate_down(const ExpertLayer& layer, const ExpertGradient& d,
                         const Panels<Stored>& down) {

@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/isa/panels.h"
 
-// The matrices that can stand on each side of a blocked product.
+// The left and right operands of a blocked product.
 namespace samestep::cpu::SAMESTEP_ISA {
 
 using Square = std::array<float, kPanel * kPanel>;

@@ -51,7 +51,7 @@ void quantise(const float* weight, const CodeMatrix& into) {
   });
 }
 
-// Turns a panel's rows of `size` values on their side. Missing rows become zeros.
+// Transposes a panel's rows of `size` values. Missing rows become zeros.
 template <class Value>
 void interleave(const Value* from, int64_t rows, int64_t size, Value* to) {
   for (int64_t i = 0; i < size; ++i) {

@@ -91,7 +91,7 @@ void run_rows(const Head& head, int64_t first, int64_t rows, const float* start,
 void forward(const MambaLayer& layer, float* out) {
   const MambaShape& shape = layer.shape;
   run_tasks(std::ssize(layer.layout) * shape.heads, [&](int64_t task) {
-    const Lineage& lineage = layer.layout[task / shape.heads];
+    const SequenceTree& tree = layer.layout[task / shape.heads];
     const Head head(layer, task % shape.heads);
     const int64_t size = head.state_values();
     float* scratch = thread_scratch(2 * size);
@@ -99,26 +99,26 @@ void forward(const MambaLayer& layer, float* out) {
       if (slot == kNoState) return scratch;
       return layer.store + slot * shape.slot_values() + shape.window_values() + head.index * size;
     };
-    if (lineage.from_slot == kNoState) std::fill_n(scratch, size, 0.0F);
-    float* trunk = state_in(lineage.to_slot);
-    run_rows(head, lineage.row, lineage.trunk_rows, state_in(lineage.from_slot), trunk, out);
-    int64_t row = lineage.row + lineage.trunk_rows;
-    for (const int64_t rows : lineage.branch_rows) {
+    if (tree.from_slot == kNoState) std::fill_n(scratch, size, 0.0F);
+    float* trunk = state_in(tree.to_slot);
+    run_rows(head, tree.row, tree.trunk_rows, state_in(tree.from_slot), trunk, out);
+    int64_t row = tree.row + tree.trunk_rows;
+    for (const int64_t rows : tree.branch_rows) {
       run_rows(head, row, rows, trunk, scratch + size, out);
       row += rows;
     }
   });
 }
 
-// The backward pass of one head over one lineage. A trunk's last state receives the sum of what its
+// The backward pass of one head over one tree. A trunk's last state receives the sum of what its
 // branches pass back, in their order.
 class HeadGradient {
  public:
-  HeadGradient(const Head& head, const MambaGradient& d, const Lineage& lineage)
-      : head_(head), d_(d), lineage_(lineage), size_(head.state_values()) {
+  HeadGradient(const Head& head, const MambaGradient& d, const SequenceTree& tree)
+      : head_(head), d_(d), tree_(tree), size_(head.state_values()) {
     int64_t longest_branch = 0;
-    for (const int64_t rows : lineage.branch_rows) longest_branch = std::max(longest_branch, rows);
-    const int64_t trunk_marks = ceil_div(lineage.trunk_rows, kChunk) + 1;
+    for (const int64_t rows : tree.branch_rows) longest_branch = std::max(longest_branch, rows);
+    const int64_t trunk_marks = ceil_div(tree.trunk_rows, kChunk) + 1;
     const int64_t branch_marks = ceil_div(longest_branch, kChunk) + 1;
     d_trunk_ =
         thread_scratch((2 + trunk_marks + branch_marks + kChunk) * size_ + head.shape.head_dim);
@@ -132,10 +132,10 @@ class HeadGradient {
   // `totals` is [3, heads].
   void run(float* totals) {
     std::fill_n(trunk_marks_, size_, 0.0F);
-    const float* fork = mark_chunks(lineage_.row, lineage_.trunk_rows, trunk_marks_);
+    const float* fork = mark_chunks(tree_.row, tree_.trunk_rows, trunk_marks_);
     std::fill_n(d_trunk_, size_, 0.0F);
-    int64_t row = lineage_.row + lineage_.trunk_rows;
-    for (const int64_t rows : lineage_.branch_rows) {
+    int64_t row = tree_.row + tree_.trunk_rows;
+    for (const int64_t rows : tree_.branch_rows) {
       std::copy_n(fork, size_, branch_marks_);
       mark_chunks(row, rows, branch_marks_);
       std::fill_n(d_branch_, size_, 0.0F);
@@ -143,7 +143,7 @@ class HeadGradient {
       for (int64_t i = 0; i < size_; ++i) d_trunk_[i] += d_branch_[i];
       row += rows;
     }
-    unwind(lineage_.row, lineage_.trunk_rows, trunk_marks_, d_trunk_);
+    unwind(tree_.row, tree_.trunk_rows, trunk_marks_, d_trunk_);
     totals[head_.index] = static_cast<float>(d_dt_bias_);
     totals[head_.shape.heads + head_.index] = static_cast<float>(d_a_log_);
     totals[2 * head_.shape.heads + head_.index] = static_cast<float>(d_skip_);
@@ -222,7 +222,7 @@ class HeadGradient {
 
   const Head& head_;
   const MambaGradient& d_;
-  const Lineage& lineage_;
+  const SequenceTree& tree_;
   int64_t size_;
   float* d_trunk_;
   float* d_branch_;
@@ -241,17 +241,17 @@ void backward(const MambaLayer& layer, const MambaGradient& d) {
   const int64_t group_heads = shape.heads / shape.groups;
   run_tasks(std::ssize(layer.layout) * shape.groups, [&](int64_t task) {
     const int64_t index = task / shape.groups;
-    const Lineage& lineage = layer.layout[index];
+    const SequenceTree& tree = layer.layout[index];
     const Head first(layer, task % shape.groups * group_heads);
-    int64_t end = lineage.row + lineage.trunk_rows;
-    for (const int64_t rows : lineage.branch_rows) end += rows;
-    for (int64_t row = lineage.row; row < end; ++row) {
+    int64_t end = tree.row + tree.trunk_rows;
+    for (const int64_t rows : tree.branch_rows) end += rows;
+    for (int64_t row = tree.row; row < end; ++row) {
       std::fill_n(d.convolved + first.b_at(row), shape.state, 0.0F);
       std::fill_n(d.convolved + first.c_at(row), shape.state, 0.0F);
     }
     for (int64_t i = 0; i < group_heads; ++i) {
       const Head head(layer, first.index + i);
-      HeadGradient(head, d, lineage).run(d.heads + index * 3 * shape.heads);
+      HeadGradient(head, d, tree).run(d.heads + index * 3 * shape.heads);
     }
   });
 }
