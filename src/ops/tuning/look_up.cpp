@@ -1,8 +1,7 @@
 #include "ops/tuning/look_up.h"
 
-#include <c10/util/env.h>
-
 #include <cctype>
+#include <cstdlib>
 #include <map>
 
 #include "core/error.h"
@@ -19,7 +18,8 @@ const std::map<std::string, const char*>& bundled_configs() {
 }
 
 std::filesystem::path path_from_environment(const char* variable) {
-  return c10::utils::get_env(variable).value_or("");
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
 }
 
 }  // namespace
