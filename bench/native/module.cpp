@@ -11,7 +11,6 @@
 #include "ops/backend.h"
 #include "ops/backends.h"
 #include "ops/buffers.h"
-#include "ops/pack_as.h"
 #include "ops/tuning/look_up.h"
 #include "roofline.h"
 
@@ -76,7 +75,7 @@ class Layer {
 
   Weight pack(const Tensor& master, WeightFormat format) const {
     Weight weight;
-    pack_as(*ops_, master, format, weight);
+    ops_->pack_as(master, format, weight);
     return weight;
   }
 

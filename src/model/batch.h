@@ -19,7 +19,7 @@ struct Batch {
   Tensor head_rows;  // The rows whose next token is wanted. Undefined for all of them.
   std::vector<Tensor> rope_tables;  // For each of Architecture::ropes, as Backend::rope takes it.
   std::shared_ptr<const SequenceOps> sequences;
-  std::optional<int64_t> padded_rows = {};  // As in Dispatch.
+  std::optional<int64_t> padded_rows = {};  // As in RoutedTokens.
 };
 
 // The layout must outlive the batch.

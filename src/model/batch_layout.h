@@ -19,7 +19,7 @@ struct BatchLayout {
   AttentionLayout attention;
   RecurrentLayout recurrence;
   std::vector<int64_t> head_rows;  // The rows whose next token is wanted. A row may repeat.
-  std::optional<int64_t> padded_rows = {};  // As in Dispatch.
+  std::optional<int64_t> padded_rows = {};  // As in RoutedTokens.
 
   int64_t rows() const { return std::ssize(tokens); }
   void add_tokens(std::span<const Token> more) {

@@ -9,10 +9,8 @@ namespace samestep {
 
 Decoder::Decoder(const Model& model, const SamplerLimits& limits, int64_t route_ids_per_row)
     : model_(model), records_routes_(route_ids_per_row > 0) {
-  const auto* backend = dynamic_cast<const DecodesInBuffers*>(&model.backend());
-  if (backend == nullptr) return;
   const Architecture& architecture = model.architecture();
-  buffers_ = backend->new_decode_buffers(
+  buffers_ = model.backend().new_decode_buffers(
       {std::min(limits.max_batch_sequences, limits.max_batch_tokens), limits.max_sequence_tokens,
        rope_values_per_row(architecture), architecture.vocab, route_ids_per_row});
   const auto can_decode = [&](const Block& block) {

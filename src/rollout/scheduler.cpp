@@ -262,7 +262,7 @@ void Scheduler::schedule(Sequence& sequence, int64_t tokens, Work& work) {
 }
 
 // A state is updated in place, unless others share it. Forking a prompt thus copies nothing.
-Lineage Scheduler::move_state(Sequence& sequence, int64_t row, int64_t rows) {
+SequenceTree Scheduler::move_state(Sequence& sequence, int64_t row, int64_t rows) {
   const int64_t from = sequence.state ? *sequence.state : kNoState;
   if (sequence.state.use_count() != 1) {
     being_read_.push_back(std::exchange(sequence.state, states_.allocate()));

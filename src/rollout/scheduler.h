@@ -78,7 +78,7 @@ class Scheduler {
   void preempt_newest();
   bool make_room(size_t index, int64_t tokens);
   void schedule(Sequence& sequence, int64_t tokens, Work& work);
-  Lineage move_state(Sequence& sequence, int64_t row, int64_t rows);
+  SequenceTree move_state(Sequence& sequence, int64_t row, int64_t rows);
   std::optional<Finish> append(Sequence& sequence, DrawnToken drawn) const;
   Completion report(const Sequence& sequence, std::optional<Finish> finish) const;
 

@@ -15,11 +15,11 @@ Tensor members_of(const MicroBatch& samples, const BatchLayout& batch) {
   Tensor members = at::zeros({std::ranges::count_if(samples, counts), batch.rows()}, at::kFloat);
   float* next = members.data_ptr<float>();
   auto sample = samples.begin();
-  for (const Lineage& lineage : batch.recurrence) {
-    int64_t row = lineage.row + lineage.trunk_rows;
-    for (const int64_t rows : lineage.branch_rows) {
+  for (const SequenceTree& tree : batch.recurrence) {
+    int64_t row = tree.row + tree.trunk_rows;
+    for (const int64_t rows : tree.branch_rows) {
       if (counts(*sample++)) {
-        std::fill_n(next + lineage.row, lineage.trunk_rows, 1.0F);
+        std::fill_n(next + tree.row, tree.trunk_rows, 1.0F);
         std::fill_n(next + row, rows, 1.0F);
         next += batch.rows();
       }

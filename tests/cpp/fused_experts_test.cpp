@@ -3,7 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "kernel_sets.h"
-#include "ops/pack_as.h"
+#include "ops/backend.h"
 
 namespace samestep {
 namespace {
@@ -22,7 +22,7 @@ class Layer {
 
   Weight pack(const Tensor& master) const {
     Weight weight;
-    pack_as(*ops, master, format, weight);
+    ops->pack_as(master, format, weight);
     return weight;
   }
 

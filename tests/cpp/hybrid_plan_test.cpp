@@ -127,7 +127,7 @@ class Simulation {
     }
     for (int64_t rank = 0; rank < ranks_; ++rank) rows[rank] = run_experts(rank, rows[rank]);
     for (size_t hop = hops; hop-- > 0;) {
-      const auto way_of = [&](int64_t rank) -> const WayBack& {
+      const auto way_of = [&](int64_t rank) -> const CombinePlan& {
         return plans_[rank].chunks[chunk][hop].outputs;
       };
       rows = exchange(rows, hop, way_of);
@@ -152,7 +152,7 @@ class Simulation {
     return outputs;
   }
 
-  NamedRows add_up(const WayBack& way, const NamedRows& rows) const {
+  NamedRows add_up(const CombinePlan& way, const NamedRows& rows) const {
     NamedRows sums;
     for (int64_t sum = 0; sum < std::ssize(way.ids) / top_k_; ++sum) {
       NamedRows terms;

@@ -97,7 +97,7 @@ TEST(SelfCheck, NamesAKernelThatIsWrong) {
     cpu::runnable_kernels().front().rows.swiglu(gate_up, count, width, y);
     y[count * width - 1] += 0.01F;
   };
-  EXPECT_EQ(compare_with_portable(*make_cpu_backend(faulty, Precision::kFloat32)),
+  EXPECT_EQ(compare_with_portable(cpu::CpuBackend(faulty, Precision::kFloat32)),
             "\n  swiglu differs");
 }
 

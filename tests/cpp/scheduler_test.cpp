@@ -47,9 +47,9 @@ class FakeModel {
       slots_.at(layout.slots[row]) = {work.batch.tokens[row], std::nullopt};
     }
     for (const Segment& segment : layout.segments) read_context(layout, segment);
-    for (const Lineage& lineage : work.batch.recurrence) {
-      const int64_t last_row = lineage.row + lineage.trunk_rows - 1;
-      EXPECT_EQ(states_.at(lineage.to_slot), slots_[layout.slots[last_row]].digest);
+    for (const SequenceTree& tree : work.batch.recurrence) {
+      const int64_t last_row = tree.row + tree.trunk_rows - 1;
+      EXPECT_EQ(states_.at(tree.to_slot), slots_[layout.slots[last_row]].digest);
     }
     std::vector<DrawnToken> drawn;
     for (const Draw& draw : work.draws) {
@@ -74,15 +74,15 @@ class FakeModel {
   void advance_states(const BatchLayout& batch, int64_t slots) {
     states_.resize(slots);
     ASSERT_EQ(batch.recurrence.size(), batch.attention.segments.size());
-    for (const Lineage& lineage : batch.recurrence) {
-      const auto reads_it = [&](const Lineage& other) {
-        return &other != &lineage && other.from_slot == lineage.to_slot;
+    for (const SequenceTree& tree : batch.recurrence) {
+      const auto reads_it = [&](const SequenceTree& other) {
+        return &other != &tree && other.from_slot == tree.to_slot;
       };
       ASSERT_TRUE(std::ranges::none_of(batch.recurrence, reads_it));
-      uint64_t digest = lineage.from_slot == kNoState ? version : states_.at(lineage.from_slot);
-      for (int64_t i = 0; i < lineage.trunk_rows; ++i)
-        digest = absorb(digest, batch.tokens[lineage.row + i]);
-      states_.at(lineage.to_slot) = digest;
+      uint64_t digest = tree.from_slot == kNoState ? version : states_.at(tree.from_slot);
+      for (int64_t i = 0; i < tree.trunk_rows; ++i)
+        digest = absorb(digest, batch.tokens[tree.row + i]);
+      states_.at(tree.to_slot) = digest;
     }
   }
 

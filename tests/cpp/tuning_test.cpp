@@ -123,7 +123,7 @@ TEST(LookUp, AUsersFileComesBeforeABundledOne) {
 std::shared_ptr<const Backend> backend_with(decltype(cpu::ExpertKernels::forward) forward) {
   cpu::Kernels kernels = cpu::runnable_kernels().front();
   kernels.experts.forward = forward;
-  return make_cpu_backend(kernels, Precision::kBfloat16);
+  return std::make_shared<cpu::CpuBackend>(kernels, Precision::kBfloat16);
 }
 
 TEST(LookUp, AFilesTilesReachTheKernel) {

@@ -14,8 +14,8 @@
 namespace samestep {
 namespace {
 
+using cuda::EnabledPaths;
 using cuda::Path;
-using cuda::Paths;
 using host_device::counts;
 
 constexpr int64_t kRows = 3;
@@ -40,7 +40,7 @@ cuda::Platform watched_platform() {
     addresses.push_back(args.trunks);
     cuda::mamba_step(args, stream);
   };
-  platform.kernels.draw = [](const cuda::Logits& logits, const Draw* draws, int64_t count,
+  platform.kernels.draw = [](const Logits& logits, const Draw* draws, int64_t count,
                              DrawnToken* drawn, cuda::Stream stream) {
     addresses.insert(addresses.end(), {draws, drawn});
     cuda::draw(logits, draws, count, drawn, stream);
@@ -66,7 +66,7 @@ Work step_of(const std::vector<int64_t>& lengths, int64_t turn) {
 
 class Decoding : public testing::TestWithParam<const char*> {
  protected:
-  Model model_with(Paths paths) const {
+  Model model_with(EnabledPaths paths) const {
     Model model(ModelFolder(run_.folder.path()).architecture(),
                 cuda::make_backend(watched_platform(), paths));
     model.load(run_.folder.path(), EightBit::kWiden);
@@ -84,7 +84,7 @@ class Decoding : public testing::TestWithParam<const char*> {
   }
 
   TinyRun run_{GetParam()};
-  Model model_ = model_with(Paths::all());
+  Model model_ = model_with(EnabledPaths::all());
   Decoder decoder_{model_, kLimits, 2 * model_.architecture().routed_layers()};
   Cache cache_ = random_cache();
   std::vector<Work> steps_{step_of({1, 2, 32}, 0), step_of({2, 3, 33}, 1),
@@ -151,7 +151,7 @@ TEST_P(Decoding, LeavesOtherStepsToTheModel) {
 
 TEST_P(Decoding, UsesNoKernelThatFailedItsCheck) {
   const auto stages_without = [&](Path path) {
-    const Model model = model_with(Paths::all().without(path));
+    const Model model = model_with(EnabledPaths::all().without(path));
     return Decoder(model, kLimits, 0).stage(steps_[0]);
   };
   EXPECT_FALSE(stages_without(Path::kPagedAttention));

@@ -24,7 +24,7 @@ class EmulatedCuda : public testing::Test {
  protected:
   void SetUp() override {
     register_kernels(kDevice.type(), [](at::Device) {
-      return cuda::make_backend(cuda::emulated_platform(), cuda::Paths::all());
+      return cuda::make_backend(cuda::emulated_platform(), cuda::EnabledPaths::all());
     });
   }
   void TearDown() override { register_kernels(kDevice.type(), nullptr); }

@@ -49,7 +49,6 @@ TARGETS = {
         (
             "src/core/files.cpp",
             "src/core/processor.cpp",
-            "src/ops/tuning/config_name.cpp",
             "src/ops/tuning/look_up.cpp",
         ),
     ),

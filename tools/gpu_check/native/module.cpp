@@ -7,7 +7,6 @@
 #include "op_checks.h"
 #include "ops/backend.h"
 #include "ops/backends.h"
-#include "ops/pack_as.h"
 #include "ops/tuning/look_up.h"
 
 namespace py = pybind11;
@@ -42,8 +41,8 @@ class Experts {
           const std::string& tuned_folder)
       : shape_{down.size(0), down.size(1), down.size(2), {top_k, true}},
         ops_(backend_on(down.device().str(), Precision::kBfloat16)) {
-    pack_as(*ops_, gate_up.view({-1, shape_.width, shape_.hidden}), format, weights_.up);
-    pack_as(*ops_, down, format, weights_.down);
+    ops_->pack_as(gate_up.view({-1, shape_.width, shape_.hidden}), format, weights_.up);
+    ops_->pack_as(down, format, weights_.down);
     // Not through VLLM_TUNED_CONFIG_FOLDER, where vLLM would take our tiles for its own.
     tiles_ = find_tiles(ConfigName::of(shape_.experts, shape_.width, format, ops_->device_name()),
                         {tuned_folder}, [](const std::string& line) { std::cerr << line << "\n"; });
