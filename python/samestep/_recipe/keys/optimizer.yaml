@@ -7,7 +7,7 @@ intro: |
   grpo: {max_num_steps: 200}
   ```
 
-  A warm-up does not shrink to fit a short run, so a short run is the exact start of a longer one.
+  A warm-up does not shrink to fit a short run. A decay spans the run, unless you set its length.
   With `policy.megatron_cfg`, keys that you leave unset take [Megatron's values](#backend-spellings).
 ---
 policy.lr:
