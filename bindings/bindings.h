@@ -9,9 +9,7 @@
 namespace samestep {
 
 void bind_inference(pybind11::module_& module);
-void bind_plan(pybind11::module_& module);
 void bind_run(pybind11::module_& module);
-void bind_service(pybind11::module_& module);
 void bind_tune(pybind11::module_& module);
 
 // A message may quote a path or a damaged file, whose bytes need not be UTF-8.

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings.h"
+#include "commands/plan/plan.h"
 #include "core/error.h"
 #include "objectives/sample.h"
 
@@ -76,9 +77,8 @@ PYBIND11_MODULE(_engine, module) {
   module.doc() = "Samestep's C++ engine. Internal: use the samestep package.";
   py::register_local_exception_translator(samestep::translate_errors);
   samestep::bind_samples(module);
-  samestep::bind_service(module);
   samestep::bind_inference(module);
   samestep::bind_run(module);
   samestep::bind_tune(module);
-  samestep::bind_plan(module);
+  module.def("plan", &samestep::plan, pybind11::call_guard<pybind11::gil_scoped_release>());
 }

@@ -5,19 +5,19 @@
 
 #include "bindings.h"
 #include "commands/evaluate.h"
-#include "evaluation.h"
 #include "ops/buffers.h"
 #include "rollout/service.h"
 #include "store.h"
 #include "task.h"
 
 namespace py = pybind11;
+using namespace py::literals;
 
 // Objects that refer to Python are made and destroyed with the GIL held.
 namespace samestep {
 namespace {
 
-// Wraps a samestep._run.edge.Reporter.
+// Wraps a samestep._run.callbacks.Reporter.
 class PythonObserver final : public Observer {
  public:
   explicit PythonObserver(py::object reporter) : reporter_(std::move(reporter)) {}
@@ -47,7 +47,7 @@ class PythonObserver final : public Observer {
   py::object reporter_;
 };
 
-// Wraps a samestep._run.identity.Provenance.
+// Wraps a samestep._run.identity.provenance.Provenance.
 class PythonProvenance final : public Provenance {
  public:
   explicit PythonProvenance(py::object provenance) : provenance_(std::move(provenance)) {}
@@ -78,7 +78,7 @@ void save_tokenizer(const py::object& text, const std::filesystem::path& folder)
   }
 }
 
-// From a samestep._ranks.Ranks, or None for one rank. Both must outlive the result.
+// From a samestep._ranks.ranks.Ranks, or None for one rank. Both must outlive the result.
 Cluster cluster_of(const py::object& ranks, PythonStore& store) {
   Cluster cluster;
   cluster.store = store.exists() ? &store : nullptr;
@@ -177,6 +177,28 @@ void check_prompts(const std::string& config, const py::object& train, const py:
   const py::none none;
   const PythonEdge edge(train, validation, none, std::move(text), none, none, none);
   check_data(parse_run_config(config), edge.edge());
+}
+
+py::dict as_dict(const PromptMean& value) {
+  return py::dict("mean"_a = value.mean, "standard_error"_a = value.standard_error,
+                  "prompts"_a = value.prompts);
+}
+
+py::dict as_dict(const ScoreSummary& summary) {
+  const py::dict pass_at_k;
+  for (const auto& [k, value] : summary.pass_at_k) pass_at_k[py::int_(k)] = as_dict(value);
+  return py::dict("pass_at_k"_a = pass_at_k, "score"_a = as_dict(summary.score));
+}
+
+py::dict as_dict(const Evaluation& found) {
+  const py::dict functions;
+  for (const auto& [name, summary] : found.functions) functions[as_text(name)] = as_dict(summary);
+  return py::dict("prompts"_a = found.prompts, "samples"_a = found.samples,
+                  "unscored_samples"_a = found.unscored_samples,
+                  **as_dict(static_cast<const ScoreSummary&>(found)), "functions"_a = functions,
+                  "length"_a = as_dict(found.length),
+                  "truncation_rate"_a = as_dict(found.truncation_rate),
+                  "groups_with_gradient"_a = as_dict(found.groups_with_gradient));
 }
 
 // The findings, and the signal that stopped it or 0.

@@ -14,13 +14,36 @@ class PythonStore final : public BlobStore {
 
   bool exists() const { return !store_.is_none(); }
 
-  void put(const Keys& keys, const std::vector<std::string>& values) override;
-  std::vector<std::optional<std::string>> get(const Keys& keys) override;
-  void remove(const Keys& keys) override;
+  void put(const Keys& keys, const std::vector<std::string>& values) override {
+    with_store([&] {
+      pybind11::list blobs;
+      for (const std::string& value : values) blobs.append(pybind11::bytes(value));
+      store_.attr("put")(keys, blobs);
+    });
+  }
+
+  std::vector<std::optional<std::string>> get(const Keys& keys) override {
+    std::vector<std::optional<std::string>> values;
+    with_store([&] { values = store_.attr("get")(keys).cast<decltype(values)>(); });
+    return values;
+  }
+
+  void remove(const Keys& keys) override {
+    with_store([&] { store_.attr("remove")(keys); });
+  }
 
  private:
-  template <class Use>
-  auto with_store(const Use& use);
+  // A failure becomes a RunError, which ranks report to each other, so the run can still save.
+  void with_store(const std::function<void()>& use) {
+    const std::scoped_lock lock(mutex_);  // Before the GIL, which its holder may be waiting for.
+    const pybind11::gil_scoped_acquire gil;
+    try {
+      use();
+    } catch (const pybind11::error_already_set& error) {
+      if (!error.matches(PyExc_Exception) || is_lost_contact(error)) throw;
+      throw RunError(message_of(error));
+    }
+  }
 
   pybind11::object store_;
   std::mutex mutex_;

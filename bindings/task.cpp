@@ -12,7 +12,7 @@ T field(py::handle item, const char* name) {
 
 std::string error_of(py::handle item) { return as_utf8(item.attr("error")); }
 
-// Of a samestep._environments.rewards.judging.Score. A plain number, or None, has none.
+// Of a samestep._environments.rewards.weighted_sum.Score. A plain number, or None, has none.
 std::vector<FunctionScore> function_scores_of(py::handle score) {
   std::vector<FunctionScore> scores;
   for (const auto& [name, value] : py::dict(py::getattr(score, "by_function", py::dict())))
@@ -20,13 +20,13 @@ std::vector<FunctionScore> function_scores_of(py::handle score) {
   return scores;
 }
 
-GroupScores verdict_of(const py::tuple& item) {
-  GroupScores verdict{item[0].cast<int64_t>(), {}, item[2].cast<std::string>()};
+GroupScores group_scores_of(const py::tuple& item) {
+  GroupScores result{item[0].cast<int64_t>(), {}, item[2].cast<std::string>()};
   for (const py::handle score : item[1]) {
-    verdict.scores.push_back(score.cast<std::optional<double>>());
-    verdict.function_scores.push_back(function_scores_of(score));
+    result.scores.push_back(score.cast<std::optional<double>>());
+    result.function_scores.push_back(function_scores_of(score));
   }
-  return verdict;
+  return result;
 }
 
 Observation observation_of(py::handle item) {
@@ -59,7 +59,7 @@ void read_all(const py::object& items, Answer (*read)(py::handle), std::vector<A
     try {
       into.push_back(read(item));
     } catch (const py::cast_error&) {
-      into.push_back({.ticket = field<int64_t>(item, "ticket"),
+      into.push_back({.episode_id = field<int64_t>(item, "ticket"),
                       .error = "the environment's answer holds a value of the wrong type"});
     }
   }
@@ -75,15 +75,15 @@ PythonTask::PythonTask(py::object task)
 
 std::vector<GroupScores> PythonTask::collect(double wait_seconds) {
   const py::gil_scoped_acquire gil;
-  std::vector<GroupScores> verdicts;
+  std::vector<GroupScores> results;
   for (const py::handle item : task_.attr("collect")(wait_seconds))
-    verdicts.push_back(verdict_of(item.cast<py::tuple>()));
-  return verdicts;
+    results.push_back(group_scores_of(item.cast<py::tuple>()));
+  return results;
 }
 
 void PythonTask::begin(const EpisodeStart& start) {
-  call(task_, "begin", start.ticket, start.group, start.row, start.seed, start.filter.temperature,
-       start.filter.top_p, start.max_new_tokens);
+  call(task_, "begin", start.episode_id, start.group, start.row, start.seed,
+       start.filter.temperature, start.filter.top_p, start.max_new_tokens);
 }
 
 EnvironmentEvents PythonTask::poll(double wait_seconds) {

@@ -7,7 +7,7 @@
 
 namespace samestep {
 
-// Wraps a samestep._run.edge.Task. It is made and destroyed with the GIL held.
+// Wraps a samestep._run.callbacks.Task. It is made and destroyed with the GIL held.
 class PythonTask final : public PromptSource, public Scorer, public Environment {
  public:
   explicit PythonTask(pybind11::object task);
@@ -19,16 +19,16 @@ class PythonTask final : public PromptSource, public Scorer, public Environment 
     return {tokens_.data() + offsets_.data()[row], tokens_.data() + offsets_.data()[row + 1]};
   }
 
-  void submit(int64_t ticket, const Group& group) override { call(task_, "submit", ticket, group); }
+  void submit(int64_t job_id, const Group& group) override { call(task_, "submit", job_id, group); }
   std::vector<GroupScores> collect(double wait_seconds) override;
 
   bool is_multi_turn(int64_t row) const override { return call<bool>(task_, "plays", row); }
   void begin(const EpisodeStart& start) override;
-  void step(int64_t ticket, std::span<const Token> turn) override {
-    call(task_, "step", ticket, Tokens(turn.begin(), turn.end()));
+  void step(int64_t episode_id, std::span<const Token> turn) override {
+    call(task_, "step", episode_id, Tokens(turn.begin(), turn.end()));
   }
-  void finish(int64_t ticket) override { call(task_, "finish", ticket); }
-  void abandon(int64_t ticket) override { call(task_, "abandon", ticket); }
+  void finish(int64_t episode_id) override { call(task_, "finish", episode_id); }
+  void abandon(int64_t episode_id) override { call(task_, "abandon", episode_id); }
   void abandon_all() override { call(task_, "abandon_all"); }
   EnvironmentEvents poll(double wait_seconds) override;
 

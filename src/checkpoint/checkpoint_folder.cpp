@@ -20,7 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr int kFormatVersion = 2;  // The edge migrates the identity of format 1. All else is alike.
+constexpr int kFormatVersion = 2;  // Format 1 differs only in its identity, which Python migrates.
 
 constexpr std::string_view kPublished = "step_";
 // A folder on its way in or out. It is never read, and may always be deleted.
@@ -75,12 +75,6 @@ Descriptor lock(const fs::path& folder) {
   return descriptor;
 }
 
-void prove_writable(const fs::path& folder) {
-  const fs::path probe = folder / ".probe";
-  fs::create_directory(probe);
-  fs::remove(probe);
-}
-
 json read_info(const fs::path& checkpoint) {
   const fs::path path = checkpoint / kInfoFile;
   json info = read_json(path);
@@ -92,7 +86,7 @@ bool is_readable(const json& version) {
   return version.is_number_integer() && version >= 1 && version <= kFormatVersion;
 }
 
-// Passing over these as damaged would end in setting aside checkpoints that are perfectly good.
+// These must not count as damaged, or perfectly good checkpoints would be set aside.
 void refuse_other_formats(const Checkpoint& checkpoint) {
   const std::string path = checkpoint.path.string();
   const auto version = checkpoint.info.find("format_version");
@@ -177,15 +171,15 @@ CheckpointFolder::CheckpointFolder(fs::path path, Checksummer checksummer)
   try {
     fs::create_directories(path_);
     lock_ = lock(path_);
-    prove_writable(path_);
+    fs::create_directory(path_ / ".probe");  // Fails now if the first save would.
+    fs::remove(path_ / ".probe");
   } catch (const fs::filesystem_error& error) {
     throw InputError("cannot write checkpoints to ", path_.string(), ": ", error.code().message(),
                      ".", kChooseAnother);
   }
 }
 
-std::optional<Checkpoint> CheckpointFolder::newest_whole(
-    const std::function<void(const std::string&)>& notify) const {
+std::optional<Checkpoint> CheckpointFolder::newest_whole(const Notify& notify) const {
   const auto steps = attempt<InputError>("list", [&] { return steps_in(path_, kPublished); });
   std::string newest_fault;
   for (const int64_t step : steps) {

@@ -2,13 +2,13 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 
 #include "checkpoint/manifest.h"
 #include "core/files.h"
+#include "core/types.h"
 
 namespace samestep {
 
@@ -22,13 +22,13 @@ struct Checkpoint {
 
 // Which checkpoints stay, besides the latest.
 struct Retention {
-  std::optional<std::string>
-      metric_name;  // A key of info["metrics"]. Without one, newer is better.
+  // A key of info["metrics"]. Without one, newer is better.
+  std::optional<std::string> metric_name;
   bool higher_is_better = true;
   std::optional<int64_t> keep_top_k;  // Without it, all stay.
-  int64_t ranked_from = 0;            // Earlier steps had another measure. They stay, unranked.
+  int64_t ranked_from = 0;            // Earlier steps were scored differently, and all stay.
 
-  // The latest stays even if it is not among the best, and the next is written before any goes.
+  // The latest stays even if it is not among the best, and the next is written before pruning.
   std::optional<int64_t> most_on_disk() const {
     if (!keep_top_k) return std::nullopt;
     return std::max<int64_t>(*keep_top_k + (metric_name ? 1 : 0), 1) + 1;
@@ -48,8 +48,7 @@ class CheckpointFolder {
   // The newest checkpoint whose files match its manifest, or nothing if there are no checkpoints.
   // Each damaged one that it passes over is named through `notify`. Throws an InputError if all are
   // damaged, or if it meets one of another tool or a later format. Changes nothing on disk.
-  std::optional<Checkpoint> newest_whole(
-      const std::function<void(const std::string&)>& notify) const;
+  std::optional<Checkpoint> newest_whole(const Notify& notify) const;
 
   // An empty tmp_step_N to write into. Clears what an interrupted save or prune left behind.
   std::filesystem::path stage(int64_t step);

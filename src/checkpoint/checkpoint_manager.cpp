@@ -67,8 +67,6 @@ bool any_under(const std::vector<std::string>& changes, std::string_view prefix)
 
 bool is_of_validation(const std::string& metric) { return metric.starts_with("validation/"); }
 
-JsonFields fields_of(const Checkpoint& saved) { return {saved.info, saved.path / kInfoFile}; }
-
 }  // namespace
 
 CheckpointManager::CheckpointManager(const std::filesystem::path& directory,
@@ -82,7 +80,7 @@ CheckpointManager::CheckpointManager(const std::filesystem::path& directory,
   if (hooks_.ranks > 1) check_that_ranks_share_folder();
 }
 
-// Better now than at the first save.
+// Checked at the start, so that a run does not fail at its first save.
 void CheckpointManager::check_that_ranks_share_folder() {
   const std::filesystem::path probe = folder_.path() / concat(".probe-", std::random_device()());
   write_file(probe, "");
@@ -99,9 +97,12 @@ std::optional<RunState> CheckpointManager::resume(const DataOrder& order) {
   if (config_.checkpointing.fresh) return std::nullopt;
   const auto saved = folder_.newest_whole(hooks_.notify);
   if (!saved) return std::nullopt;
-  const JsonFields info = fields_of(*saved);
+  const JsonFields info(saved->info, saved->path / kInfoFile);
   RunState state = state_from_json(info);
-  const Review found = review(*saved);
+  Review found;
+  for (const auto& [key, value] : info.raw("recipe").items())
+    found.recipe[key] = info.section("recipe").get<std::string>(key);
+  if (hooks_.provenance != nullptr) found = hooks_.provenance->review(saved->info.dump());
   std::vector<std::string> changes = describe_changes(found.recipe, config_.checkpointing.identity);
   std::ranges::copy(fingerprint_.describe_changes(saved->info), std::back_inserter(changes));
   std::ranges::copy(found.changes, std::back_inserter(changes));
@@ -127,14 +128,6 @@ std::optional<RunState> CheckpointManager::resume(const DataOrder& order) {
   latest_step_ = state.step;
   latest_path_ = saved->path;
   return state;
-}
-
-Review CheckpointManager::review(const Checkpoint& saved) const {
-  const JsonFields info = fields_of(saved);
-  Review found;
-  for (const auto& [key, value] : info.raw("recipe").items())
-    found.recipe[key] = info.section("recipe").get<std::string>(key);
-  return hooks_.provenance != nullptr ? hooks_.provenance->review(saved.info.dump()) : found;
 }
 
 void CheckpointManager::refuse_changes(const Checkpoint& saved,

@@ -41,7 +41,7 @@ struct RunState {
   std::string log_dir;  // The edge's folder for this run.
 };
 
-// What a checkpoint holds, and whether a run may resume from it.
+// Saves checkpoints, and decides whether a run may resume from one.
 class CheckpointManager {
  public:
   CheckpointManager(const std::filesystem::path& directory, const RunConfig& config,
@@ -49,7 +49,7 @@ class CheckpointManager {
 
   // Has every rank load the newest whole checkpoint, if there is one. Changes nothing on disk.
   std::optional<RunState> resume(const DataOrder& order);
-  // Once every input has been accepted. A fresh run sets the earlier one's checkpoints aside.
+  // Call it once all inputs are checked. A fresh run sets the earlier run's checkpoints aside.
   void begin();
 
   // Whether the step is due by its number, or has validated among the best so far.
@@ -67,7 +67,6 @@ class CheckpointManager {
 
  private:
   void check_that_ranks_share_folder();
-  Review review(const Checkpoint& saved) const;
   void refuse_changes(const Checkpoint& saved, const std::vector<std::string>& changes) const;
   void write_files(const std::filesystem::path& staged, int64_t updates) const;
   void warn_if_metric_is_missing(const Metrics& metrics);

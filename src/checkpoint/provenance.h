@@ -7,7 +7,7 @@
 
 namespace samestep {
 
-// What the edge makes of a checkpoint.
+// How a checkpoint's data and code compare with this run's, as the Python side sees it.
 struct Review {
   // The recipe's identity that it holds, as this release would have recorded it.
   std::map<std::string, std::string> recipe;
@@ -24,7 +24,7 @@ class Provenance {
   virtual ~Provenance() = default;
   // Fields for a checkpoint's training_info.json.
   virtual std::string record() = 0;
-  // Of that file, in any format that this release reads.
+  // Takes that file's contents, in any format that this release reads.
   virtual Review review(const std::string& info) = 0;
 };
 

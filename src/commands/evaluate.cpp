@@ -12,7 +12,7 @@ namespace {
 
 struct Signalled : std::exception {};
 
-// Validation's way of playing, with the groups and the sampling of training.
+// Makes validation use training's group size and sampling settings.
 RunConfig with_training_groups(RunConfig config, const Edge& edge) {
   ValidationConfig& validation = config.validation;
   validation.filter = config.generation.filter;
@@ -27,15 +27,6 @@ RunConfig with_training_groups(RunConfig config, const Edge& edge) {
   return config;
 }
 
-void mask_as_in_training(Group& group, const RunConfig& config) {
-  const RolloutConfig& rollout = config.rollout;
-  const bool dropped = rollout.use_dynamic_sampling && !has_signal(group, rollout.reward_scaling);
-  for (Sample& sample : group.samples) {
-    const bool overlong = config.grpo.overlong_filtering && sample.finish == Finish::kLength;
-    sample.masked |= dropped || overlong;
-  }
-}
-
 std::vector<Group> sample_and_score(RolloutManager& rollouts, const Edge& edge) {
   const Heartbeat heartbeat = [&](int64_t done, int64_t total) {
     if (StopSignals::received() != 0) throw Signalled();
@@ -43,11 +34,11 @@ std::vector<Group> sample_and_score(RolloutManager& rollouts, const Edge& edge) 
   };
   if (edge.validation) {
     const std::vector<int64_t> rows = rollouts.validation_rows(*edge.validation);
-    return rollouts.try_out(*edge.validation, rows, /*step=*/0, heartbeat);
+    return rollouts.evaluate_rows(*edge.validation, rows, /*step=*/0, heartbeat);
   }
   DataOrder order = rollouts.order();
   DataPosition start;
-  return rollouts.try_out(edge.train, order.next_batch(start), /*step=*/0, heartbeat);
+  return rollouts.evaluate_rows(edge.train, order.next_batch(start), /*step=*/0, heartbeat);
 }
 
 }  // namespace
@@ -68,10 +59,14 @@ EvaluationOutcome evaluate(RunConfig config, const Edge& edge) {
   } catch (const Signalled&) {
     return {{}, StopSignals::received()};
   }
+  // Samples get the rewards and masks that training would give them.
+  const RolloutConfig& rollout = config.rollout;
   for (Group& group : groups) {
-    assign_rewards(group, config.rollout.reward_scaling, config.rollout.reward_shaping);
-    mask_as_in_training(group, config);
+    assign_rewards(group, rollout.reward_scaling, rollout.reward_shaping);
+    if (!rollout.use_dynamic_sampling || has_signal(group, rollout.reward_scaling)) continue;
+    for (Sample& sample : group.samples) sample.masked = true;
   }
+  config.objective()->mask(groups);
   return {evaluate_groups(groups), 0};
 }
 

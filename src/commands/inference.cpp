@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ops/backends.h"
-#include "rollout/episode_runner.h"
 #include "rollout/sampler.h"
 #include "train/passes.h"
 #include "train/trainer.h"
@@ -58,20 +57,25 @@ std::vector<std::vector<Sample>> Inference::generate(const std::vector<Tokens>& 
   const int64_t max_positions = model_->architecture().max_positions;
   check_sampling(options.samples_per_prompt, options.max_new_tokens, options.filter);
   check_sequences(model_->architecture(), prompts, "Prompt", max_positions - 1);
-  std::vector<Group> groups;
   int64_t longest = 0;
-  for (const Tokens& prompt : prompts) {
-    groups.push_back({0, prompt, {}});
-    longest = std::max<int64_t>(longest, std::ssize(prompt));
-  }
-  EpisodeSettings settings{options.samples_per_prompt, options.max_new_tokens, options.filter, {}};
-  settings.stop.ids = folder_.stop_ids(options.stop_ids);
+  for (const Tokens& prompt : prompts) longest = std::max<int64_t>(longest, std::ssize(prompt));
   SamplerLimits limits;
   limits.max_sequence_tokens = longest + std::min(options.max_new_tokens, max_positions - longest);
   Sampler sampler(*model_, limits);
-  sample_groups(sampler, groups, settings, RandomKey(options.seed), heartbeat);
-  std::vector<std::vector<Sample>> result(groups.size());
-  for (size_t i = 0; i < groups.size(); ++i) result[i] = std::move(groups[i].samples);
+  const StopRule stop{folder_.stop_ids(options.stop_ids), {}, {}};
+  const int64_t each = options.samples_per_prompt;
+  for (int64_t index = 0; index < std::ssize(prompts); ++index) {
+    sampler.submit({index, prompts[index], sample_keys(RandomKey(options.seed).child(index), each),
+                    options.max_new_tokens, options.filter, stop});
+  }
+  std::vector<std::vector<Sample>> result(prompts.size(), std::vector<Sample>(each));
+  for (int64_t done = 0; !sampler.idle();) {
+    heartbeat(done, std::ssize(prompts) * each);
+    for (Completion& completion : sampler.step()) {
+      result[completion.request_id][completion.index] = std::move(completion.sample);
+      ++done;
+    }
+  }
   return result;
 }
 
@@ -82,7 +86,7 @@ void Inference::serve(Service& service, const ServeOptions& options,
   limits.max_sequence_tokens = options.max_tokens.value_or(max_positions);
   limits.max_batch_sequences = options.max_batch_sequences;
   limits.cache_tokens = options.cache_tokens;
-  // A newcomer waits for the pass in hand, and on a CPU a full one takes many seconds.
+  // A new request waits for the current pass, and on a CPU a full one takes many seconds.
   if (model_->backend().device().is_cpu())
     limits.max_batch_tokens = std::max<int64_t>(limits.max_batch_sequences, 256);
   if (limits.max_sequence_tokens < 2 || limits.max_sequence_tokens > max_positions) {

@@ -42,7 +42,7 @@ class Inference {
   // The trainer's forward: for each sequence, the logprobs of all its tokens but the first.
   std::vector<std::vector<float>> logprobs(const std::vector<Tokens>& sequences,
                                            const Heartbeat& heartbeat) const;
-  // The sampler's: for each prompt, its samples.
+  // The sampler's path: for each prompt, its samples.
   std::vector<std::vector<Sample>> generate(const std::vector<Tokens>& prompts,
                                             const GenerateOptions& options,
                                             const Heartbeat& heartbeat) const;

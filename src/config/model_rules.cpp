@@ -2,13 +2,49 @@
 
 #include <algorithm>
 
-#include "config/router_rules.h"
+#include "config/run_config.h"
 #include "core/error.h"
 #include "model/layout_rules.h"
 #include "train/learner.h"
 
 namespace samestep {
 namespace {
+
+void fit_expert_bias(const Architecture& model, RunConfig& config, const Notify& notify) {
+  const bool has_bias = std::ranges::any_of(
+      model.routed, [](const RoutedLayer& layer) { return layer.selection_bias.has_value(); });
+  if (has_bias && config.moe_router_enable_expert_bias == false) {
+    throw InputError("policy.megatron_cfg.moe_router_enable_expert_bias is false, but this model ",
+                     "routes with a bias, and would be another model without it. To keep the bias ",
+                     "as it is, set moe_router_bias_update_rate to 0");
+  }
+  if (!has_bias && config.moe_router_enable_expert_bias == true) {
+    notify("moe_router_enable_expert_bias has no effect, as this model has no expert bias");
+  }
+  const double rate = config.learner.trainer.balance.moe_router_bias_update_rate;
+  if (has_bias || rate == 0) return;
+  notify("moe_router_bias_update_rate has no effect, as this model has no expert bias");
+  // A key without effect must not block a resume.
+  std::erase_if(config.checkpointing.identity, [](const auto& entry) {
+    return entry.first.ends_with(".moe_router_bias_update_rate");
+  });
+}
+
+void fit_balance_loss(const Architecture& model, BalanceConfig& config, const Notify& notify) {
+  if (config.moe_router_load_balancing_type == BalanceScope::kNone) return;
+  if (model.routed_layers() == 0) {
+    notify("moe_router_load_balancing_type has no effect, as this model has no experts");
+    config.moe_router_load_balancing_type = BalanceScope::kNone;
+    return;
+  }
+  if (config.moe_aux_loss_coeff) return;
+  if (!(model.aux_loss_coeff > 0)) {
+    throw InputError("moe_router_load_balancing_type needs policy.moe_aux_loss_coeff, as the ",
+                     "model's config has no positive router_aux_loss_coef");
+  }
+  config.moe_aux_loss_coeff = model.aux_loss_coeff;
+  notify(concat("moe_aux_loss_coeff is the model's router_aux_loss_coef, ", *model.aux_loss_coeff));
+}
 
 void settle_streaming(RunConfig& config, const Notify& notify) {
   std::optional<int64_t>& least = config.async_grpo.min_groups_for_streaming_train;
@@ -75,7 +111,8 @@ ModelFolder open_model(const RunConfig& config) {
 RunConfig fitted(RunConfig config, const ModelFolder& folder, int64_t ranks, const Notify& notify) {
   const Architecture& model = *folder.architecture();
   config.learner.trainer.scoring.filter = config.generation.filter;
-  config = with_routers_of(model, std::move(config), notify);
+  fit_expert_bias(model, config, notify);
+  fit_balance_loss(model, config.learner.trainer.balance, notify);
   settle_streaming(config, notify);
   warn_of_slow_adapters(model, config, notify);
   say_what_is_trained(folder, config, notify);

@@ -22,8 +22,7 @@
 #include "rollout/request.h"
 #include "train/config.h"
 
-// All that a run is told. Fields are named after their recipe keys; docs/reference/recipe.md
-// explains them.
+// A run's settings. Fields are named after their keys in docs/reference/recipe.md.
 namespace samestep {
 
 struct GenerationConfig {
@@ -101,7 +100,7 @@ struct ParallelConfig {
   Layout trainer;
   Layout sampler;  // It has no pipeline.
   DispatchConfig dispatch;
-  int64_t sampler_ranks = 0;  // The last so many only sample. At 0 every rank does both.
+  int64_t sampler_ranks = 0;  // The last N ranks only sample. At 0 every rank does both.
 
   bool is_colocated() const { return sampler_ranks == 0; }
   Interval trainers(int64_t ranks) const { return {0, ranks - sampler_ranks}; }
@@ -110,7 +109,7 @@ struct ParallelConfig {
   }
 };
 
-// Which groups a step trains on. These are the single controller's "samplers".
+// Which groups a step trains on. NeMo RL's single controller calls these "samplers".
 enum class SamplerKind : uint8_t {
   kInOrder,     // Those that were drawn for it.
   kWeightFifo,  // Those of the oldest weights.
@@ -129,7 +128,7 @@ struct AsyncConfig {
   std::optional<int64_t> max_buffered_rollouts;           // Groups, in flight or ready.
 
   bool streams() const { return min_groups_for_streaming_train.has_value(); }
-  // Whether timing has no say in what is trained.
+  // Whether what is trained is independent of timing.
   bool is_repeatable() const {
     return max_trajectory_age_steps == 0 && sampler != SamplerKind::kWindowed;
   }

@@ -22,7 +22,7 @@ struct PassSettings {
 // batch's head rows. A pipeline stage before the last returns the residual stream.
 Tensor forward(const Model& model, const Batch& batch, const PassSettings& settings);
 
-// The memory that it takes for one of Shard::units that is a block.
+// The memory that `forward` takes for one of Shard::units that is a block.
 Cost block_cost(const Architecture& model, const Shard& shard, size_t unit, const CostQuery& query);
 
 }  // namespace samestep

@@ -129,7 +129,10 @@ Cache Model::new_cache(int64_t kv_tiles, int64_t state_slots) const {
 std::vector<DrawnToken> Model::sample(const BatchLayout& batch, const Cache& cache,
                                       std::span<const Draw> draws, RoutingTrace* trace) const {
   const c10::NoGradGuard no_gradients;
-  return draw_tokens(*this, forward(*this, upload_batch(*this, batch), {&cache, trace}), draws);
+  const Batch uploaded = upload_batch(*this, batch);
+  const Tensor hidden = forward(*this, uploaded, {&cache, trace});
+  const std::vector<Draw> own = own_draws(*this, hidden.size(0), draws);
+  return join_drawn(*this, backend_->draw(own_logits(*this, hidden), own));
 }
 
 }  // namespace samestep

@@ -114,12 +114,6 @@ double logits_cost(const OpCosts& ops, const Shard& shard, const Layout& layout,
   return copies * rows * shard.vocab.size;
 }
 
-std::vector<DrawnToken> draw_tokens(const Model& model, const Tensor& hidden,
-                                    std::span<const Draw> draws) {
-  const std::vector<Draw> own = own_draws(model, hidden.size(0), draws);
-  return join_drawn(model, model.backend().draw(own_logits(model, hidden), own));
-}
-
 std::vector<Draw> own_draws(const Model& model, int64_t rows, std::span<const Draw> draws) {
   const Interval held = Head(model).own_rows(rows);
   std::vector<Draw> own;

@@ -19,11 +19,8 @@ Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& tar
 double logits_cost(const OpCosts& ops, const Shard& shard, const Layout& layout, int64_t rows,
                    bool in_backward);
 
-// The draws ascend by row.
-std::vector<DrawnToken> draw_tokens(const Model& model, const Tensor& hidden,
-                                    std::span<const Draw> draws);
-
-// Its three parts. Each tensor rank draws from its own run of the rows.
+// The three steps of sampling. Each tensor rank draws from its own range of the rows, by which the
+// draws are sorted.
 std::vector<Draw> own_draws(const Model& model, int64_t rows, std::span<const Draw> draws);
 Tensor own_logits(const Model& model, const Tensor& hidden);
 std::vector<DrawnToken> join_drawn(const Model& model, std::vector<DrawnToken> own);

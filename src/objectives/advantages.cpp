@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "core/error.h"
-#include "objectives/filter.h"
 #include "objectives/kl.h"
 #include "objectives/rewards.h"
 #include "objectives/summary.h"
@@ -30,9 +29,9 @@ double unit_for(const Summary& values) {
   return std::scalbn(1.0, std::ilogb(std::max({1.0, values.max(), -values.min()})));
 }
 
-// What an advantage is divided by. Left to itself, the others' deviation may be as small as it
-// likes beside the sample's distance from them. So as it falls below half of the group's, the
-// range takes over. That bounds advantages by 2 sqrt(n), and changes none of 0/1 rewards.
+// The divisor of an advantage. The leave-one-out deviation can be arbitrarily small, so as it falls
+// below half of the group's, the range takes over. That bounds advantages by 2 sqrt(n), and changes
+// nothing for 0/1 rewards.
 double spread_of(double others_deviation, double group_deviation, double range, double epsilon) {
   const double shortfall =
       2 * others_deviation < group_deviation ? 1 - 2 * others_deviation / group_deviation : 0;
@@ -102,7 +101,7 @@ void whiten(std::span<Estimate> estimates) {
   Summary squares;
   for (const double value : valid) squares.add((value - mean) * (value - mean));
   const double deviation = std::max(std::sqrt(squares.mean()), kDeviationFloor / unit);
-  // No valid token can pass this. A masked one, which has no say in the deviation, could.
+  // No valid token can exceed this bound, but a masked one, which the deviation leaves out, could.
   const double bound = std::sqrt(static_cast<double>(valid.size()));
   for (Estimate& estimate : estimates) {
     for (double& value : estimate.values)

@@ -18,7 +18,7 @@ struct AdvantageConfig {
   bool normalize_rewards = true;           // GRPO only.
   bool use_leave_one_out_baseline = true;  // GRPO only.
   bool minus_baseline = true;              // Reinforce++ only.
-  // For every token of a turn that is flagged so. If it is both, the first wins.
+  // These replace the advantages of a turn with that flag. If it has both, the first wins.
   std::optional<double> invalid_tool_call_advantage = {};
   std::optional<double> malformed_thinking_advantage = {};
   std::optional<double> advantage_clip_low;

@@ -18,8 +18,7 @@ struct Tally {
       lengths.add(static_cast<double>(sample.policy_tokens()));
       truncated.add(sample.finish == Finish::kLength ? 1 : 0);
       is_trained |= sample.counts_in_loss();
-      if (!sample.score) continue;
-      rewards.add(sample.reward);
+      if (sample.score) rewards.add(sample.reward);
     }
   }
 
@@ -49,8 +48,8 @@ PromptMean mean_of_means(std::span<const Tally> tallies, Summary Tally::* part) 
 
 using ScoresByPrompt = std::vector<std::vector<double>>;
 
-// Whether scores are a pass and a fail, such as 1 and 0, or 1 and -1. Partial credit is neither.
-bool are_verdicts(const ScoresByPrompt& prompts) {
+// Whether scores are pass or fail, such as 1 and 0, or 1 and -1. Partial credit is neither.
+bool are_pass_or_fail(const ScoresByPrompt& prompts) {
   std::set<double> passes, fails;
   for (const std::vector<double>& scores : prompts) {
     for (const double score : scores) {
@@ -63,7 +62,7 @@ bool are_verdicts(const ScoresByPrompt& prompts) {
 }
 
 // A sum of functions has no pass mark, and a function with a negative weight marks what is bad.
-bool totals_are_verdicts(std::span<const Group> groups) {
+bool totals_are_pass_or_fail(std::span<const Group> groups) {
   std::vector<double> unweighted;
   for (const Group& group : groups) {
     for (const Sample& sample : group.samples) {
@@ -73,7 +72,7 @@ bool totals_are_verdicts(std::span<const Group> groups) {
       if (terms.size() > 1 || (unweighted.back() > 0) != (*sample.score > 0)) return false;
     }
   }
-  return are_verdicts({unweighted});
+  return are_pass_or_fail({unweighted});
 }
 
 ScoreSummary summarize(const ScoresByPrompt& prompts, bool has_passes, int64_t group_size) {
@@ -102,9 +101,10 @@ void summarize_scores(std::span<const Group> groups, int64_t group_size, Evaluat
         by_function.try_emplace(name, groups.size()).first->second[prompt].push_back(value);
     }
   }
-  static_cast<ScoreSummary&>(result) = summarize(totals, totals_are_verdicts(groups), group_size);
+  static_cast<ScoreSummary&>(result) =
+      summarize(totals, totals_are_pass_or_fail(groups), group_size);
   for (const auto& [name, scores] : by_function)
-    result.functions[name] = summarize(scores, are_verdicts(scores), group_size);
+    result.functions[name] = summarize(scores, are_pass_or_fail(scores), group_size);
 }
 
 }  // namespace

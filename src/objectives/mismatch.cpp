@@ -4,7 +4,6 @@
 #include <string>
 
 #include "core/error.h"
-#include "objectives/filter.h"
 
 namespace samestep {
 namespace {

@@ -16,7 +16,7 @@ class MismatchCheck {
 
   // Masks each sample whose mean of exp|sampler - old| is above the threshold.
   void judge(std::span<Group> groups);
-  // That error before and after masking, and train/max_logprob_gap, which no mask narrows.
+  // That error before and after masking, and train/max_logprob_gap, which ignores masks.
   Metrics metrics() const;
 
  private:

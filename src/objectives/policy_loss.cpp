@@ -5,14 +5,38 @@
 #include <limits>
 
 #include "core/error.h"
-#include "objectives/dual.h"
-#include "objectives/filter.h"
 
 namespace samestep {
 namespace {
 
-// Its entries in LossTotals::statistics. Each has a value for every valid token, but for the last
-// two, which have one for every sample where the importance weight is a sample's.
+// A value with its derivative with respect to one logprob, so that the loss reads as its formula.
+// Where there is no derivative these choose as PyTorch does. NaN in the first argument is kept.
+struct Dual {
+  double value = 0;
+  double slope = 0;
+};
+
+Dual operator*(double a, Dual b) { return {a * b.value, a * b.slope}; }
+
+Dual operator*(Dual a, Dual b) {
+  return {a.value * b.value, a.slope * b.value + a.value * b.slope};
+}
+
+Dual max(Dual a, Dual b) {
+  if (a.value == b.value) return {a.value, (a.slope + b.slope) / 2};
+  return a.value < b.value ? b : a;
+}
+
+Dual min(Dual a, Dual b) { return -1 * max(-1 * a, -1 * b); }
+
+// Flat on the bounds too.
+Dual clamp(Dual x, double low, double high) {
+  if (x.value <= low) return {low, 0};
+  return x.value >= high ? Dual{high, 0} : x;
+}
+
+// Indices into LossTotals::statistics. Each gets a value for every valid token. The last two get
+// one for every sample instead, where the importance weight is per sample.
 enum Statistic : uint8_t {
   kKlPenalty,
   kRatio,

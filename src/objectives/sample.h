@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -18,9 +19,9 @@ constexpr int64_t kUnknownVersion = -1;
 struct Turn {
   int64_t begin = 0;
   int64_t end = 0;
-  int64_t weight_version =
-      0;  // In a run: the steps that its first token's weights were trained for.
-  bool invalid_tool_call = false;  // As the environment judged it. So is the next.
+  // The number of steps that the weights which sampled its first token had been trained for.
+  int64_t weight_version = 0;
+  bool invalid_tool_call = false;  // The environment sets these two flags.
   bool malformed_thinking = false;
 };
 
@@ -39,7 +40,7 @@ struct Sample {
   std::vector<float> sampler_logprobs;
   RouteRecord routes;  // For router replay: of every token but the last, which nothing reads.
 
-  std::optional<double> score;  // The environment's verdict; empty if it could not give one.
+  std::optional<double> score;  // From the environment; empty if that failed.
   double reward = 0;            // The score after scaling and shaping.
   bool masked = false;          // Left out of the loss, yet part of its group's statistics.
 
@@ -47,7 +48,7 @@ struct Sample {
   std::vector<float> reference_logprobs;  // The frozen model's, without top-k or top-p.
   std::vector<float> advantages;
 
-  int64_t index = 0;  // In its whole group. Only a data plane, which names it so, sets this.
+  int64_t index = 0;  // In its group. Set only by the data plane, for its keys.
   std::vector<FunctionScore> function_scores = {};  // Of those that make up `score`, if any do.
 
   // A token, its three logprobs and its advantage.
@@ -69,6 +70,10 @@ struct Group {
   RouteRecord prompt_routes = {};  // Empty unless routes are recorded.
   int64_t id = 0;                  // A run numbers its groups as it draws them.
 };
+
+// Whether a logprob marks a token that top-k or top-p removed. Off-policy, the trainer may remove a
+// token that the sampler drew. NaN is not such a mark: it has to reach the loss and be noticed.
+inline bool outside_filter(float logprob) { return std::isinf(logprob) && logprob < 0; }
 
 // Moves the first tokens, which no turn covers and all samples share, to the end of the prompt.
 void extend_prompt(Group& group, int64_t tokens);

@@ -23,7 +23,7 @@ int64_t device_cache_budget(int64_t free, const CacheCosts& costs) {
 
 SamplerLimits within_memory(SamplerLimits limits, const CacheCosts& costs,
                             const std::function<int64_t(int64_t bytes_each)>& room_for) {
-  if (costs.state > 0) {  // A sequence has 2.5 slots.
+  if (costs.state > 0) {  // Each sequence of a batch needs 2.5 state slots.
     limits.max_batch_sequences =
         std::clamp<int64_t>(room_for(costs.state) * 3 / 5, 1, limits.max_batch_sequences);
   }

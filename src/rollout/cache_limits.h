@@ -1,9 +1,8 @@
-// How a sampler fits its cache to the memory. The planner asks the same questions.
+// How a sampler sizes its cache to fit the memory. The planner calls the same functions.
 #pragma once
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 
 #include "core/precision.h"
 #include "model/architecture.h"
@@ -19,12 +18,12 @@ struct CacheCosts {
   int64_t state = 0;  // 0 without recurrent layers.
 };
 
-// The bytes for keys and values. Recurrent states may take half as much again. The two get an
-// eighth and a fifth of a host's memory, and between them three quarters of what a device has free.
+// The budget for keys and values. Recurrent states may take 1.5 times as much besides. The two get
+// 1/8 and about 1/5 of a host's memory, or together 3/4 of a device's free memory.
 int64_t host_cache_budget(int64_t memory, int64_t ranks_on_host);
 int64_t device_cache_budget(int64_t free, const CacheCosts& costs);
 
-// The largest automatic cache on a device that leaves a pass of this size its quarter.
+// The largest automatic cache that still leaves a device room for a pass of this size.
 inline int64_t device_cache_beside(int64_t pass_bytes) { return 3 * pass_bytes; }
 
 // Sets cache_tokens if it is unset, and lowers max_batch_sequences if their states need it.

@@ -8,14 +8,14 @@
 
 namespace samestep {
 
-// Runs the steps that draw one token for each row, in a backend's fixed buffers.
+// Runs decode steps, which draw one token for each row, in a backend's fixed buffers.
 class Decoder {
  public:
   Decoder(const Model& model, const SamplerLimits& limits, int64_t route_ids_per_row);
 
-  // False for any other step, and on a backend without such buffers.
+  // Uploads a decode step. Returns false for other work, or if the backend has no such buffers.
   bool stage(const Work& work);
-  // Of the staged step it knows only the number of rows.
+  // What it launches depends only on the number of rows, so a CUDA graph can replay it.
   void launch(const Cache& cache) const;
   Sampled collect() const;
 

@@ -12,10 +12,10 @@ namespace samestep {
 
 class Service;
 
-// Plays groups of episodes, which may begin at any time and end in any order. A group of one turn
-// is scored as soon as it is whole. The service, if there is one, is answered all the while.
+// Runs groups of episodes, which may begin at any time and end in any order. A single-turn group is
+// scored as soon as its samples are complete. The service, if any, is answered meanwhile.
 //
-// Players share the sampler and the environments, so only one may have groups in play.
+// Runners share the sampler and the environments, so only one at a time may have groups in flight.
 class EpisodeRunner {
  public:
   EpisodeRunner(Generator& sampler, Service* service, const Task& task, EpisodeSettings settings,
@@ -23,19 +23,19 @@ class EpisodeRunner {
   EpisodeRunner(const EpisodeRunner&) = delete;
   EpisodeRunner& operator=(const EpisodeRunner&) = delete;
 
-  // No other group in play may have its id.
+  // The group's id must differ from those in flight.
   void begin(PendingGroup pending);
   // Does a little work, or waits briefly. Returns the groups that have been scored.
   std::vector<PendingGroup> advance();
-  // It must follow any call that throws, and any other change of plan.
+  // Drops all work. Call it after any other method has thrown.
   void abandon_all();
 
-  // Plays these groups to the end, and returns them in the order of their ids.
+  // Runs these groups to the end, and returns them in the order of their ids.
   std::vector<PendingGroup> run_all(std::vector<PendingGroup> pending_groups,
                                     const Heartbeat& heartbeat);
 
   int64_t groups_in_flight() const;
-  // Of those groups.
+  // Counts only samples of the groups in flight.
   int64_t finished_samples() const;
 
  private:
@@ -47,8 +47,8 @@ class EpisodeRunner {
   int64_t unfinished_multi_turn() const { return multi_turn_ ? multi_turn_->unfinished() : 0; }
   bool sample();
   void accept(Completion completion);
-  std::vector<PendingGroup> listen(bool may_wait);
-  PendingGroup record(const GroupScores& verdict);
+  std::vector<PendingGroup> poll(bool may_wait);
+  PendingGroup record(const GroupScores& result);
 
   Generator& sampler_;
   Service* service_;
@@ -56,14 +56,10 @@ class EpisodeRunner {
   const EpisodeSettings settings_;
   const OnUnscored on_unscored_;
   std::optional<MultiTurnEpisodes> multi_turn_;
-  std::map<int64_t, OneTurn> one_turn_;  // By ticket.
-  int64_t unsampled_ = 0;                // Of their samples.
-  int64_t awaited_verdicts_ = 0;
-  Stopwatch since_listening_;
+  std::map<int64_t, OneTurn> one_turn_;  // By scoring job id.
+  int64_t unsampled_ = 0;                // Unfinished samples of those groups.
+  int64_t awaited_scores_ = 0;
+  Stopwatch since_poll_;
 };
-
-// Fills in the samples of groups that have only their prompts.
-void sample_groups(Generator& sampler, std::vector<Group>& groups, const EpisodeSettings& settings,
-                   RandomKey key, const Heartbeat& heartbeat);
 
 }  // namespace samestep

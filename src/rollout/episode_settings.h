@@ -19,7 +19,7 @@ struct EpisodeSettings {
   int64_t vocab = 0;
 };
 
-// One row's group of episodes, before, while and after they are played.
+// One row's group of episodes, from its admission until it is scored.
 struct PendingGroup {
   Group group;  // To begin with, only its id and its row.
   RandomKey key;
@@ -35,7 +35,7 @@ struct PendingGroup {
   }
 };
 
-// Hears at once that some of a play's samples will have no score. It may throw.
+// Called as soon as some of a group's samples are known to have no score. It may throw.
 using OnUnscored = std::function<void(const PendingGroup& pending, int64_t samples)>;
 
 }  // namespace samestep

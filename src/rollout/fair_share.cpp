@@ -7,7 +7,7 @@
 namespace samestep {
 namespace {
 
-// The most tokens that its request can come to.
+// The most tokens that the sequence's request can reach.
 int64_t size_of(const Sequence& sequence) {
   const Request& request = *sequence.request;
   return std::ssize(request.prompt) + std::ssize(request.keys) * request.max_new_tokens;
@@ -17,7 +17,7 @@ bool dwarfs(int64_t large, int64_t small) { return large / 4 >= small; }
 
 bool leads(const Sequence& sequence) { return sequence.fair_share && sequence.place == 0; }
 
-// Every request's first sequence comes before any second, and who has waited longest before others.
+// Each request's first sequence comes before any second one. Ties go to the longest wait.
 std::vector<Sequence*> choose_sequences(const Queue& running, Room room) {
   std::vector<Sequence*> line;
   for (const auto& sequence : running) {
@@ -68,18 +68,18 @@ Room share_tokens(const Queue& running, Room room, int64_t pass) {
   std::vector<Sequence*> chosen = choose_sequences(running, room);
   // The shortest first, so that what they leave of their shares goes to the longer.
   std::ranges::stable_sort(chosen, {}, &Sequence::uncomputed);
-  Room dealt;
+  Room granted;
   for (Sequence* sequence : chosen) {
-    const int64_t share = (room.tokens - dealt.tokens) / (std::ssize(chosen) - dealt.sequences);
+    const int64_t share = (room.tokens - granted.tokens) / (std::ssize(chosen) - granted.sequences);
     sequence->granted = std::min(sequence->uncomputed(), share);
     sequence->fair_share->last_pass = pass;
-    dealt = {dealt.sequences + 1, dealt.tokens + sequence->granted};
+    granted = {granted.sequences + 1, granted.tokens + sequence->granted};
   }
-  return dealt;
+  return granted;
 }
 
 Queue::iterator find_yielding(Queue& running, const Sequence& newcomer) {
-  // One that has just lost pages keeps the rest, or a stream of small requests could stall it.
+  // A request that has just lost pages keeps the rest, or small requests could starve it.
   const auto yields = [&](const std::unique_ptr<Sequence>& sequence) {
     return sequence->fair_share && !sequence->fair_share->is_recovering &&
            dwarfs(size_of(*sequence), size_of(newcomer));
@@ -96,8 +96,8 @@ bool AdmissionGate::is_open_to(const Sequence& next) {
   const int64_t size = size_of(next);
   const int64_t prompt = std::ssize(next.tokens);
   if (!may_overtake(size) || prompt >= without_tokens_) return false;
-  if (next.fair_share->running == 0 && (size >= without_seat_ || !has_seat(size))) {
-    without_seat_ = std::min(without_seat_, size);
+  if (next.fair_share->running == 0 && (size >= without_slot_ || !has_sequence_slot(size))) {
+    without_slot_ = std::min(without_slot_, size);
     return false;
   }
   if (has_tokens(prompt)) return true;
@@ -109,19 +109,19 @@ void AdmissionGate::leave_waiting(const Sequence& next) {
   without_memory_ = std::min(without_memory_, size_of(next));
 }
 
-// Only while a large request runs. If small ones alone fill the memory, they must make way.
+// Small requests may overtake only while a large one runs, or they could hold the memory forever.
 bool AdmissionGate::may_overtake(int64_t size) const {
   return without_memory_ == kNone || dwarfs(std::min(without_memory_, largest_running_), size);
 }
 
-bool AdmissionGate::has_seat(int64_t size) const {
+bool AdmissionGate::has_sequence_slot(int64_t size) const {
   const auto is_peer = [&](const std::unique_ptr<Sequence>& sequence) {
     return leads(*sequence) && !dwarfs(size_of(*sequence), size);
   };
   return std::ranges::count_if(running_, is_peer) < room_.sequences + ceil_div(room_.sequences, 4);
 }
 
-// A prompt that starts no sooner than it can be computed may find its prefix in the cache by then.
+// A prompt waits until a pass has room for it, since its prefix may be in the cache by then.
 bool AdmissionGate::has_tokens(int64_t prompt) const {
   int64_t backlog = 0;
   for (const auto& sequence : running_) {

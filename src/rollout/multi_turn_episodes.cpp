@@ -23,9 +23,9 @@ void MultiTurnEpisodes::begin(PendingGroup pending) {
   groups_.emplace(group, OpenGroup{std::move(pending), settings_.samples_per_prompt});
   const int64_t first = next_episode.fetch_add(settings_.samples_per_prompt);
   for (int64_t sample = 0; sample < settings_.samples_per_prompt; ++sample) {
-    const int64_t ticket = first + sample;
-    in_flight_.emplace(ticket, Episode{group, sample});
-    environment_.begin({ticket, first, row, seed, settings_.filter, settings_.max_new_tokens});
+    const int64_t episode_id = first + sample;
+    in_flight_.emplace(episode_id, Episode{group, sample});
+    environment_.begin({episode_id, first, row, seed, settings_.filter, settings_.max_new_tokens});
   }
 }
 
@@ -40,20 +40,20 @@ void MultiTurnEpisodes::abandon_all() {
 
 void MultiTurnEpisodes::accept(Completion completion) {
   OpenRequest& request = requests_.at(completion.request_id);
-  const int64_t ticket = request.tickets[completion.index];
-  if (++request.answered == request.tickets.size()) requests_.erase(completion.request_id);
-  Episode& episode = in_flight_.at(ticket);
-  environment_.step(ticket, completion.sample.tokens);
+  const int64_t episode_id = request.episode_ids[completion.index];
+  if (++request.answered == request.episode_ids.size()) requests_.erase(completion.request_id);
+  Episode& episode = in_flight_.at(episode_id);
+  environment_.step(episode_id, completion.sample.tokens);
   episode.phase = Phase::kStepping;
   add_turn(transcript(episode), episode.prompt, std::move(completion));
 }
 
 template <class Answer, class Act>
-void MultiTurnEpisodes::act_on(Answer& answer, const Act& act) {
-  const int64_t ticket = answer.ticket;
-  const auto found = in_flight_.find(ticket);
+void MultiTurnEpisodes::handle(Answer& answer, const Act& act) {
+  const int64_t episode_id = answer.episode_id;
+  const auto found = in_flight_.find(episode_id);
   if (found == in_flight_.end() || found->second.phase == Phase::kSampling)
-    return;  // Not asked for.
+    return;  // The episode has ended, or expects no answer.
   try {
     if (!answer.error.empty()) throw InputError(answer.error);
     found->second.reward += answer.reward;
@@ -61,25 +61,25 @@ void MultiTurnEpisodes::act_on(Answer& answer, const Act& act) {
     act(found->second);
   } catch (const InputError& error) {
     pending_of(found->second).note_error(error.what());
-    environment_.abandon(ticket);
+    environment_.abandon(episode_id);
     if (on_unscored_) on_unscored_(pending_of(found->second), 1);
-    end(ticket, std::nullopt);
+    end(episode_id, std::nullopt);
   }
 }
 
-std::vector<PendingGroup> MultiTurnEpisodes::listen(double wait_seconds) {
+std::vector<PendingGroup> MultiTurnEpisodes::poll(double wait_seconds) {
   EnvironmentEvents events =
       environment_.poll(openings_.empty() ? wait_seconds : std::min(wait_seconds, 0.01));
   for (Observation& observation : events.observations) {
-    act_on(observation, [&](Episode& episode) { observe(episode, std::move(observation)); });
+    handle(observation, [&](Episode& episode) { observe(episode, std::move(observation)); });
   }
   for (const Trajectory& trajectory : events.trajectories) {
-    act_on(trajectory, [&](Episode& episode) { take_in(episode, trajectory); });
+    handle(trajectory, [&](Episode& episode) { accept_trajectory(episode, trajectory); });
   }
   for (auto& [group, openings] : std::exchange(openings_, {})) {
-    if (std::ssize(openings.tickets) == groups_.at(group).unfinished ||
+    if (std::ssize(openings.episode_ids) == groups_.at(group).unfinished ||
         openings.age.seconds() > kOpeningPatienceSeconds) {
-      open(openings.tickets);
+      open(openings.episode_ids);
     } else {
       openings_.emplace(group, std::move(openings));
     }
@@ -92,7 +92,7 @@ void MultiTurnEpisodes::observe(Episode& episode, Observation observation) {
   const bool is_opening = episode.phase == Phase::kOpening;
   if (!is_opening && (observation.done || episode.phase == Phase::kFinishing)) {
     so_far.function_scores = std::move(observation.function_scores);
-    return end(observation.ticket, episode.reward);
+    return end(observation.episode_id, episode.reward);
   }
   check_ids(observation.tokens);
   episode.prompt = so_far.tokens;
@@ -106,17 +106,17 @@ void MultiTurnEpisodes::observe(Episode& episode, Observation observation) {
     }
     episode.stop_strings = std::move(observation.stop_strings);
     episode.phase = Phase::kSampling;
-    openings_[episode.group].tickets.push_back(observation.ticket);
+    openings_[episode.group].episode_ids.push_back(observation.episode_id);
   } else if (has_room && std::ssize(so_far.turns) < settings_.max_turns) {
-    request_turn({observation.ticket});
+    request_turn({observation.episode_id});
   } else {
     if (std::ssize(so_far.turns) < settings_.max_turns) so_far.finish = Finish::kLength;
     episode.phase = Phase::kFinishing;
-    environment_.finish(observation.ticket);
+    environment_.finish(observation.episode_id);
   }
 }
 
-void MultiTurnEpisodes::take_in(Episode& episode, const Trajectory& trajectory) {
+void MultiTurnEpisodes::accept_trajectory(Episode& episode, const Trajectory& trajectory) {
   Sample whole = transcript_of(trajectory);
   check_ids(whole.tokens);
   if (std::ssize(whole.tokens) > settings_.max_tokens) {
@@ -124,7 +124,7 @@ void MultiTurnEpisodes::take_in(Episode& episode, const Trajectory& trajectory) 
                      " tokens, more than policy.max_total_sequence_length");
   }
   transcript(episode) = std::move(whole);
-  end(trajectory.ticket, episode.reward);
+  end(trajectory.episode_id, episode.reward);
 }
 
 void MultiTurnEpisodes::check_ids(std::span<const Token> ids) const {
@@ -134,34 +134,34 @@ void MultiTurnEpisodes::check_ids(std::span<const Token> ids) const {
   }
 }
 
-void MultiTurnEpisodes::open(const std::vector<int64_t>& tickets) {
+void MultiTurnEpisodes::open(const std::vector<int64_t>& episode_ids) {
   std::map<std::pair<Tokens, std::vector<std::string>>, std::vector<int64_t>> alike;
-  for (const int64_t ticket : tickets) {
-    const Episode& episode = in_flight_.at(ticket);
-    alike[{episode.prompt, episode.stop_strings}].push_back(ticket);
+  for (const int64_t episode_id : episode_ids) {
+    const Episode& episode = in_flight_.at(episode_id);
+    alike[{episode.prompt, episode.stop_strings}].push_back(episode_id);
   }
-  for (auto& [opening, those] : alike) request_turn(std::move(those));
+  for (auto& [opening, ids] : alike) request_turn(std::move(ids));
 }
 
-// For episodes that have the same prompt.
-void MultiTurnEpisodes::request_turn(std::vector<int64_t> tickets) {
-  const Episode& first = in_flight_.at(tickets[0]);
+// Requests the next turn of episodes that have the same prompt.
+void MultiTurnEpisodes::request_turn(std::vector<int64_t> episode_ids) {
+  const Episode& first = in_flight_.at(episode_ids[0]);
   Request request{next_request_,    first.prompt,   {},  settings_.max_new_tokens,
                   settings_.filter, settings_.stop, true};
   std::ranges::copy(first.stop_strings, std::back_inserter(request.stop.strings));
-  for (const int64_t ticket : tickets) {
-    Episode& episode = in_flight_.at(ticket);
+  for (const int64_t episode_id : episode_ids) {
+    Episode& episode = in_flight_.at(episode_id);
     episode.phase = Phase::kSampling;
     request.keys.push_back(
         pending_of(episode).key_of(episode.sample, std::ssize(transcript(episode).turns)));
   }
   next_request_ += 2;
-  requests_[request.id] = {std::move(tickets)};
+  requests_[request.id] = {std::move(episode_ids)};
   sampler_.submit(std::move(request));
 }
 
-void MultiTurnEpisodes::end(int64_t ticket, std::optional<double> score) {
-  const Episode episode = std::move(in_flight_.extract(ticket).mapped());
+void MultiTurnEpisodes::end(int64_t episode_id, std::optional<double> score) {
+  const Episode episode = std::move(in_flight_.extract(episode_id).mapped());
   transcript(episode).score = score;
   if (--groups_.at(episode.group).unfinished > 0) return;
   PendingGroup& pending =

@@ -9,8 +9,8 @@
 
 namespace samestep {
 
-// Episodes of several turns. Each moves on as soon as its own answer has come, and whatever goes
-// wrong in one leaves only that one unscored.
+// Runs multi-turn episodes. Each moves on as soon as the environment answers it, and a failure
+// leaves only that episode unscored.
 class MultiTurnEpisodes {
  public:
   MultiTurnEpisodes(Generator& sampler, Environment& environment, const EpisodeSettings& settings,
@@ -29,7 +29,7 @@ class MultiTurnEpisodes {
 
   void accept(Completion completion);
   // Returns the groups whose last episode has ended.
-  std::vector<PendingGroup> listen(double wait_seconds);
+  std::vector<PendingGroup> poll(double wait_seconds);
   void abandon_all();
 
  private:
@@ -47,7 +47,7 @@ class MultiTurnEpisodes {
   // The first prompts of a group wait briefly for each other, so that equal ones are computed once.
   struct Openings {
     Stopwatch age;
-    std::vector<int64_t> tickets;
+    std::vector<int64_t> episode_ids;
   };
 
   struct OpenGroup {
@@ -56,7 +56,7 @@ class MultiTurnEpisodes {
   };
 
   struct OpenRequest {
-    std::vector<int64_t> tickets;  // Of each of its samples.
+    std::vector<int64_t> episode_ids;  // Of each of its samples.
     size_t answered = 0;
   };
 
@@ -65,20 +65,20 @@ class MultiTurnEpisodes {
     return pending_of(episode).group.samples[episode.sample];
   }
   void observe(Episode& episode, Observation observation);
-  void take_in(Episode& episode, const Trajectory& trajectory);
+  void accept_trajectory(Episode& episode, const Trajectory& trajectory);
   void check_ids(std::span<const Token> ids) const;
-  void open(const std::vector<int64_t>& tickets);
-  void request_turn(std::vector<int64_t> tickets);
-  void end(int64_t ticket, std::optional<double> score);
+  void open(const std::vector<int64_t>& episode_ids);
+  void request_turn(std::vector<int64_t> episode_ids);
+  void end(int64_t episode_id, std::optional<double> score);
   template <class Answer, class Act>
-  void act_on(Answer& answer, const Act& act);
+  void handle(Answer& answer, const Act& act);
 
   Generator& sampler_;
   Environment& environment_;
   const EpisodeSettings& settings_;
   const OnUnscored& on_unscored_;
   std::map<int64_t, OpenGroup> groups_;      // By id.
-  std::map<int64_t, Episode> in_flight_;     // By ticket.
+  std::map<int64_t, Episode> in_flight_;     // By episode id.
   std::map<int64_t, Openings> openings_;     // By group.
   std::map<int64_t, OpenRequest> requests_;  // By id.
   std::vector<PendingGroup> ended_;

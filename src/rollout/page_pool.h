@@ -14,11 +14,11 @@ namespace samestep {
 
 using Page = int64_t;
 
-// Names a run of whole pages from position 0. Names are never reused, so a stale one finds nothing.
+// Identifies whole pages of tokens from position 0. Ids are never reused, so stale ones miss.
 using Prefix = int64_t;
 constexpr Prefix kEmptyPrefix = 0;
 
-// Who holds each page of the KV cache, and which tokens the full ones stand for.
+// Reference counts for the KV cache's pages, and the prefix cache over the full ones.
 class PagePool {
  public:
   explicit PagePool(int64_t pages) : capacity_(pages) {}
@@ -36,7 +36,7 @@ class PagePool {
     Page page;
     Prefix prefix;
   };
-  // Offers a full, computed page for reuse. Returns the name of `parent` followed by `tokens`.
+  // Offers a full, computed page for reuse. Returns the prefix of `parent` followed by `tokens`.
   Prefix publish(Page page, Prefix parent, std::span<const Token> tokens);
   std::optional<Entry> find(Prefix parent, std::span<const Token> tokens) const;
   void forget_prefixes();

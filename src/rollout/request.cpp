@@ -6,6 +6,14 @@
 
 namespace samestep {
 
+std::vector<RandomKey> sample_keys(RandomKey prompt_key, int64_t samples) {
+  std::vector<RandomKey> keys;
+  keys.reserve(samples);
+  for (int64_t sample = 0; sample < samples; ++sample)
+    keys.push_back(prompt_key.child(sample).child(0));
+  return keys;
+}
+
 void check_sampling(int64_t samples, int64_t max_new_tokens, const SamplingFilter& filter) {
   if (samples < 1) throw InputError("n must be at least 1");
   if (max_new_tokens < 1) throw InputError("max_new_tokens must be at least 1");

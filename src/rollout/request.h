@@ -25,7 +25,7 @@ struct StopRule {
   std::vector<std::string> strings;
   Detokenizer detokenize;  // Needed only for strings.
 
-  // Asked after each token, so it looks at the end alone.
+  // Called after each token, so it looks only at the end.
   bool ends(std::span<const Token> generated) const;
 };
 
@@ -37,10 +37,13 @@ struct Request {
   int64_t max_new_tokens = 1;
   SamplingFilter filter;
   StopRule stop;
-  bool may_continue = false;   // A later prompt may go on from its samples, so their cache is kept.
+  bool may_continue = false;   // Keeps its samples' cache for a later turn.
   bool streams = false;        // Each token then comes in a completion of its own.
-  bool shares_fairly = false;  // With a server's others. The engine's own are served in order.
+  bool shares_fairly = false;  // Set by a server. Other requests run in order.
 };
+
+// The keys of a prompt's samples in their first turn, as PendingGroup::key_of gives them.
+std::vector<RandomKey> sample_keys(RandomKey prompt_key, int64_t samples);
 
 // Throws an InputError, in the words of Model.generate and the server, for settings out of range.
 void check_sampling(int64_t samples, int64_t max_new_tokens, const SamplingFilter& filter);
@@ -53,7 +56,7 @@ struct Completion {
   bool is_last = true;  // Of its sample. Only a stream has others.
 };
 
-// For core/wire.h. A request's detokenizer stays behind.
+// For core/wire.h. A request's detokenizer is not sent.
 inline auto fields(Request& request) {
   auto& [id, prompt, keys, max_new_tokens, filter, stop, may_continue, streams, shares_fairly] =
       request;
@@ -92,10 +95,10 @@ struct SamplerLimits {
 
 struct SamplerOptions {
   bool record_routes = false;
-  // Samples in flight when the weights change go on from what they computed under the old ones.
+  // After a weight update, samples in flight keep the cache that the old weights computed.
   bool keeps_cache_after_update = false;
   int64_t ranks_on_host = 1;   // They share its memory.
-  int64_t promised_bytes = 0;  // Of a device's own memory, to weights that are yet to be loaded.
+  int64_t promised_bytes = 0;  // Device memory reserved for weights that are not loaded yet.
 };
 
 }  // namespace samestep

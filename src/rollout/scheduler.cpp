@@ -13,12 +13,12 @@ int64_t fewest_pages(const SamplerLimits& limits, int64_t page_tokens) {
 }
 
 // Each sequence of a batch has a state, and a prompt's lasts until all its samples have moved on
-// from it. Sequences that wait for their turn take the slots of parked ones.
+// from it. Sequences that are left out of a pass take the slots of parked ones.
 int64_t most_states(const SamplerLimits& limits) {
   return limits.max_batch_sequences + ceil_div(limits.max_batch_sequences, 2);
 }
 
-// It bounds the search among them, and for recurrent models their states.
+// Bounds the search for a parked sequence, and the states that recurrent models keep for them.
 int64_t most_parked(const SamplerLimits& limits, bool with_states) {
   return with_states ? limits.max_batch_sequences : 4096;
 }
@@ -45,7 +45,7 @@ void Scheduler::submit(Request request) {
       Sequence{shared, std::move(samples), shared->prompt, {}, 0, PageTable(pool_, page_tokens_)});
   if (shared->shares_fairly)
     sequence->fair_share = std::make_shared<FairShareState>(FairShareState{passes_});
-  // One that continues a parked sequence goes before the new ones, which would evict its cache.
+  // A request that continues a parked sequence goes before new ones, which would evict its cache.
   sequence->is_new = find_parked(sequence->tokens) == parked_.end();
   const auto place =
       sequence->is_new ? waiting_.end() : std::ranges::find_if(waiting_, &Sequence::is_new);
@@ -88,15 +88,15 @@ Work Scheduler::plan(int64_t weight_version) {
   const Room shared = room_to_share(whole, running_, waiting_);
   admit_fairly(shared);
   Work work;
-  do {  // Again, if all that had a turn gave up their pages.
+  do {  // Repeats if every sequence that was granted tokens has been preempted.
     count_places(running_, waiting_);
-    const Room dealt = share_tokens(running_, shared, ++passes_);
-    fill(work, {whole.sequences - dealt.sequences, whole.tokens - dealt.tokens});
+    const Room granted = share_tokens(running_, shared, ++passes_);
+    fill(work, {whole.sequences - granted.sequences, whole.tokens - granted.tokens});
   } while (work.batch.rows() == 0 && !running_.empty());
   return work;
 }
 
-// With the turns that were dealt, and with as many of the engine's own sequences as have `room`.
+// Schedules the granted tokens, and as many of the engine's own sequences as fit in `room`.
 void Scheduler::fill(Work& work, Room room) {
   const int64_t preemptions = counts_.preemptions;
   for (size_t index = 0;; ++index) {
@@ -114,7 +114,7 @@ void Scheduler::fill(Work& work, Room room) {
   }
 }
 
-// Admits one of the engine's own, but only if it leaves a page for every sample to grow into.
+// Admits one of the engine's own sequences, if that leaves every sample a page to grow into.
 // Otherwise it would be preempted at once, and its prefill wasted.
 bool Scheduler::admit_next() {
   const auto found =
@@ -157,7 +157,7 @@ bool Scheduler::admit_fairly(std::unique_ptr<Sequence>& next) {
   return true;
 }
 
-// Beside the prompts that have yet to be computed, and a page for each sequence of a pass.
+// Reserves memory for prompts that are not computed yet, and a page for each sequence of a pass.
 bool Scheduler::has_memory_to_start(const Sequence& next) {
   int64_t pages =
       next.pages.pages_needed(next.uncomputed()) +
@@ -172,7 +172,11 @@ bool Scheduler::has_memory_to_start(const Sequence& next) {
 
 // Returns whether it continues a parked sequence.
 bool Scheduler::take_cached(Sequence& sequence) {
-  take_over_parked(sequence);
+  if (const auto parked = find_parked(sequence.tokens); parked != parked_.end()) {
+    sequence.pages.swap((*parked)->pages);
+    sequence.state = std::move((*parked)->state);
+    parked_.erase(parked);
+  }
   if (sequence.pages.length() > 0) return true;
   // The last token is always computed, as its logits are wanted. No state is kept for a prefix, so
   // with recurrent layers its pages are of no use.
@@ -187,7 +191,7 @@ void Scheduler::give_back_cached(Sequence& sequence, bool was_parked) {
   sequence.state.reset();
 }
 
-// The longest one whose computed tokens these begin with and go beyond.
+// Finds the longest parked sequence whose computed tokens are a proper prefix of these.
 Queue::iterator Scheduler::find_parked(const Tokens& tokens) {
   const auto shared_tokens = [&](const std::unique_ptr<Sequence>& parked) {
     const int64_t length = parked->pages.length();
@@ -199,14 +203,6 @@ Queue::iterator Scheduler::find_parked(const Tokens& tokens) {
   };
   const auto best = std::ranges::max_element(parked_, {}, shared_tokens);
   return best == parked_.end() || shared_tokens(*best) == 0 ? parked_.end() : best;
-}
-
-void Scheduler::take_over_parked(Sequence& sequence) {
-  const auto best = find_parked(sequence.tokens);
-  if (best == parked_.end()) return;
-  sequence.pages.swap((*best)->pages);
-  sequence.state = std::move((*best)->state);
-  parked_.erase(best);
 }
 
 void Scheduler::park(std::unique_ptr<Sequence> sequence) {
@@ -234,7 +230,7 @@ void Scheduler::preempt_newest() {
   ++counts_.preemptions;
 }
 
-// False if the sequence had to give way itself.
+// Preempts the newest sequences until the tokens fit. Returns false if this one was preempted.
 bool Scheduler::make_room(size_t index, int64_t tokens) {
   const Sequence& sequence = *running_[index];
   while (
@@ -286,7 +282,7 @@ std::vector<Completion> Scheduler::accept(std::span<const DrawnToken> drawn) {
                                            : std::make_unique<Sequence>(*sequence);
       fork->samples = {sample};
       const std::optional<Finish> finish = append(*fork, *next++);
-      if (finish || fork->request->streams) completions.push_back(report(*fork, finish));
+      if (finish || fork->request->streams) completions.push_back(completion_of(*fork, finish));
       if (!finish) {
         running_.push_back(std::move(fork));
       } else if (fork->request->may_continue && !fork->is_stale) {
@@ -309,7 +305,7 @@ std::optional<Finish> Scheduler::append(Sequence& sequence, DrawnToken drawn) co
                                                         : std::optional(Finish::kLength);
 }
 
-Completion Scheduler::report(const Sequence& sequence, std::optional<Finish> finish) const {
+Completion Scheduler::completion_of(const Sequence& sequence, std::optional<Finish> finish) const {
   const Request& request = *sequence.request;
   const int64_t count = request.streams ? 1 : std::ssize(sequence.logprobs);
   Completion completion{request.id, sequence.samples[0], {}, {}, finish.has_value()};

@@ -19,7 +19,7 @@ struct Work {
   std::vector<Draw> draws;
 };
 
-// What a sequence keeps besides keys and values, and for how long.
+// What the cache holds besides keys and values, and whether it survives a weight update.
 struct CacheExtras {
   bool recurrent_state = false;
   int64_t route_ids_per_token = 0;
@@ -31,12 +31,12 @@ struct SchedulerCounts {
   int64_t preemptions = 0;
 };
 
-// Continuous batching over a paged cache, without a tensor in sight.
+// Continuous batching over a paged KV cache. It touches no tensors.
 //
-// A request starts as one sequence, and forks into its samples when its prompt has been computed.
-// The oldest sequence has first claim on pages. One that loses its pages is computed again later.
-// One that has finished may be parked with its pages and state, until a prompt that continues it
-// takes them over or another needs the room. A server's requests take turns (turns.h).
+// A request starts as one sequence, and forks into its samples once its prompt is computed. The
+// oldest sequence has first claim on pages, and a preempted one is recomputed later. A finished one
+// may be parked with its pages and state, until a prompt continues it or its memory is needed. A
+// server's requests get fair shares (fair_share.h).
 class Scheduler {
  public:
   explicit Scheduler(const SamplerLimits& limits, const CacheExtras& extras = {});
@@ -48,16 +48,15 @@ class Scheduler {
   const SchedulerCounts& counts() const { return counts_; }
   bool idle() const { return running_.empty() && waiting_.empty(); }
 
-  // Its prompt leaves room for a token, and it has at least one key.
+  // The prompt must leave room for a token, and there must be at least one key.
   void submit(Request request);
   void cancel(int64_t request_id);
   void abandon_all();
   // The cache has lost its contents. Sequences in flight will be computed again.
   void lose_cache();
 
-  // Calls alternate: plan, run the model (and log its routes), accept what it drew. Under a new
-  // weight version nothing that was cached is used again, except, if it outlasts updates, by the
-  // sequence in flight that holds it.
+  // Each step is: plan, run the model and log its routes, accept the drawn tokens. A new weight
+  // version invalidates the cache, but with `outlasts_updates` running sequences keep theirs.
   Work plan(int64_t weight_version);
   std::vector<Completion> accept(std::span<const DrawnToken> drawn);
 
@@ -70,7 +69,6 @@ class Scheduler {
   bool take_cached(Sequence& sequence);
   void give_back_cached(Sequence& sequence, bool was_parked);
   Queue::iterator find_parked(const Tokens& tokens);
-  void take_over_parked(Sequence& sequence);
   void park(std::unique_ptr<Sequence> sequence);
   bool has_memory(int64_t pages, int64_t states);
   bool has_memory_to_start(const Sequence& next);
@@ -80,7 +78,7 @@ class Scheduler {
   void schedule(Sequence& sequence, int64_t tokens, Work& work);
   SequenceTree move_state(Sequence& sequence, int64_t row, int64_t rows);
   std::optional<Finish> append(Sequence& sequence, DrawnToken drawn) const;
-  Completion report(const Sequence& sequence, std::optional<Finish> finish) const;
+  Completion completion_of(const Sequence& sequence, std::optional<Finish> finish) const;
 
   SamplerLimits limits_;
   bool outlasts_updates_;
@@ -89,7 +87,7 @@ class Scheduler {
   PagePool pool_;
   StatePool states_;
   RouteLog routes_;
-  std::vector<StateSlot> being_read_;  // By the planned pass.
+  std::vector<StateSlot> being_read_;  // States that the planned pass reads.
   Queue waiting_;
   Queue running_;  // In the order of their claims on pages.
   Queue parked_;   // Oldest first.

@@ -11,9 +11,9 @@
 
 namespace samestep {
 
-// How a request that takes turns has fared. Its sequences share one.
+// A fair-share request's record, which all its sequences share.
 struct FairShareState {
-  int64_t last_pass = 0;       // In which it had a turn, or else arrived.
+  int64_t last_pass = 0;       // In which it last ran, or else arrived.
   int64_t running = 0;         // Of its sequences.
   bool is_recovering = false;  // It lost some pages, and has drawn no token since.
 };
@@ -26,11 +26,11 @@ struct Sequence {
   std::vector<float> logprobs;
   int64_t first_version = 0;
   PageTable pages;
-  StateSlot state = nullptr;  // After the tokens that have pages.
+  StateSlot state = nullptr;  // Recurrent state after the computed tokens.
   bool is_new = false;        // It has not run, and continues none that has.
-  bool is_stale = false;      // Some of that was computed under earlier weights.
+  bool is_stale = false;      // Some of its cache was computed by earlier weights.
 
-  std::shared_ptr<FairShareState> fair_share = nullptr;  // Only if its request takes turns.
+  std::shared_ptr<FairShareState> fair_share = nullptr;  // Null for the engine's own requests.
   int64_t place = 0;                                     // Among that request's running sequences.
   int64_t granted = 0;                                   // The tokens that it may add to this pass.
 

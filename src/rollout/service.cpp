@@ -15,13 +15,15 @@ void Service::open(const ModelFolder& model, int64_t max_tokens) {
 
 // A seeded request draws as Inference::generate does for its first prompt.
 Request Service::to_request(Query query, int64_t id) const {
-  Request request{
-      -id,          std::move(query.prompt), {}, query.max_new_tokens, query.filter, {}, true,
-      query.streams};
-  request.shares_fairly = true;
   const RandomKey key = query.seed ? RandomKey(*query.seed).child(0) : key_.child(-id);
-  for (int64_t sample = 0; sample < query.samples; ++sample)
-    request.keys.push_back(key.child(sample).child(0));
+  Request request{-id,
+                  std::move(query.prompt),
+                  sample_keys(key, query.samples),
+                  query.max_new_tokens,
+                  query.filter,
+                  {}};
+  request.may_continue = request.shares_fairly = true;
+  request.streams = query.streams;
   request.stop.strings = std::move(query.stop_strings);
   if (query.ignore_eos) return request;
   request.stop.ids = std::move(query.stop_ids);
@@ -66,21 +68,6 @@ void Service::close() {
   closed_ = true;
   for_engine_.notify_all();
   for_clients_.notify_all();
-}
-
-int64_t Service::max_tokens() const {
-  const std::scoped_lock lock(mutex_);
-  return max_tokens_;
-}
-
-int64_t Service::unfinished() const {
-  const std::scoped_lock lock(mutex_);
-  return unfinished_total_;
-}
-
-bool Service::is_closed() const {
-  const std::scoped_lock lock(mutex_);
-  return closed_;
 }
 
 void Service::feed(Generator& sampler, const Detokenizer& detokenize, double wait_seconds) {

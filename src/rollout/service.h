@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <map>
@@ -14,8 +15,8 @@
 
 namespace samestep {
 
-// Requests from other threads, such as a server's, on their way to a sampler and back. The engine's
-// thread feeds them in between its passes, where they share batches with whatever else it samples.
+// Queues requests from other threads, such as a server's, and their results. The engine's thread
+// submits them between its passes, where they share batches with its own sampling.
 class Service {
  public:
   struct Query {
@@ -42,15 +43,15 @@ class Service {
 
   Service(int64_t max_samples, int64_t seed) : max_samples_(max_samples), key_(seed) {}
 
-  // For clients. It gives no id if there would be too many unfinished samples.
+  // For clients. Returns the request's id, or nothing if the queue is full.
   std::optional<int64_t> submit(Query query);
   void cancel(int64_t request);
   std::vector<Update> take_updates(double wait_seconds);
   void close();
 
-  int64_t max_tokens() const;  // 0 until it is opened.
-  int64_t unfinished() const;
-  bool is_closed() const;
+  int64_t max_tokens() const { return max_tokens_; }  // 0 until it is opened.
+  int64_t unfinished() const { return unfinished_total_; }
+  bool is_closed() const { return closed_; }
 
   // For the engine. Its own requests have ids from 0 up, and the service's are negative.
   static bool owns(const Completion& completion) { return completion.request_id < 0; }
@@ -58,7 +59,7 @@ class Service {
   // Passes on new requests and cancellations, waiting this long at most if there are none.
   void feed(Generator& sampler, const Detokenizer& detokenize, double wait_seconds);
   void deliver(Completion completion);
-  // When the sampler has dropped every request.
+  // Fails every request, after the sampler has dropped them.
   void fail_all(const std::string& why);
 
  private:
@@ -66,19 +67,19 @@ class Service {
 
   const int64_t max_samples_;
   const RandomKey key_;
-  mutable std::mutex mutex_;
+  std::mutex mutex_;  // Held for every write, to the atomics too.
   std::condition_variable for_engine_;
   std::condition_variable for_clients_;
   std::shared_ptr<const Architecture> architecture_;
   Tokens stop_ids_;
-  int64_t max_tokens_ = 0;
+  std::atomic<int64_t> max_tokens_ = 0;
   int64_t next_id_ = 1;
   std::map<int64_t, int64_t> unfinished_;  // Samples, by request.
-  int64_t unfinished_total_ = 0;
+  std::atomic<int64_t> unfinished_total_ = 0;
   std::vector<Request> new_;
   std::vector<int64_t> cancelled_;
   std::vector<Update> updates_;
-  bool closed_ = false;
+  std::atomic<bool> closed_ = false;
 };
 
 }  // namespace samestep

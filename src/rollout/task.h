@@ -22,9 +22,9 @@ class PromptSource {
 };
 
 struct GroupScores {
-  int64_t ticket = 0;
+  int64_t job_id = 0;
   std::vector<std::optional<double>> scores;  // One for each sample; empty where it is unscored.
-  std::string error;                          // Why the first of those is.
+  std::string error;                          // Why the first unscored sample failed.
   std::vector<std::vector<FunctionScore>> function_scores = {};  // For each sample, or for none.
 };
 
@@ -33,10 +33,10 @@ class Scorer {
  public:
   virtual ~Scorer() = default;
   // Must not wait for the scores.
-  virtual void submit(int64_t ticket, const Group& group) = 0;
-  // The verdicts that are ready, in any order. Waits at most this long for the first.
+  virtual void submit(int64_t job_id, const Group& group) = 0;
+  // Returns the scores that are ready, in any order. Waits at most this long for the first.
   virtual std::vector<GroupScores> collect(double wait_seconds) = 0;
-  // No verdict that is still to come is wanted.
+  // Scores that are still to come are no longer wanted.
   virtual void abandon_all() {}
 };
 
@@ -62,9 +62,9 @@ class FunctionScorer final : public Scorer {
   using Score = std::function<std::optional<double>(const Group&, const Sample&)>;
   explicit FunctionScorer(Score score) : score_(std::move(score)) {}
 
-  void submit(int64_t ticket, const Group& group) override {
-    GroupScores& verdict = ready_.emplace_back(GroupScores{ticket, {}, {}});
-    for (const Sample& sample : group.samples) verdict.scores.push_back(score_(group, sample));
+  void submit(int64_t job_id, const Group& group) override {
+    GroupScores& result = ready_.emplace_back(GroupScores{job_id, {}, {}});
+    for (const Sample& sample : group.samples) result.scores.push_back(score_(group, sample));
   }
   std::vector<GroupScores> collect(double /*wait_seconds*/) override {
     return std::exchange(ready_, {});

@@ -13,10 +13,6 @@ void append(Values& values, const Values& more) {
   values.insert(values.end(), more.begin(), more.end());
 }
 
-std::span<const Token> opening_of(const Sample& transcript) {
-  return std::span(transcript.tokens).first(transcript.turns[0].begin);
-}
-
 }  // namespace
 
 void add_turn(Sample& transcript, std::span<const Token> prompt, Completion completion) {
@@ -63,7 +59,7 @@ void share_prompt(Group& group) {
   std::optional<std::span<const Token>> shared;
   for (const Sample& transcript : group.samples) {
     if (transcript.turns.empty()) continue;
-    const std::span<const Token> opening = opening_of(transcript);
+    const std::span<const Token> opening(transcript.tokens.data(), transcript.turns[0].begin);
     if (!shared) shared = opening;
     shared = std::span(shared->begin(), std::ranges::mismatch(*shared, opening).in1);
   }

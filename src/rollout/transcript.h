@@ -6,8 +6,8 @@
 #include "rollout/environment.h"
 #include "rollout/request.h"
 
-// While an episode is played, its Sample holds all its tokens, the first prompt's too. Ids are only
-// ever appended, so each is trained in the very context that it was sampled in.
+// While an episode runs, its Sample holds all its tokens, including the first prompt. Tokens are
+// only appended, so each is trained in exactly the context that it was sampled in.
 namespace samestep {
 
 // `prompt` is what the completion continued.

@@ -11,7 +11,7 @@ BackgroundLoop::BackgroundLoop(bool threaded, Iteration iteration)
   if (threaded) thread_ = std::thread(&BackgroundLoop::run_iterations, this);
 }
 
-// Without the lock.
+// Runs the action with the lock released, and records its failure.
 void BackgroundLoop::attempt(std::unique_lock<std::mutex>& lock, const Action& action) {
   lock.unlock();
   try {
@@ -30,7 +30,7 @@ void BackgroundLoop::run_iterations() {
     changed_.wait(lock, [&] { return has_ended_ || has_iteration(); });
     if (has_ended_) return;
     const bool winding_down = mode_ == Mode::kWindingDown;
-    may_have_work_ = false;  // Before the turn, so that a wake during it is not lost.
+    may_have_work_ = false;  // Cleared first, so that a wake during the iteration is not lost.
     in_iteration_ = true;
     bool has_worked = false;
     attempt(lock, [&] { has_worked = iteration_(winding_down); });
@@ -46,16 +46,16 @@ void BackgroundLoop::wake() {
   changed_.notify_all();
 }
 
-void BackgroundLoop::wait(const Condition& is_enough, const Action& beat) {
-  beat();
+void BackgroundLoop::wait(const Condition& is_enough, const Action& heartbeat) {
+  heartbeat();
   if (!threaded_) {
-    while (iteration_(/*winding_down=*/false)) beat();
+    while (iteration_(/*winding_down=*/false)) heartbeat();
     return;
   }
   std::unique_lock lock(mutex_);
-  while (!changed_.wait_for(lock, kPatience, [&] { return is_at_rest() || is_enough(); })) {
+  while (!changed_.wait_for(lock, kHeartbeatPeriod, [&] { return is_at_rest() || is_enough(); })) {
     lock.unlock();
-    beat();
+    heartbeat();
     lock.lock();
   }
 }
@@ -65,11 +65,12 @@ void BackgroundLoop::throw_if_failed() {
   if (failure_) std::rethrow_exception(failure_);
 }
 
-void BackgroundLoop::interrupt(bool wind_down, const Action& work, const Action& beat) {
+void BackgroundLoop::interrupt(bool wind_down, const Action& work, const Action& heartbeat) {
   if (!threaded_) return work();
   std::unique_lock lock(mutex_);
   mode_ = wind_down ? Mode::kWindingDown : Mode::kPaused;
-  while (!changed_.wait_for(lock, kPatience, [&] { return is_at_rest(); })) attempt(lock, beat);
+  while (!changed_.wait_for(lock, kHeartbeatPeriod, [&] { return is_at_rest(); }))
+    attempt(lock, heartbeat);
   const auto go_on = c10::make_scope_exit([&] {
     mode_ = Mode::kRunning;
     may_have_work_ = true;

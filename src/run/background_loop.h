@@ -10,11 +10,11 @@
 
 namespace samestep {
 
-// Keeps the samplers at work, a turn at a time: on a thread of its own while the caller trains, or
-// else while the caller waits. One thread makes all the calls.
+// Calls an iteration repeatedly: on its own thread while the caller trains, or else inside `wait`.
+// All its methods must be called from one thread.
 class BackgroundLoop {
  public:
-  // Does a little, and returns false if there was nothing to do. While `winding_down` it must only
+  // Does a little work, and returns false if there was none. While `winding_down` it must only
   // finish what it has begun.
   using Iteration = std::function<bool(bool winding_down)>;
   using Condition = std::function<bool()>;
@@ -25,23 +25,23 @@ class BackgroundLoop {
   BackgroundLoop& operator=(const BackgroundLoop&) = delete;
   ~BackgroundLoop() { stop(); }
 
-  // There may be new work.
+  // Tells the loop that there may be new work.
   void wake();
-  // Returns when nothing is left to do, or if it has a thread, as soon as `is_enough`. It calls
-  // `beat` at once, and then often.
-  void wait(const Condition& is_enough, const Action& beat);
-  // A turn that throws on the lane's thread is its last. This passes the exception on.
+  // Returns when no work is left or, with a thread, as soon as `is_enough`. It calls `heartbeat` at
+  // once, and then often.
+  void wait(const Condition& is_enough, const Action& heartbeat);
+  // An iteration that throws on the loop's thread ends the loop. This rethrows its exception.
   void throw_if_failed();
 
-  // Runs `work` between two turns: with `wind_down`, after the last. If `beat` throws meanwhile,
-  // that counts as the failure of a turn, and the work is still done.
-  void interrupt(bool wind_down, const Action& work, const Action& beat);
-  // For good.
+  // Runs `work` between two iterations or, with `wind_down`, after the last. If `heartbeat` throws
+  // meanwhile, that counts as a failed iteration, and the work is still done.
+  void interrupt(bool wind_down, const Action& work, const Action& heartbeat);
+  // Ends the thread, which cannot be restarted.
   void stop();
 
  private:
   enum class Mode : uint8_t { kRunning, kWindingDown, kPaused };
-  static constexpr std::chrono::milliseconds kPatience{100};
+  static constexpr std::chrono::milliseconds kHeartbeatPeriod{100};
 
   void run_iterations();
   void attempt(std::unique_lock<std::mutex>& lock, const Action& action);

@@ -12,8 +12,8 @@
 
 namespace samestep {
 
-// The ranks as the loop sees them, wherever they are placed: some train and some sample. If those
-// are different ranks, two threads may command them at once.
+// The trainer and sampler ranks, as the training loop sees them. If they are different ranks, two
+// threads may command them at once.
 class Deployment {
  public:
   Deployment(const RunConfig& config, const ModelFolder& folder, const Edge& edge);
@@ -39,7 +39,7 @@ class Deployment {
   const ParallelConfig& config_;
   Worker worker_;
   WorkerGroup trainers_;
-  std::optional<WorkerGroup> samplers_;  // If they are not the same.
+  std::optional<WorkerGroup> samplers_;  // Unset if they are colocated.
   SamplerPool pool_;
   std::optional<DataPlane> data_plane_;
   std::vector<Usage> samplers_usage_;

@@ -6,7 +6,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "checkpoint/provenance.h"
 #include "parallel/cluster.h"
@@ -29,7 +28,7 @@ struct Dropped {
   DropReason reason = {};
 };
 
-// Where a run reports. Whatever is not overridden is dropped.
+// Receives a run's metrics, rollouts and messages. By default it ignores them.
 class Observer {
  public:
   virtual ~Observer() = default;

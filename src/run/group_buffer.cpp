@@ -15,7 +15,7 @@ bool is_too_old(int64_t version, int64_t step, const AsyncConfig& async) {
          step - 1 - version > async.max_trajectory_age_steps;
 }
 
-// From where on groups must wait for one that is still being sampled.
+// Finds the first group that must wait for one that is still being sampled.
 SlotIterator first_held_up(SlotIterator begin, SlotIterator end, const RunConfig& config) {
   const auto straggler = std::find_if(begin, end, [](const auto& entry) {
     const GroupBuffer::State state = entry.second.state;
@@ -70,8 +70,8 @@ void GroupBuffer::drop_if_too_old(Slot& slot) {
 
 void GroupBuffer::open_step() {
   const int64_t steps_after = config_.max_num_steps - step_;
-  // A window holds nothing back, and drops what has grown too old. Samplers that take turns with
-  // the trainer would gain nothing by that.
+  // The windowed sampler runs ahead freely, and drops what has grown too old. Colocated samplers
+  // cannot overlap with training, so they would gain nothing by that.
   const bool runs_free =
       async_.sampler == SamplerKind::kWindowed && !config_.parallel.is_colocated();
   horizon_ =
@@ -79,7 +79,7 @@ void GroupBuffer::open_step() {
 }
 
 std::optional<Admission> GroupBuffer::admit(int64_t version, bool may_begin_rollout) {
-  // Between a step and its refit. What began now could only be dropped, and recalled again.
+  // This happens between a step and its refit. A prompt that began now could only be dropped.
   if (is_too_old(version, step_, async_)) return std::nullopt;
   if (waiting_.empty() && !(is_in_order() ? draw_in_order(may_begin_rollout) : draw_for_pool())) {
     return std::nullopt;
@@ -94,11 +94,11 @@ std::optional<Admission> GroupBuffer::admit(int64_t version, bool may_begin_roll
 
 bool GroupBuffer::has_room(int64_t rollout) const {
   constexpr int64_t kAny = std::numeric_limits<int64_t>::max();
-  const int64_t playing = count(State::kSampling);
-  if (playing >= async_.max_inflight_prompts.value_or(kAny)) return false;
-  const bool fits = playing + count(State::kReady) < async_.max_buffered_rollouts.value_or(kAny);
+  const int64_t in_flight = count(State::kSampling);
+  if (in_flight >= async_.max_inflight_prompts.value_or(kAny)) return false;
+  const bool fits = in_flight + count(State::kReady) < async_.max_buffered_rollouts.value_or(kAny);
   if (is_in_order()) return fits || rollout == step_;  // Nothing else could make room for it.
-  return fits && step_ + (playing + finished()) / per_step_ <= horizon_;
+  return fits && step_ + (in_flight + finished()) / per_step_ <= horizon_;
 }
 
 bool GroupBuffer::draw_in_order(bool may_begin_rollout) {

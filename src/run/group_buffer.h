@@ -13,16 +13,16 @@
 
 namespace samestep {
 
-// A prompt that may begin. The last three name its random stream.
+// A prompt that may start sampling. The last three members select its random stream.
 struct Admission {
   Prompt prompt;
-  int64_t rollout = 0;  // In order, the step that it is for. Otherwise the number of its batch.
+  int64_t rollout = 0;  // Its step under the in_order sampler, or else its batch.
   int64_t attempt = 0;  // Which of that step's batches it is in, under dynamic sampling.
   int64_t index = 0;    // In its batch.
 };
 
 // Decides which prompt is sampled next, which groups a step trains on, and which are dropped. It
-// only keeps the books, and one thread at a time may call it. docs/deployments.md has its rules.
+// does no sampling itself, and is not thread-safe. docs/gpus.md has its rules.
 class GroupBuffer {
  public:
   enum class State : uint8_t { kWaiting, kSampling, kReady, kTaken, kDropped };
@@ -38,7 +38,7 @@ class GroupBuffer {
   // `step` steps have been trained.
   GroupBuffer(const RunConfig& config, PromptLedger ledger, int64_t step);
 
-  // The samplers have the weights of the last step, so prompts may run the lag ahead of the next.
+  // Call it once the samplers have the last step's weights. Prompts may then run ahead by the lag.
   void open_step();
   // Without `may_begin_rollout`, it only gives prompts of a rollout that is under way.
   std::optional<Admission> admit(int64_t version, bool may_begin_rollout);
@@ -47,7 +47,7 @@ class GroupBuffer {
   bool can_take() const { return !choose().empty(); }
   // Some or all of the groups that the step lacks, or none if too few are ready.
   std::vector<Group> take();
-  // Once the step has its groups. Gives up their slots and those that were dropped on the way.
+  // Call it once the step has its groups. Returns their slots, and those that were dropped.
   std::vector<Slot> close_step();
 
   DataCursor cursor() const { return ledger_.cursor(); }
@@ -77,15 +77,15 @@ class GroupBuffer {
   std::map<int64_t, Slot> slots_;  // By id, which is the order in which they are drawn.
   Counts counts_ = Counts(5);      // By state.
   std::deque<int64_t> waiting_;
-  int64_t step_;     // That is being filled.
+  int64_t step_;     // The step that is being filled.
   int64_t horizon_;  // The last step that prompts may begin for.
-  // In order: the newest rollout, its batches so far, and the groups that it has kept.
+  // For the in_order sampler: the newest rollout, its batches so far, and the groups it has kept.
   struct {
     int64_t step;
     int64_t attempts;
     int64_t kept;
   } newest_;
-  int64_t without_signal_ = 0;  // Since the last step.
+  int64_t without_signal_ = 0;  // Groups with equal rewards since the last step.
 };
 
 }  // namespace samestep

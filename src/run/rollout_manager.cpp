@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "rollout/service.h"
-#include "run/rollout_metrics.h"
+#include "run/metrics.h"
 
 namespace samestep {
 namespace {
@@ -84,7 +84,7 @@ DataOrder RolloutManager::order_of(const RunConfig& config, const Edge& edge) {
 }
 
 int64_t RolloutManager::steps_left(const DataCursor& cursor) const {
-  // Only in order does a step use up a whole batch, whose surplus it drops.
+  // Only the in_order sampler uses up a whole batch in each step, and drops the surplus.
   const bool is_in_order = config_.async_grpo.sampler == SamplerKind::kInOrder;
   return cursor.prompts_left(order_) /
          (is_in_order ? order_.batch_size() : config_.rollout.num_prompts_per_step);
@@ -148,8 +148,8 @@ std::vector<int64_t> RolloutManager::validation_rows(const Task& task) const {
   return rows;
 }
 
-std::vector<Group> RolloutManager::try_out(const Task& task, std::span<const int64_t> rows,
-                                           int64_t step, const Heartbeat& heartbeat) {
+std::vector<Group> RolloutManager::evaluate_rows(const Task& task, std::span<const int64_t> rows,
+                                                 int64_t step, const Heartbeat& heartbeat) {
   const ValidationConfig& validation = config_.validation;
   const RandomKey key = RandomKey(config_.seed).child(kValidation);
   std::vector<PendingGroup> pending_groups;
@@ -175,7 +175,7 @@ std::vector<Group> RolloutManager::try_out(const Task& task, std::span<const int
 
 Metrics RolloutManager::validate(const Task& task, int64_t step, const Heartbeat& heartbeat) {
   const Stopwatch watch;
-  Metrics metrics = validation_metrics(try_out(task, validation_rows(task), step, heartbeat));
+  Metrics metrics = validation_metrics(evaluate_rows(task, validation_rows(task), step, heartbeat));
   metrics["timing/validation/total_validation_time"] = watch.seconds();
   return metrics;
 }

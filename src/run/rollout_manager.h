@@ -12,12 +12,12 @@
 
 namespace samestep {
 
-// The sampler's half of a step: from prompts to scored groups. Also validation.
+// The sampling half of a step, from prompts to scored groups. It also runs validation.
 class RolloutManager {
  public:
   // Throws an InputError unless the model can continue every prompt.
   static void check(const ModelFolder& folder, const RunConfig& config, const Edge& edge);
-  // Throws one if the prompts cannot fill a step.
+  // Throws an InputError if the prompts cannot fill a step.
   static DataOrder order_of(const RunConfig& config, const Edge& edge);
 
   RolloutManager(Generator& sampler, const ModelFolder& folder, const RunConfig& config,
@@ -36,16 +36,16 @@ class RolloutManager {
   int64_t finished_samples() const { return runner_.finished_samples(); }
 
   std::vector<int64_t> validation_rows(const Task& task) const;
-  // Plays and scores groups that are not trained on, with validation's settings. Needs is_idle(),
-  // as does the next.
-  std::vector<Group> try_out(const Task& task, std::span<const int64_t> rows, int64_t step,
-                             const Heartbeat& heartbeat);
+  // Samples and scores groups that are not trained on, with validation's settings. This and
+  // `validate` need is_idle().
+  std::vector<Group> evaluate_rows(const Task& task, std::span<const int64_t> rows, int64_t step,
+                                   const Heartbeat& heartbeat);
   Metrics validate(const Task& task, int64_t step, const Heartbeat& heartbeat);
 
  private:
   // Of one batch of prompts.
   struct Tally {
-    int64_t begun = 0;  // Groups, as is the next.
+    int64_t begun = 0;  // This and `finished` count groups.
     int64_t finished = 0;
     int64_t unscored = 0;  // Samples.
     std::string first_error;

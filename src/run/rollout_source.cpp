@@ -3,7 +3,7 @@
 #include "core/error.h"
 #include "core/timer.h"
 #include "objectives/evaluation.h"
-#include "run/rollout_metrics.h"
+#include "run/metrics.h"
 #include "workers/stop_signals.h"
 
 namespace samestep {
@@ -27,8 +27,9 @@ void RolloutSource::begin(int64_t step, const DataCursor& cursor) {
 }
 
 bool RolloutSource::run_iteration(bool winding_down) {
+  const auto admit = [&](GroupBuffer& buffer) { return buffer.admit(version_, !winding_down); };
   try {
-    begin_admitted(winding_down);
+    while (const auto admission = with_buffer(admit)) rollouts_.begin(*admission);
     if (rollouts_.is_idle()) return false;
     for (PendingGroup& pending : rollouts_.advance()) {
       if (DataPlane* plane = ranks_.data_plane()) plane->deposit(pending.group);
@@ -40,11 +41,6 @@ bool RolloutSource::run_iteration(bool winding_down) {
   }
   finished_in_flight_ = rollouts_.finished_samples();
   return true;
-}
-
-void RolloutSource::begin_admitted(bool winding_down) {
-  const auto admit = [&](GroupBuffer& buffer) { return buffer.admit(version_, !winding_down); };
-  while (const std::optional<Admission> admission = with_buffer(admit)) rollouts_.begin(*admission);
 }
 
 void RolloutSource::report_progress(const Heartbeat& heartbeat) {
@@ -64,7 +60,7 @@ std::vector<Group> RolloutSource::take(const Heartbeat& heartbeat) {
   if (lost_sampler_) std::rethrow_exception(lost_sampler_);
   const Stopwatch watch;
   with_buffer(std::mem_fn(&GroupBuffer::open_step));
-  // Only now, when a store that fails cannot cost the step that they belong to.
+  // This is deferred until now, so that a failing store cannot lose the step that was just trained.
   if (DataPlane* plane = ranks_.data_plane()) plane->forget(settled_);
   settled_.clear();
   wait_for([&] { return with_buffer(std::mem_fn(&GroupBuffer::can_take)); }, heartbeat);
@@ -99,7 +95,7 @@ StepResult RolloutSource::close_step(std::span<const Group> groups) {
   return result;
 }
 
-// At the first such step, the 10th, the 100th and so on.
+// Warns at the first step whose groups all have equal rewards, then the 10th, the 100th and so on.
 std::optional<std::string> RolloutSource::warn_of_equal_rewards(std::span<const Group> groups) {
   const AdvantageConfig& advantages = config_.grpo.advantages;
   if (advantages.estimator == Estimator::kReinforcePlusPlus && !advantages.minus_baseline)

@@ -40,7 +40,6 @@ class RolloutSource final : public SampleSource {
   bool is_concurrent() const;
   std::optional<std::string> warn_of_equal_rewards(std::span<const Group> groups);
   bool run_iteration(bool winding_down);
-  void begin_admitted(bool winding_down);
   void report_progress(const Heartbeat& heartbeat);
   void wait_for(const BackgroundLoop::Condition& is_enough, const Heartbeat& heartbeat);
   template <class Use>
@@ -58,7 +57,7 @@ class RolloutSource final : public SampleSource {
   std::atomic<int64_t> finished_in_flight_ = 0;  // Samples.
   std::vector<int64_t> settled_;                 // Groups that the data plane may forget.
   double waited_seconds_ = 0;                    // In this step.
-  std::exception_ptr lost_sampler_;              // During a refit.
+  std::exception_ptr lost_sampler_;              // Set if a sampler was lost in a refit.
   int64_t equal_steps_ = 0;                      // In which no group's rewards differed.
   int64_t next_warning_ = 1;
   BackgroundLoop loop_;

@@ -7,8 +7,8 @@
 #include "checkpoint/checkpoint_manager.h"
 #include "config/model_rules.h"
 #include "core/timer.h"
+#include "run/metrics.h"
 #include "run/rollout_source.h"
-#include "run/throughput.h"
 #include "train/learner.h"
 #include "workers/stop_signals.h"
 
@@ -21,8 +21,8 @@ struct Stop : std::exception {
   Ending ending;
 };
 
-// Runs `second` whatever `first` throws. then_in_any_case would pass over it for a Stop, or for an
-// error of the edge's, as it must for work that other ranks share.
+// Runs `second` whatever `first` throws. then_in_any_case differs: it skips `second` after a Stop
+// or a Python error, as it must for work that other ranks share.
 template <class First, class Second>
 void try_finally(const First& first, const Second& second) {
   try {
@@ -165,8 +165,8 @@ class Run::Controller {
     return found;
   }
 
-  // For a step that is already logged: step 0, one whose validation was cut short, or one that
-  // turned out to be the last.
+  // Validates a step that is already logged: step 0, one whose validation was cut short, or one
+  // that turned out to be the last.
   void catch_up_on_validation() {
     const Metrics found = validate_if_due();
     if (found.empty()) return;
@@ -186,7 +186,7 @@ class Run::Controller {
   }
 
   void save_and_log(const Stopwatch& step_watch) {
-    if (!ranks_.trainer_workers().is_whole()) return;  // Its validation has ended the run.
+    if (!ranks_.trainer_workers().is_whole()) return;  // Validation lost a rank.
     const bool saving = checkpoints_ && (checkpoints_->wants(state_) || finished());
     if (saving) {
       const ScopedTimer timer(state_.metrics, "timing/train/checkpointing");
@@ -306,7 +306,7 @@ void check_data(const RunConfig& config, const Edge& edge) {
 
 void follow(const RunConfig& config, const Cluster& cluster, Detokenizer detokenize) {
   const c10::InferenceMode off(false);
-  const StopSignals signals;  // Rank 0 hears of them, and decides.
+  const StopSignals signals;  // Signals are passed on to rank 0, which decides.
   const Notify silent = [](const std::string&) {};
   const ModelFolder folder = open_model(config);
   const RunConfig own = fitted(config, folder, cluster.ranks, silent);

@@ -22,7 +22,7 @@ struct Outcome {
   int signal = 0;
   int64_t step = 0;
   std::optional<std::filesystem::path> checkpoint;
-  std::string cause = {};  // Why a run that is done takes no further step, as a sentence.
+  std::string cause = {};  // Why a finished run ended, as a sentence.
 };
 
 // A training run, on rank 0. This header is free of tensors, so that it is quick to include.
@@ -38,12 +38,12 @@ class Run {
   // The steps already taken, and the most that there will be.
   int64_t step() const;
   int64_t last_step() const;
-  // What train was given when the resumed checkpoint was saved.
+  // The log_dir that was passed to `train` when the resumed checkpoint was saved.
   std::string log_dir() const;
   std::string kernels() const;
   std::optional<int64_t> saved_step() const;  // Of the newest checkpoint.
 
-  // Call it once. If it is signalled or fails, it first saves the last whole step, if it can.
+  // Call it once. On a signal or a failure, it first tries to save the last complete step.
   Outcome train(const std::string& log_dir = "");
 
  private:

@@ -28,7 +28,7 @@ struct PassCommand {
   std::vector<uint64_t> digests = {};  // Of the columns that wait in the data plane.
 };
 
-// Each figure is reported by one rank alone, so that the ranks' reports add up.
+// Only one rank returns each figure, so the ranks' results can be summed.
 struct PassResult {
   std::vector<std::vector<float>> logprobs;  // For each sample, from the last stage.
   std::vector<LossTotals> losses;            // For each micro-batch, likewise.
@@ -47,8 +47,8 @@ inline auto fields(PassCommand& command) {
   return std::tie(kind, batches, padded_rows, balance, digests);
 }
 
-inline auto fields(PassResult& report) {
-  auto& [logprobs, losses, load, balance_loss] = report;
+inline auto fields(PassResult& result) {
+  auto& [logprobs, losses, load, balance_loss] = result;
   return std::tie(logprobs, losses, load, balance_loss);
 }
 

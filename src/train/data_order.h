@@ -13,8 +13,7 @@ struct DataPosition {
   int64_t offset = 0;
 };
 
-// Deals a dataset's rows in batches, epoch after epoch. An epoch's incomplete last batch is
-// dropped.
+// Draws a dataset's rows in batches, epoch after epoch. An incomplete last batch is dropped.
 class DataOrder {
  public:
   DataOrder(int64_t rows, int64_t batch_size, int64_t epochs, bool shuffle, RandomKey key);
@@ -24,7 +23,7 @@ class DataOrder {
   int64_t batches_left(DataPosition position) const;
   // Needs batches_left(position) > 0, and advances the position.
   std::vector<int64_t> next_batch(DataPosition& position);
-  // The rows that an epoch has yet to deal from there, had the dataset been of this size.
+  // The rows that the epoch would still draw from `position`, in a dataset of this size.
   std::vector<int64_t> rest_of_epoch(DataPosition position, int64_t rows) const;
 
  private:

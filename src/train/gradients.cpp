@@ -7,7 +7,7 @@
 namespace samestep {
 namespace {
 
-// As a tied head and embedding do.
+// Whether the first and last pipeline stages both hold it, as with a tied head and embedding.
 bool spans_stages(const Placement& held, const Place& place) {
   return place.layout.pipeline > 1 && !held.front().empty() && !held.back().empty();
 }

@@ -10,17 +10,15 @@
 namespace samestep {
 
 bool has_gradient(const Parameter& parameter, const OptimizerConfig& config);
-// For a gradient that several ranks hold: whether it goes to its owners in every micro-batch, or
-// else once an update.
+// Whether a gradient that several ranks hold is reduced in every micro-batch, or once an update.
 bool is_reduced_each_batch(const Parameter& parameter, const OptimizerConfig& config,
                            bool spans_stages);
 
-// Gives a model's weights their gradient buffers, and brings what backward leaves in them to the
-// ranks that own the masters.
+// Allocates a model's gradient buffers, and reduces them to the ranks that own the masters.
 //
-// A weight that only its owner holds accumulates in place. The others pass through one buffer that
-// all units share, and go to their owners unit by unit in every micro-batch. With defer_grad_sync
-// they accumulate where they are, and go once.
+// If only its owner holds a weight, the gradient accumulates in place. Other gradients pass through
+// one shared buffer, and are reduced unit by unit in every micro-batch. With defer_grad_sync they
+// accumulate locally, and are reduced once an update.
 class Gradients {
  public:
   Gradients(Model& model, const OptimizerConfig& config, std::span<const Placement> held,

@@ -1,19 +1,57 @@
 #include "train/optimizer.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
+#include "core/random.h"
 #include "model/files/model_weights.h"
+#include "model/parameter_table.h"
 #include "ops/buffers.h"
-#include "train/lora_init.h"
+#include "ops/weight.h"
 
 namespace samestep {
 namespace {
 
 constexpr const char* kMeanStem = "exp_avg";
 constexpr const char* kMeanSquareStem = "exp_avg_sq";
+
+// Rollouts take the seed's streams from 0 up.
+constexpr int64_t kAdapterStream = -1;
+
+double standard_normal(const RandomKey& key) {
+  return std::sqrt(-2 * std::log1p(-key.child(0).uniform())) *
+         std::cos(2 * std::numbers::pi * key.child(1).uniform());
+}
+
+double draw_lora_value(const LoraConfig& config, int64_t inputs, const RandomKey& key) {
+  if (config.init == LoraInit::kKaiming) return (2 * key.uniform() - 1) / std::sqrt(inputs);
+  const double xavier = std::sqrt(2 / static_cast<double>(inputs + config.dim));
+  return standard_normal(key) * (config.init == LoraInit::kXavier ? xavier : 0.2);
+}
+
+// The initial values of these boxes of an adapter's `a`, flat. Each depends only on the seed and
+// its position, so every layout starts from the same adapter.
+Tensor initial_lora_values(const LoraConfig& config, const ParameterTable& table,
+                           const Adapter& adapter, const Boxes& boxes) {
+  const int64_t inputs = table.parameters[adapter.a].columns;
+  const RandomKey key =
+      RandomKey(config.seed).child(kAdapterStream).child(static_cast<int64_t>(adapter.a));
+  Tensor values = at::empty({values_in(boxes)}, at::kFloat);
+  float* next = values.data_ptr<float>();
+  for (const auto& [rows, columns] : boxes) {
+    for (int64_t row = rows.begin; row < rows.end(); ++row) {
+      for (int64_t column = columns.begin; column < columns.end(); ++column) {
+        *next++ =
+            static_cast<float>(draw_lora_value(config, inputs, key.child(row * inputs + column)));
+      }
+    }
+  }
+  return values;
+}
 
 }  // namespace
 
@@ -68,7 +106,7 @@ void Optimizer::start_adapters(const LoraConfig& config) {
   const ParameterTable& table = model_.architecture().table;
   for (const Parameter& parameter : table.parameters) {
     for (const Adapter& adapter : parameter.adapters) {
-      master(adapter.a).copy_(first_values(config, table, adapter, own_boxes(adapter.a)));
+      master(adapter.a).copy_(initial_lora_values(config, table, adapter, own_boxes(adapter.a)));
     }
   }
   refit_due_ = true;

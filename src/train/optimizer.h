@@ -17,9 +17,9 @@ namespace samestep {
 // By parameter, what each rank owns of the masters, given what each holds of the weights.
 std::vector<Placement> owners_of(const std::vector<Placement>& held);
 
-// AdamW over FP32 masters. Every master, with its moments and its gradient, has one owner among the
-// ranks that hold its weight. A model computes with the masters as they were at its last refit.
-// Loading is a rank's own affair, but all ranks must step, refit and save together.
+// AdamW over FP32 master weights, sharded as in ZeRO: each master, with its moments and gradient,
+// is owned by one of the ranks that hold its weight. The model sees the masters as of its last
+// refit. Ranks load on their own, but must step, refit and save together.
 class Optimizer {
  public:
   static constexpr int64_t kMoments = 2;  // Each is as large as the master.
@@ -28,7 +28,7 @@ class Optimizer {
 
   // With fresh moments. Under LoRA only the adapters have masters, so the model must have its own.
   void load_pretrained(const ModelSource& source);
-  // What stands in for that when a LoRA run begins a new adapter.
+  // Replaces load_pretrained when a LoRA run begins a new adapter.
   void start_adapters(const LoraConfig& config);
   // With `updates` at 0, the moments are neither read nor written.
   void load_state(const std::filesystem::path& folder, int64_t updates);

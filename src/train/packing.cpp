@@ -42,7 +42,7 @@ std::vector<Bundle> bundle(std::span<const SampleRef> samples, int64_t max_token
   return bundles;
 }
 
-// Sorting suits long samples. Keeping their order lets a group of short ones be cut anywhere.
+// Tries two packings. Sorting suits long samples, and in order a group can be cut anywhere.
 std::vector<MicroBatch> pack_in_fewest(std::span<const SampleRef> samples, int64_t max_tokens) {
   std::vector<MicroBatch> sorted = pack_micro_batches(samples, max_tokens);
   std::vector<MicroBatch> in_order;

@@ -23,16 +23,16 @@ using MicroBatch = std::vector<SampleRef>;
 // split, and a sample that is too large stands alone. The result depends on the lengths alone.
 std::vector<MicroBatch> pack_micro_batches(std::span<const SampleRef> samples, int64_t max_tokens);
 
-// The rows that it is laid out in.
+// The number of rows in the micro-batch's forward pass.
 int64_t rows_of(const MicroBatch& samples);
 
-// The same samples for ranks that work in step: a multiple of `multiple` micro-batches, as even as
-// can be found, largest first. Some are empty if there are too few samples.
+// Packs for ranks that run in lockstep: a multiple of `multiple` micro-batches, as even as can be
+// found, largest first. Some are empty if there are too few samples.
 std::vector<MicroBatch> pack_evenly(std::span<const SampleRef> samples, int64_t max_tokens,
                                     int64_t multiple);
 
-// Its head rows are those that predict the policy's tokens, sample by sample. Each sample is a
-// branch of its recurrence.
+// The batch's head rows predict the policy's tokens, sample by sample. For recurrent layers, each
+// sample is a branch from its prompt.
 ScoringBatch lay_out(const MicroBatch& samples);
 
 // The sampler's routes for those rows, with -1 where it recorded none.

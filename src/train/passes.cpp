@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kPrepadMultiple = 128;
 
-// A pipeline drains at the end of each round, so its stages idle for under a ninth of one.
+// A pipeline drains after each round. With this many batches, stages idle for under 1/9 of it.
 int64_t batches_per_round(const Layout& layout) {
   return layout.pipeline == 1 ? 1 : 8 * layout.pipeline;
 }
@@ -65,34 +65,34 @@ class PassRunner {
   void run_round(PassKind kind, std::span<const MicroBatch> batches) {
     const int64_t replicas = trainers_.place.replicas();
     std::vector<PassCommand> commands(replicas, {kind, {}, {}, balance_});
-    std::vector<MicroBatch> dealt(replicas);
+    std::vector<MicroBatch> by_replica(replicas);
     for (int64_t i = 0; i < std::ssize(batches); ++i) {
       PassCommand& command = commands[i % replicas];
       command.batches.push_back(copy_of(batches[i]));
       const int64_t longest = rows_of(batches[i - i % replicas]);
       command.padded_rows.push_back(
           config_.prepad ? std::optional(round_up(longest, kPrepadMultiple)) : std::nullopt);
-      std::ranges::copy(batches[i], std::back_inserter(dealt[i % replicas]));
+      std::ranges::copy(batches[i], std::back_inserter(by_replica[i % replicas]));
       done_ += std::ssize(batches[i]);
     }
     int64_t rank = 0;
-    for (PassResult& report : trainers_.run(std::move(commands))) {
-      record(kind, report, dealt[trainers_.place.of(rank++).replica()]);
+    for (PassResult& result : trainers_.run(std::move(commands))) {
+      record(kind, result, by_replica[trainers_.place.of(rank++).replica()]);
     }
   }
 
-  void record(PassKind kind, PassResult& report, std::span<const SampleRef> samples) {
-    for (size_t i = 0; i < report.logprobs.size(); ++i) {
+  void record(PassKind kind, PassResult& result, std::span<const SampleRef> samples) {
+    for (size_t i = 0; i < result.logprobs.size(); ++i) {
       Sample& sample = *samples[i].sample;
       if (kind == PassKind::kReferenceLogprobs) {
-        sample.reference_logprobs = std::move(report.logprobs[i]);
+        sample.reference_logprobs = std::move(result.logprobs[i]);
       } else if (kind == PassKind::kOldLogprobs || sample.old_logprobs.empty()) {
-        sample.old_logprobs = std::move(report.logprobs[i]);
+        sample.old_logprobs = std::move(result.logprobs[i]);
       }
     }
-    for (const LossTotals& loss : report.losses) totals_.loss += loss;
-    totals_.load += report.load;
-    if (totals_.balance_loss) *totals_.balance_loss += report.balance_loss;
+    for (const LossTotals& loss : result.losses) totals_.loss += loss;
+    totals_.load += result.load;
+    if (totals_.balance_loss) *totals_.balance_loss += result.balance_loss;
   }
 
   const TrainerGroup& trainers_;

@@ -10,8 +10,8 @@
 #include "train/config.h"
 #include "train/packing.h"
 
-// The learner's passes over samples: it packs them, deals them to the replicas a round at a time,
-// and adds up the reports. The heartbeat comes between rounds, when no rank is in a collective.
+// The learner's passes over samples. Each packs them, sends them to the replicas in rounds, and
+// sums the results. The heartbeat comes between rounds, when no rank is in a collective.
 namespace samestep {
 
 class Trainer;
@@ -22,7 +22,7 @@ struct TrainerGroup {
   static TrainerGroup alone(const Trainer& trainer);
 
   Place place;
-  // Takes an order for each replica, and gives a report from each rank.
+  // Takes a command for each replica, and returns a result from each rank.
   std::function<std::vector<PassResult>(std::vector<PassCommand>)> run;
   std::function<double(const UpdateCommand&)> update;
 };

@@ -7,13 +7,14 @@ namespace samestep {
 namespace {
 
 // What passes between a stage and its two neighbours.
-struct Handover {
+struct StageMessages {
   Tensor earlier;
   Tensor later;
 };
 
-Handover hand_over(const RankGroup& stages, const Handover& leaving, int64_t from_earlier,
-                   int64_t from_later, const StageWork& work) {
+StageMessages exchange_with_neighbours(const RankGroup& stages, const StageMessages& leaving,
+                                       int64_t from_earlier, int64_t from_later,
+                                       const StageWork& work) {
   Counts sent(stages.size());
   Counts received(stages.size());
   const auto rows_of = [](const Tensor& rows) { return rows.defined() ? rows.size(0) : 0; };
@@ -42,17 +43,17 @@ void run_pipeline(const RankGroup& stages, const StageWork& work) {
   const auto rows_of = [&](int64_t batch) {
     return batches.contains(batch) ? work.rows[batch] : 0;
   };
-  Handover arrived;
+  StageMessages arrived;
   for (int64_t tick = 0; tick < batches.size + depth; ++tick) {
     const int64_t ahead = tick - stages.rank();
     const int64_t behind = tick - depth + stages.rank();
-    Handover leaving;
+    StageMessages leaving;
     if (batches.contains(ahead)) leaving.later = work.forward(ahead, arrived.earlier);
     if (work.backward && batches.contains(behind))
       leaving.earlier = work.backward(behind, arrived.later);
     if (stages.size() == 1) continue;
-    arrived = hand_over(stages, leaving, rows_of(ahead + 1),
-                        work.backward ? rows_of(behind + 1) : 0, work);
+    arrived = exchange_with_neighbours(stages, leaving, rows_of(ahead + 1),
+                                       work.backward ? rows_of(behind + 1) : 0, work);
   }
 }
 

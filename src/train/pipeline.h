@@ -7,8 +7,8 @@
 
 namespace samestep {
 
-// One stage's work on a series of micro-batches. Its first stage is given no input, and its last no
-// gradient, and what they return in the other direction is dropped.
+// One stage's work on a series of micro-batches. The first stage gets no input and the last no
+// gradient. The first's input gradient and the last's output are discarded.
 struct StageWork {
   Counts rows;  // Of each micro-batch.
   int64_t width = 0;
@@ -17,7 +17,7 @@ struct StageWork {
   at::Device device = at::kCPU;
 };
 
-// Besides the one that it is running, on a stage with so many after it.
+// The micro-batches whose activations a stage keeps, besides the one that it is running.
 inline int64_t batches_awaiting_backward(int64_t later_stages) { return 2 * later_stages; }
 
 // In each tick a stage runs one forward pass and one backward pass, then all stages exchange at

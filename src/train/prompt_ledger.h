@@ -13,7 +13,7 @@ namespace samestep {
 struct DataCursor {
   DataPosition position;
   std::vector<int64_t> backlog = {};  // Rows that were drawn, but neither trained nor dropped.
-  int64_t settled = 0;                // The prompts that were.
+  int64_t settled = 0;                // How many were trained or dropped.
 
   int64_t prompts_left(const DataOrder& order) const {
     return order.batches_left(position) * order.batch_size() + std::ssize(backlog);
@@ -29,15 +29,15 @@ struct Prompt {
   int64_t row = 0;
 };
 
-// Accounts for every prompt. They are drawn in batches and settled in any order, and a run that
-// goes on from a bookmark gets exactly those that were not settled by then.
+// Tracks every prompt. Prompts are drawn in batches and settled (trained or dropped) in any order.
+// A run that resumes from a cursor gets exactly those that were not settled.
 class PromptLedger {
  public:
   PromptLedger(DataOrder order, DataCursor start)
       : order_(std::move(order)), next_(std::move(start)), marks_{{0, next_}} {}
 
   int64_t prompts_left() const { return next_.prompts_left(order_); }
-  // Counts on over a resume. If prompts are settled in order, it is as if there had been none.
+  // A prompt's number over the whole run. If prompts settle in order, a resume does not change it.
   int64_t ordinal_of(int64_t id) const { return next_.settled + id; }
   // A batch, or all that are left.
   std::vector<Prompt> draw();
@@ -48,9 +48,9 @@ class PromptLedger {
 
  private:
   DataOrder order_;
-  DataCursor next_;  // Its count of the settled stays that of the start.
+  DataCursor next_;  // Its `settled` keeps the starting value.
   int64_t next_id_ = 0;
-  // After each batch, by the id that follows it. The first is that of the newest settled prompt.
+  // The cursor after each batch, by the next id. The first follows the newest settled prompt.
   std::map<int64_t, DataCursor> marks_;
   int64_t settled_until_ = 0;             // One past the highest id that is settled.
   std::map<int64_t, int64_t> unsettled_;  // Rows, by id.

@@ -15,7 +15,7 @@ class Refit {
         std::span<const Placement> owned, std::span<const Placement> held)
       : table_(table), precision_(precision), redistribution_(ranks, owned, held) {}
 
-  // Every rank calls it. One that owns no masters gives no states, and one without the model null.
+  // Every rank calls it. `states` is empty without masters, and `target` null without the model.
   void run(std::span<const AdamWState> states, Model* target) const;
 
  private:

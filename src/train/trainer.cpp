@@ -2,7 +2,9 @@
 
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
 
+#include <algorithm>
 #include <deque>
 
 #include "model/forward.h"
@@ -10,11 +12,41 @@
 #include "moe/balance.h"
 #include "ops/autograd.h"
 #include "train/optimizer.h"
+#include "train/packing.h"
 #include "train/pipeline.h"
-#include "train/routers.h"
 
 namespace samestep {
 namespace {
+
+// Which rows belong to each sample that counts in the loss, as moe/balance.h takes them.
+Tensor members_of(const MicroBatch& samples, const BatchLayout& batch) {
+  const auto counts = [](const SampleRef& ref) { return ref.sample->counts_in_loss(); };
+  Tensor members = at::zeros({std::ranges::count_if(samples, counts), batch.rows()}, at::kFloat);
+  float* next = members.data_ptr<float>();
+  auto sample = samples.begin();
+  for (const SequenceTree& tree : batch.recurrence) {
+    int64_t row = tree.row + tree.trunk_rows;
+    for (const int64_t rows : tree.branch_rows) {
+      if (counts(*sample++)) {
+        std::fill_n(next + tree.row, tree.trunk_rows, 1.0F);
+        std::fill_n(next + row, rows, 1.0F);
+        next += batch.rows();
+      }
+      row += rows;
+    }
+  }
+  return members;
+}
+
+// Empty, unless the pass replays the routes that the sampler recorded.
+RoutingTrace new_trace(const Model& model, const MicroBatch& samples,
+                       const ScoringOptions& options) {
+  const auto recorded = [](const SampleRef& ref) { return !ref.group->prompt_routes.empty(); };
+  if (!options.replay_routes || std::ranges::none_of(samples, recorded)) return {};
+  const int64_t layers = model.architecture().routed_layers();
+  const int64_t top_k = model.architecture().experts.routing.top_k;
+  return replay_routes(model.backend(), recorded_routes(samples, layers * top_k), layers, top_k);
+}
 
 // A micro-batch between its forward pass and its backward pass.
 struct InFlightBatch {
@@ -26,7 +58,7 @@ struct InFlightBatch {
   Tensor gradient = {};  // Of the output, on the last stage.
 };
 
-// One order, on one rank.
+// Runs one PassCommand on one rank.
 class Stage {
  public:
   Stage(const Model& model, const Gradients* gradients, const Objective* objective,
@@ -52,7 +84,7 @@ class Stage {
  private:
   const Place& place() const { return model_.mesh().place; }
   Tensor upload(const Tensor& host) const { return model_.backend().upload(host); }
-  // Tensor ranks all know the same, and the first speaks for them.
+  // Tensor ranks compute the same results, so only the first returns them.
   bool leads() const { return place().tensor_rank() == 0; }
   bool has_loss() const {
     return command_.kind == PassKind::kLoss || command_.kind == PassKind::kGradient;
@@ -60,57 +92,57 @@ class Stage {
 
   Tensor run_forward(int64_t index, const Tensor& residual) {
     const MicroBatch samples = all_samples(command_.batches[index]);
-    InFlightBatch& flight =
-        flights_.emplace_back(lay_out(samples), new_trace(model_, samples, options_));
-    flight.scored.batch.padded_rows = command_.padded_rows[index];
+    InFlightBatch& current =
+        in_flight_.emplace_back(lay_out(samples), new_trace(model_, samples, options_));
+    current.scored.batch.padded_rows = command_.padded_rows[index];
     if (!place().is_first_stage())
-      flight.input = residual.detach().requires_grad_(c10::GradMode::is_enabled());
+      current.input = residual.detach().requires_grad_(c10::GradMode::is_enabled());
     const bool traced =
-        has_loss() || command_.kind == PassKind::kRouterChoices || !flight.trace.empty();
-    PassSettings settings{nullptr, traced ? &flight.trace : nullptr,
-                          options_.activation_checkpointing, flight.input};
+        has_loss() || command_.kind == PassKind::kRouterChoices || !current.trace.empty();
+    PassSettings settings{nullptr, traced ? &current.trace : nullptr,
+                          options_.activation_checkpointing, current.input};
     settings.as_reference = options_.as_reference;
     if (command_.kind == PassKind::kGradient) {
       settings.on_unit_done = [this](size_t unit) { gradients_->reduce_unit(unit); };
     }
-    flight.batch = upload_batch(model_, flight.scored.batch);
-    flight.output = forward(model_, flight.batch, settings);
-    if (leads()) follow_routers(samples, flight);
+    current.batch = upload_batch(model_, current.scored.batch);
+    current.output = forward(model_, current.batch, settings);
+    if (leads()) follow_routers(samples, current);
     if (place().is_last_stage() && command_.kind != PassKind::kRouterChoices)
-      score(samples, flight);
-    Tensor output = flight.output.detach();
-    if (command_.kind != PassKind::kGradient) flights_.pop_back();
+      score(samples, current);
+    Tensor output = current.output.detach();
+    if (command_.kind != PassKind::kGradient) in_flight_.pop_back();
     return output;
   }
 
   Tensor run_backward(int64_t /*index*/, const Tensor& gradient) {
-    InFlightBatch& flight = flights_.front();
-    backpropagate(flight.output, place().is_last_stage() ? flight.gradient : gradient);
+    InFlightBatch& current = in_flight_.front();
+    backpropagate(current.output, place().is_last_stage() ? current.gradient : gradient);
     gradients_->reduce_unit(0);
-    Tensor input_gradient = flight.input.defined() ? flight.input.grad() : Tensor();
-    flights_.pop_front();
+    Tensor input_gradient = current.input.defined() ? current.input.grad() : Tensor();
+    in_flight_.pop_front();
     return input_gradient;
   }
 
-  void follow_routers(const MicroBatch& samples, InFlightBatch& flight) {
+  void follow_routers(const MicroBatch& samples, InFlightBatch& current) {
     const bool counting = command_.kind == PassKind::kRouterChoices;
-    if (flight.trace.empty() || !(counting || has_loss())) return;
-    const Tensor members = upload(members_of(samples, flight.scored.batch));
+    if (current.trace.empty() || !(counting || has_loss())) return;
+    const Tensor members = upload(members_of(samples, current.scored.batch));
     if (members.size(0) == 0) return;
     const ExpertShape& shape = model_.architecture().experts;
     const BalanceLoss loss(model_.backend(), shape, command_.balance);
-    result_.load += counting ? loss.router_choices(flight.trace, members)
-                             : load_of(flight.trace, members, shape.experts);
+    result_.load += counting ? loss.router_choices(current.trace, members)
+                             : load_of(current.trace, members, shape.experts);
     if (has_loss() && command_.balance.scope != BalanceScope::kNone) {
-      result_.balance_loss += loss.differentiate(flight.trace, members);
+      result_.balance_loss += loss.differentiate(current.trace, members);
     }
   }
 
-  void score(const MicroBatch& samples, InFlightBatch& flight) {
-    flight.output =
-        score_targets(model_, flight.output, upload(at::tensor(flight.scored.targets)), options_);
+  void score(const MicroBatch& samples, InFlightBatch& current) {
+    current.output =
+        score_targets(model_, current.output, upload(at::tensor(current.scored.targets)), options_);
     // The filtered logprobs, then the unfiltered ones.
-    const Tensor columns = flight.output.detach().t().cpu().contiguous();
+    const Tensor columns = current.output.detach().t().cpu().contiguous();
     const float* next = columns.data_ptr<float>();
     std::vector<ScoredSample> scored;
     for (const auto& [group, sample] : samples) {
@@ -120,7 +152,7 @@ class Stage {
       if (sample->old_logprobs.empty()) sample->old_logprobs = result_.logprobs.back();
       next += count;
     }
-    if (has_loss()) flight.gradient = loss_gradient(scored);
+    if (has_loss()) current.gradient = loss_gradient(scored);
   }
 
   Tensor loss_gradient(std::span<const ScoredSample> samples) {
@@ -140,8 +172,8 @@ class Stage {
   const Objective* objective_;
   const ScoringOptions& options_;
   PassCommand& command_;
-  std::deque<InFlightBatch>
-      flights_;  // Oldest first. Backward refers into them, so they must not move.
+  // Oldest first. Backward refers into them, so they must not move.
+  std::deque<InFlightBatch> in_flight_;
   PassResult result_;
 };
 

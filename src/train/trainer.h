@@ -8,7 +8,7 @@ namespace samestep {
 
 class Optimizer;
 
-// One rank's part in training. All ranks are given their orders together.
+// One rank's part in training. All ranks run each command together.
 class Trainer {
  public:
   // Each pointer may be null if no command needs it.

@@ -59,47 +59,38 @@ std::map<std::string, std::string> fetch_checked(BlobStore& store,
 
 template <class Values>
 uint64_t DataPlane::digest_for(int64_t group, std::string key, const Values& values,
-                               Parcel& parcel) {
+                               Upload& upload) {
   const std::scoped_lock lock(mutex_);
   std::map<std::string, uint64_t>& digests = digests_[group];
   if (const auto found = digests.find(key); found != digests.end()) return found->second;
   if (values.empty()) return kNoValues;
-  const std::string& bytes = parcel.values.emplace_back(to_wire(values));
+  const std::string& bytes = upload.values.emplace_back(to_wire(values));
   stored_bytes_ += std::ssize(bytes);
-  parcel.keys.push_back(key);
+  upload.keys.push_back(key);
   return digests[std::move(key)] = digest_of(bytes);
 }
 
-void DataPlane::send(const Parcel& parcel) {
-  if (!parcel.keys.empty()) store_.put(parcel.keys, parcel.values);
-}
-
-bool DataPlane::holds(int64_t group) {
-  const std::scoped_lock lock(mutex_);
-  return digests_.contains(group);
-}
-
 void DataPlane::deposit(Group& group) {
-  if (holds(group.id)) forget({&group.id, 1});  // It grew too old, and was sampled again.
+  forget({&group.id, 1});  // In case the group grew too old, and was sampled again.
   for (int64_t index = 0; Sample& sample : group.samples) sample.index = index++;
-  Parcel parcel;
+  Upload upload;
   for_each_column(group, [&](int64_t id, std::string key, const auto& values) {
-    digest_for(id, std::move(key), values, parcel);
+    digest_for(id, std::move(key), values, upload);
   });
-  send(parcel);
+  if (!upload.keys.empty()) store_.put(upload.keys, upload.values);
   group.prompt_routes = RouteRecord();
   for (Sample& sample : group.samples) sample.routes = RouteRecord();
 }
 
 void DataPlane::replace_columns(std::span<PassCommand> commands) {
-  Parcel parcel;
+  Upload upload;
   for (PassCommand& command : commands) {
     for_each_column(command, [&](int64_t id, std::string key, auto& values) {
-      command.digests.push_back(digest_for(id, std::move(key), values, parcel));
+      command.digests.push_back(digest_for(id, std::move(key), values, upload));
       values.clear();
     });
   }
-  send(parcel);
+  if (!upload.keys.empty()) store_.put(upload.keys, upload.values);
 }
 
 void DataPlane::forget(std::span<const int64_t> groups) {

@@ -9,8 +9,8 @@
 #include "core/blob_store.h"
 #include "train/commands.h"
 
-// With a data plane, whatever has a value for each token goes to the trainers through a store, as
-// one column of a sample under each key. Their orders carry only the keys, digests and scalars.
+// With a data plane, per-token values reach the trainers through a store, with a key for each
+// column of each sample. Their commands carry only digests and scalars.
 namespace samestep {
 
 // The controller's side. Two threads may call it at once.
@@ -20,24 +20,22 @@ class DataPlane {
 
   // Stores a scored group. Its routes, which only trainers read, are then kept nowhere else.
   void deposit(Group& group);
-  // Leaves digests in place of the orders' columns, after storing those that are new. A column
-  // must not change once it has values.
+  // Replaces the commands' columns by digests, after storing those that are new. A column must not
+  // change once it has values.
   void replace_columns(std::span<PassCommand> commands);
   void forget(std::span<const int64_t> groups);
 
-  // Those put since the last call.
+  // The bytes stored since the last call.
   int64_t take_stored_bytes();
 
  private:
-  struct Parcel {
+  struct Upload {
     BlobStore::Keys keys;
     std::vector<std::string> values;
   };
 
   template <class Values>
-  uint64_t digest_for(int64_t group, std::string key, const Values& values, Parcel& parcel);
-  void send(const Parcel& parcel);
-  bool holds(int64_t group);
+  uint64_t digest_for(int64_t group, std::string key, const Values& values, Upload& upload);
 
   BlobStore& store_;
   std::mutex mutex_;

@@ -19,7 +19,7 @@ uint64_t digest_all(uint64_t digest, const Tokens& tokens) {
 
 void SamplerPool::submit(Request request) {
   if (const auto home = take_home_of(request.prompt)) {
-    give(request, {0, std::ssize(request.keys)}, *home);
+    assign(request, {0, std::ssize(request.keys)}, *home);
   } else {
     waiting_.push_back(std::move(request));
   }
@@ -35,7 +35,7 @@ std::optional<int64_t> SamplerPool::take_home_of(const Tokens& prompt) {
   return home;
 }
 
-void SamplerPool::give(const Request& request, Interval samples, int64_t replica) {
+void SamplerPool::assign(const Request& request, Interval samples, int64_t replica) {
   Request& piece = commands_[replica].requests.emplace_back(request);
   piece.id = next_id_++;
   piece.keys.assign(request.keys.begin() + samples.begin, request.keys.begin() + samples.end());
@@ -45,7 +45,7 @@ void SamplerPool::give(const Request& request, Interval samples, int64_t replica
   unfinished_[replica] += samples.size;
 }
 
-void SamplerPool::deal() {
+void SamplerPool::distribute() {
   Counts targets = unfinished_;
   for (const Request& request : waiting_) {
     for (size_t i = 0; i < request.keys.size(); ++i) ++*std::ranges::min_element(targets);
@@ -56,7 +56,7 @@ void SamplerPool::deal() {
       while (unfinished_[replica] == targets[replica]) ++replica;
       given = {given.end(), std::min(targets[replica] - unfinished_[replica],
                                      std::ssize(request.keys) - given.end())};
-      give(request, given, replica);
+      assign(request, given, replica);
     }
   }
 }
@@ -76,7 +76,7 @@ Completion SamplerPool::accept(Completion completion) {
 }
 
 std::vector<Completion> SamplerPool::step() {
-  deal();
+  distribute();
   std::vector<SampleCommand> by_rank(workers_.ranks() - place_.ranks);
   by_rank.reserve(workers_.ranks());
   for (int64_t rank = 0; rank < place_.ranks; ++rank)
@@ -84,8 +84,8 @@ std::vector<Completion> SamplerPool::step() {
   std::ranges::fill(commands_, SampleCommand{});
   std::vector<Completion> finished;
   try {
-    for (std::vector<Completion>& report : workers_.run(&Worker::sample, std::move(by_rank))) {
-      for (Completion& completion : report) finished.push_back(accept(std::move(completion)));
+    for (std::vector<Completion>& result : workers_.run(&Worker::sample, std::move(by_rank))) {
+      for (Completion& completion : result) finished.push_back(accept(std::move(completion)));
     }
   } catch (...) {
     abandon_all();
@@ -94,7 +94,7 @@ std::vector<Completion> SamplerPool::step() {
   return finished;
 }
 
-// The ranks hear of this and the next with their next order.
+// The ranks learn of a cancellation, or of abandon_all, with their next command.
 void SamplerPool::cancel(int64_t request_id) {
   std::erase_if(waiting_, [&](const Request& request) { return request.id == request_id; });
   std::erase_if(pieces_, [&](const auto& entry) {

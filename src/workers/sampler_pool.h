@@ -9,11 +9,11 @@
 
 namespace samestep {
 
-// The samplers of all ranks, as one. A request that continues a sample goes where that one's cache
-// is. The others keep the replicas' unfinished samples even, and are split only where a share ends.
+// All ranks' samplers as one Generator. A request that continues a sample goes to the replica that
+// caches it. Other requests are spread so that replicas have equally many unfinished samples.
 class SamplerPool final : public Generator {
  public:
-  // The samplers are the last ranks of the crew.
+  // The samplers are the last ranks of the worker group.
   SamplerPool(WorkerGroup& workers, const Place& place)
       : workers_(workers),
         place_(place),
@@ -37,8 +37,8 @@ class SamplerPool final : public Generator {
   };
 
   std::optional<int64_t> take_home_of(const Tokens& prompt);
-  void give(const Request& request, Interval samples, int64_t replica);
-  void deal();
+  void assign(const Request& request, Interval samples, int64_t replica);
+  void distribute();
   Completion accept(Completion completion);
 
   WorkerGroup& workers_;
@@ -47,7 +47,7 @@ class SamplerPool final : public Generator {
   Counts unfinished_;                    // Samples, by replica.
   std::vector<Request> waiting_;
   std::map<int64_t, Piece> pieces_;  // By the id that the replica knows.
-  // Where finished samples are parked, by a digest of their tokens. A wrong answer costs only time.
+  // Each parked sample's replica, by the digest of its tokens. A collision costs only time.
   std::unordered_map<uint64_t, int64_t> homes_;
   int64_t next_id_ = 0;
 };

@@ -1,7 +1,7 @@
 #include "workers/trainer_rank.h"
 
 #include "core/wire.h"
-#include "model/files/lora_export.h"
+#include "model/files/peft_adapter.h"
 
 namespace samestep {
 namespace {

@@ -10,7 +10,7 @@
 
 namespace samestep {
 
-// What a rank that trains holds.
+// The models, optimizer and objective of a rank that trains.
 struct TrainerRank {
   // The model has no weights yet.
   TrainerRank(Model model, const ModelFolder& folder, const RunConfig& config);
@@ -22,7 +22,7 @@ struct TrainerRank {
   // Under LoRA, writes the adapter into model/, once every rank has saved.
   void export_adapters(const std::filesystem::path& checkpoint) const;
 
-  // Only a replica's first rank is given its order, and passes it on.
+  // Only a replica's first rank is sent the command, and it forwards it to the others.
   PassResult run_pass(PassCommand command) const;
 
   const ModelFolder& folder;
@@ -33,7 +33,7 @@ struct TrainerRank {
   Optimizer optimizer;
   std::unique_ptr<const Objective> objective;
   Trainer trainer;
-  // If exports copy from it. Kept open, in case its folder is moved or pruned.
+  // The files that exports copy passenger tensors from. Kept open, in case the folder is moved.
   std::optional<TensorFiles> passengers;
 };
 

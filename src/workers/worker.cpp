@@ -11,8 +11,8 @@
 namespace samestep {
 namespace {
 
-// The sampler's passes between two words with the controller. Replicas that share no experts run
-// free for so long, and those that do waste fewer than this many when the rollout ends.
+// The sampler's passes for each command. Replicas that share no experts run this long without
+// waiting, and those that do waste fewer than this many passes when the rollout ends.
 constexpr int64_t kPassesPerCommand = 8;
 
 // Kernel sets round differently, so all ranks take the fastest that each of them can.
@@ -32,7 +32,7 @@ std::shared_ptr<const Backend> agreed_backend(const RankGroup& ranks, const RunC
   return common[0] == own->name() ? own : choose_backend(precision, {common[0]});
 }
 
-// The placements of some ranks, among all.
+// Pads the placements of some ranks with empty ones, to cover all ranks.
 std::vector<Placement> among(int64_t all, Interval ranks, std::vector<Placement> placements) {
   for (Placement& placement : placements) {
     placement.insert(placement.begin(), ranks.begin, {});
@@ -145,7 +145,7 @@ void Worker::send_weights_to_samplers() {
 Nothing Worker::refit(int64_t step) {
   if (training_) training_->optimizer.refit();  // First, as no lost sampler can interrupt it.
   if (refit_) send_weights_to_samplers();
-  // Only adapters travel, or nothing. Loading after the exchange, a failure leaves no rank waiting.
+  // Frozen weights are read from files. That follows the exchange, so a failure blocks no rank.
   if ((config_.lora || config_.samples_only) && own_model_ && own_model_->bytes_to_load() > 0) {
     own_model_->load(folder_.source(), EightBit::kWiden);
   }
@@ -162,7 +162,7 @@ Nothing Worker::refit(int64_t step) {
 }
 
 std::vector<Completion> Worker::sample(SampleCommand command) {
-  if (!sampler_) return {};  // Rank 0 only gives the orders.
+  if (!sampler_) return {};  // Rank 0 is in the group only as its controller.
   if (command.abandon_all) sampler_->abandon_all();
   for (const int64_t id : command.cancelled) sampler_->cancel(id);
   const bool in_step = config_.parallel.sampler.expert > 1;
@@ -184,7 +184,7 @@ std::vector<Completion> Worker::sample(SampleCommand command) {
   // A sampler that has failed is idle, but its experts are still needed.
   then_in_any_case(submit_and_run, run_passes);
   if (sampled_model()->mesh().place.tensor_rank() != 0)
-    finished.clear();  // The first speaks for all.
+    finished.clear();  // The first tensor rank returns them for all.
   return finished;
 }
 

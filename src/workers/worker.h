@@ -15,17 +15,17 @@
 
 namespace samestep {
 
-// An order or a report that says nothing.
+// The argument or result of a command that has none.
 struct Nothing {};
 
 // The state/ and model/ of a checkpoint.
 struct StateFolder {
-  std::string path;     // To load the pretrained model, empty.
+  std::string path;     // Empty, to load the pretrained model.
   int64_t updates = 0;  // At 0 there are no moments.
 };
 
 struct SampleCommand {
-  bool abandon_all = false;  // Before the rest.
+  bool abandon_all = false;  // Applied before the other two.
   std::vector<int64_t> cancelled = {};
   std::vector<Request> requests = {};
 };
@@ -42,14 +42,14 @@ inline auto fields(SampleCommand& command) {
   return std::tie(command.abandon_all, command.cancelled, command.requests);
 }
 
-// All that one rank holds, and the commands that the controller gives it: those of training
-// to every rank that trains, and `sample` to every rank that samples.
+// One rank's models, and the commands that the controller gives it: `sample` on ranks that sample,
+// and the training commands on ranks that train.
 //
 // A command throws an InputError or a RunError only where that leaves no other rank waiting, so the
 // run can go on to save. Anything else that it throws ends the run at once.
 class Worker {
  public:
-  // Every rank makes its own at the same time. It reads no weights.
+  // All ranks must construct theirs at the same time. It reads no weights.
   Worker(const RunConfig& config, const ModelFolder& folder, const Cluster& cluster,
          Detokenizer detokenize, Notify notify);
 
@@ -66,13 +66,13 @@ class Worker {
   Nothing load(const StateFolder& folder);
   Nothing save(const StateFolder& folder);
   Nothing export_adapters(const StateFolder& folder);
-  // Gives the sampler the weights of this step. Every rank takes part, whichever it does.
+  // Gives the sampler the weights of this step. Trainers and samplers all take part.
   Nothing refit(int64_t step);
   // A few passes of the sampler.
   std::vector<Completion> sample(SampleCommand command);
   PassResult run_pass(PassCommand command);
-  // The same in two commands, for an order whose columns are in the data plane. A rank that cannot
-  // fetch them then leaves no other waiting.
+  // run_pass in two steps, for columns that are in the data plane. A rank that fails to fetch them
+  // then leaves no other rank waiting in a collective.
   Nothing fetch(PassCommand command);
   PassResult run_fetched(Nothing) { return run_pass(std::exchange(fetched_, {})); }
   double update(const UpdateCommand& command) { return training_->trainer.update(command); }
@@ -101,7 +101,7 @@ class Worker {
   std::shared_ptr<const Backend> backend_;
   std::unique_ptr<TrainerRank> training_;
   std::optional<Model> own_model_;  // The sampler's, unless it shares the trainer's.
-  std::optional<Refit> refit_;      // Into such models.
+  std::optional<Refit> refit_;      // Copies the masters into own_model_.
   std::optional<Sampler> sampler_;
   PassCommand fetched_;
   bool has_tiles_ = false;

@@ -11,7 +11,7 @@ struct Reply {
   int64_t rank = 0;
   Status status = Status::kDone;
   int signal = 0;     // That the rank has received.
-  std::string bytes;  // Its report, or its error.
+  std::string bytes;  // Its result, or its error.
 };
 
 auto fields(Reply& reply) { return std::tie(reply.rank, reply.status, reply.signal, reply.bytes); }
@@ -38,17 +38,18 @@ void throw_if_failed(const Reply& reply) {
   throw RunError(message);
 }
 
-template <class Report, class Order>
-std::string obey(Worker& worker, Report (Worker::*command)(Order), std::string_view order) {
-  return to_wire((worker.*command)(from_wire<std::decay_t<Order>>(order)));
+template <class Result, class Argument>
+std::string execute(Worker& worker, Result (Worker::*command)(Argument),
+                    std::string_view argument) {
+  return to_wire((worker.*command)(from_wire<std::decay_t<Argument>>(argument)));
 }
 
 }  // namespace
 
-std::vector<std::string> WorkerGroup::converse(const std::vector<std::string>& orders,
-                                               const std::function<void()>& run_own) {
+std::vector<std::string> WorkerGroup::run_on_ranks(const std::vector<std::string>& arguments,
+                                                   const std::function<void()>& run_own) {
   if (std::exchange(in_command_, true)) throw LostContact("An earlier command never finished.");
-  group_.exchange(orders);
+  group_.exchange(arguments);
   const Reply own = attempt(own_, [&] {
     run_own();
     return std::string();
@@ -57,21 +58,21 @@ std::vector<std::string> WorkerGroup::converse(const std::vector<std::string>& o
   in_command_ = false;
 
   throw_if_failed(own);
-  std::vector<std::string> reports;
+  std::vector<std::string> results;
   for (int64_t rank = 1; rank < ranks(); ++rank) {
     std::string_view bytes = messages[rank];
     auto reply = from_wire<Reply>(bytes);
     if (reply.signal != 0) StopSignals::pass_on(reply.signal);
     throw_if_failed(reply);
-    reports.push_back(std::move(reply.bytes));
+    results.push_back(std::move(reply.bytes));
   }
-  return reports;
+  return results;
 }
 
 WorkerGroup::~WorkerGroup() {
   if (ranks() == 1 || in_command_) return;
   try {
-    group_.exchange(std::vector<std::string>(ranks()));  // An empty order.
+    group_.exchange(std::vector<std::string>(ranks()));  // An empty command ends `follow`.
   } catch (const LostContact&) {
     return;  // They have gone already.
   }
@@ -81,18 +82,18 @@ void WorkerGroup::follow(Worker& worker) {
   const RankGroup& group = worker.trains() ? worker.trainers() : worker.samplers();
   while (true) {
     std::vector<std::string> messages(group.size());
-    const std::string order = group.exchange(messages)[0];
-    if (order.empty()) return;
-    std::string_view bytes = order;
+    const std::string argument = group.exchange(messages)[0];
+    if (argument.empty()) return;
+    std::string_view bytes = argument;
     const auto wanted = from_wire<size_t>(bytes);
     messages[0] = to_wire(attempt(worker, [&] {
-      std::string report;
+      std::string result;
       size_t number = 0;
       const auto try_one = [&](auto command) {
-        if (number++ == wanted) report = obey(worker, command, bytes);
+        if (number++ == wanted) result = execute(worker, command, bytes);
       };
       std::apply([&](auto... commands) { (try_one(commands), ...); }, kCommands);
-      return report;
+      return result;
     }));
     group.exchange(messages);
   }

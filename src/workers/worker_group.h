@@ -11,54 +11,55 @@
 
 namespace samestep {
 
-// Some ranks' workers, as the controller on rank 0 commands them. The other ranks hold no loop of
-// their own: they wait for a command, so whatever stops the controller finds them ready to save.
+// Runs Worker methods on a group of ranks, for the controller on rank 0. The other ranks only wait
+// for commands, so they are ready to save whenever the controller stops.
 class WorkerGroup {
  public:
   WorkerGroup(Worker& own, RankGroup group) : own_(own), group_(std::move(group)) {}
   WorkerGroup(const WorkerGroup&) = delete;
   WorkerGroup& operator=(const WorkerGroup&) = delete;
-  // Dismisses the other ranks.
+  // Tells the other ranks to return from `follow`.
   ~WorkerGroup();
 
-  // What the other ranks run, until they are dismissed.
+  // The other ranks run this, until rank 0 destroys its WorkerGroup.
   static void follow(Worker& worker);
 
   int64_t ranks() const { return group_.size(); }
   // False once a command has been left unfinished. No other can follow it.
   bool is_whole() const { return !in_command_; }
 
-  // Runs a command on every rank, each with its own order, and gives their reports. If some fail,
-  // it throws the first one's error.
-  template <class Report, class Order>
-  std::vector<Report> run(Report (Worker::*command)(Order),
-                          std::vector<std::decay_t<Order>> orders) {
-    return run(command, orders, [&] { return (own_.*command)(std::move(orders[0])); });
+  // Runs a command on every rank, each with its own argument, and returns their results. If some
+  // fail, it throws the first one's error.
+  template <class Result, class Argument>
+  std::vector<Result> run(Result (Worker::*command)(Argument),
+                          std::vector<std::decay_t<Argument>> arguments) {
+    return run(command, arguments, [&] { return (own_.*command)(std::move(arguments[0])); });
   }
 
-  // With something else in place of rank 0's own part.
-  template <class Report, class Order, class OwnPart>
-  std::vector<Report> run(Report (Worker::*command)(Order),
-                          const std::vector<std::decay_t<Order>>& orders, const OwnPart& own_part) {
-    std::vector<Report> reports(1);
-    const auto run_own = [&] { reports[0] = own_part(); };
+  // The same, but rank 0 runs `own_part` instead of the command.
+  template <class Result, class Argument, class OwnPart>
+  std::vector<Result> run(Result (Worker::*command)(Argument),
+                          const std::vector<std::decay_t<Argument>>& arguments,
+                          const OwnPart& own_part) {
+    std::vector<Result> results(1);
+    const auto run_own = [&] { results[0] = own_part(); };
     if (ranks() == 1) {
       run_own();
-      return reports;
+      return results;
     }
     std::vector<std::string> messages(1);
     for (int64_t rank = 1; rank < ranks(); ++rank)
-      messages.push_back(to_wire(number_of(command), orders[rank]));
-    for (std::string_view bytes : converse(messages, run_own))
-      reports.push_back(from_wire<Report>(bytes));
-    return reports;
+      messages.push_back(to_wire(number_of(command), arguments[rank]));
+    for (std::string_view bytes : run_on_ranks(messages, run_own))
+      results.push_back(from_wire<Result>(bytes));
+    return results;
   }
 
-  // With the same order for all.
-  template <class Report, class Order>
-  std::vector<Report> run_all(Report (Worker::*command)(Order),
-                              const std::decay_t<Order>& order = {}) {
-    return run(command, std::vector(ranks(), order));
+  // Runs a command with the same argument on every rank.
+  template <class Result, class Argument>
+  std::vector<Result> run_all(Result (Worker::*command)(Argument),
+                              const std::decay_t<Argument>& argument = {}) {
+    return run(command, std::vector(ranks(), argument));
   }
 
  private:
@@ -79,9 +80,9 @@ class WorkerGroup {
     return number;
   }
 
-  // Gives the other ranks' reports.
-  std::vector<std::string> converse(const std::vector<std::string>& orders,
-                                    const std::function<void()>& run_own);
+  // Sends the serialised commands, runs rank 0's part, and returns the other ranks' results.
+  std::vector<std::string> run_on_ranks(const std::vector<std::string>& arguments,
+                                        const std::function<void()>& run_own);
 
   Worker& own_;
   RankGroup group_;

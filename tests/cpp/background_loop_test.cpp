@@ -28,7 +28,7 @@ struct Spinner {
   std::atomic<int64_t> wound = 0;
 };
 
-TEST(BackgroundLoop, WorkComesBetweenTwoTurnsOrAfterTheLast) {
+TEST(BackgroundLoop, WorkComesBetweenTwoIterationsOrAfterTheLast) {
   for (const bool wind_down : {false, true}) {
     Spinner spinner;
     BackgroundLoop loop(/*threaded=*/true, std::bind_front(&Spinner::iteration, &spinner));

@@ -19,14 +19,14 @@ class Echo : public Environment {
  public:
   bool is_multi_turn(int64_t /*row*/) const override { return true; }
   void begin(const EpisodeStart& start) override {
-    if (first_ticket < 0) first_ticket = start.ticket;
-    answer({start.ticket, opening(start.ticket - first_ticket, start.row)});
+    if (first_id < 0) first_id = start.episode_id;
+    answer({start.episode_id, opening(start.episode_id - first_id, start.row)});
   }
-  void step(int64_t ticket, std::span<const Token> turn) override {
-    answer({ticket, Dice(turn[0]).tokens(1 + turn[0] % 19, TinyModel::kVocab), 1});
+  void step(int64_t episode_id, std::span<const Token> turn) override {
+    answer({episode_id, Dice(turn[0]).tokens(1 + turn[0] % 19, TinyModel::kVocab), 1});
   }
-  void finish(int64_t ticket) override { answer({ticket, {}, 0.5, true}); }
-  void abandon(int64_t ticket) override { abandoned.insert(ticket - first_ticket); }
+  void finish(int64_t episode_id) override { answer({episode_id, {}, 0.5, true}); }
+  void abandon(int64_t episode_id) override { abandoned.insert(episode_id - first_id); }
   void abandon_all() override {}
   EnvironmentEvents poll(double /*wait_seconds*/) override { return std::exchange(events, {}); }
 
@@ -37,7 +37,7 @@ class Echo : public Environment {
     events.observations.push_back(observation);
   }
 
-  int64_t first_ticket = -1;
+  int64_t first_id = -1;
   EnvironmentEvents events;
   std::set<int64_t> abandoned;
 };
@@ -133,7 +133,7 @@ TEST(Episodes, FaultLengthTheLimitHoldsAfterTheEnvironmentsText) {
 TEST(Episodes, ASlowEpisodeStallsNoOtherAndABadOneCostsOnlyItself) {
   struct Unruly : Echo {
     void answer(const Observation& observation) override {
-      const int64_t episode = observation.ticket - first_ticket;
+      const int64_t episode = observation.episode_id - first_id;
       if (episode == 0 && finished < 2) return held.push_back(observation);
       Observation& sent = events.observations.emplace_back(observation);
       if (episode == 1) sent.error = "it threw";

@@ -38,7 +38,7 @@ class Bench {
     Rows rows;
     while (const auto admission = buffer.admit(version, true)) {
       rows.push_back(admission->prompt.row);
-      playing[rows.back()] = admission->prompt.id;
+      in_flight[rows.back()] = admission->prompt.id;
       versions[rows.back()] = version;
     }
     return rows;
@@ -47,7 +47,7 @@ class Bench {
   void finish(const Rows& rows, bool with_signal = true) {
     for (const int64_t row : rows) {
       PendingGroup pending{{row, {}, std::vector<Sample>(2)}, {}, {}};
-      pending.group.id = playing.extract(row).mapped();
+      pending.group.id = in_flight.extract(row).mapped();
       pending.group.samples[0].score = 0;
       pending.group.samples[1].score = with_signal ? 1 : 0;
       buffer.deliver(std::move(pending));
@@ -73,8 +73,8 @@ class Bench {
 
   GroupBuffer buffer;
   int64_t version;
-  std::map<int64_t, int64_t> playing;   // Ids, by row.
-  std::map<int64_t, int64_t> versions;  // By row.
+  std::map<int64_t, int64_t> in_flight;  // Ids, by row.
+  std::map<int64_t, int64_t> versions;   // By row.
 };
 
 TEST(GroupBuffer, InOrderWaitsForItsOwnPromptsAndTrainsThemAsTheyArrive) {
@@ -124,7 +124,7 @@ TEST(GroupBuffer, WeightFifoWaitsForAStraggler) {
   EXPECT_EQ(bench.take(), (Rows{0, 3}));
 }
 
-TEST(GroupBuffer, ReadyFirstTrainsAStragglerLateAndKeepsItInTheBookmark) {
+TEST(GroupBuffer, ReadyFirstTrainsAStragglerLateAndKeepsItInTheCursor) {
   const RunConfig config = config_for(SamplerKind::kReadyFirst, 1, 2);
   Bench bench = with_a_straggler(config);
   EXPECT_EQ(bench.take(), (Rows{3, 4}));
@@ -206,11 +206,11 @@ Rows fill_step(Bench& bench, const RunConfig& config, Dice& dice) {
   Rows rows;
   while (std::ssize(rows) < config.rollout.num_prompts_per_step) {
     bench.admit();
-    EXPECT_LE(std::ssize(bench.playing), config.async_grpo.max_inflight_prompts);
-    if (bench.playing.empty() && !bench.buffer.can_take()) break;
-    if (!bench.playing.empty()) {
-      const int64_t which = dice.between(0, std::ssize(bench.playing) - 1);
-      bench.finish({std::next(bench.playing.begin(), which)->first}, dice.between(0, 3) > 0);
+    EXPECT_LE(std::ssize(bench.in_flight), config.async_grpo.max_inflight_prompts);
+    if (bench.in_flight.empty() && !bench.buffer.can_take()) break;
+    if (!bench.in_flight.empty()) {
+      const int64_t which = dice.between(0, std::ssize(bench.in_flight) - 1);
+      bench.finish({std::next(bench.in_flight.begin(), which)->first}, dice.between(0, 3) > 0);
     }
     if (dice.pick({false, true})) std::ranges::copy(bench.take(), std::back_inserter(rows));
   }

@@ -252,7 +252,7 @@ Request served(int64_t id, Tokens prompt, int64_t samples, int64_t max_new_token
   return made;
 }
 
-TEST(Scheduler, TurnsChangeNoSampleUnderAnyLimitsAndArrivals) {
+TEST(Scheduler, FairShareChangesNoSampleUnderAnyLimitsAndArrivals) {
   for (int64_t seed = 0; seed < 400; ++seed) {
     Dice dice(seed);
     const SamplerLimits limits{160, dice.pick({32, 64}), dice.pick({0, 300, 600, 9000}),
@@ -328,7 +328,7 @@ TEST(Scheduler, ASmallRequestWaitsForNoLargeOneToFinish) {
   }
 }
 
-TEST(Scheduler, ARequestWithNoLimitOfItsOwnHasTurnsBesideAFullBatch) {
+TEST(Scheduler, ARequestWithNoLimitOfItsOwnGetsItsShareBesideAFullBatch) {
   for (const Load load : {Load{1, 20, 128}, Load{16, 20, 1}, Load{3, 1500, 1}}) {
     Scheduler scheduler({2048, 32, 40'000, 64, 16});
     load.submit_to(scheduler, 500);
@@ -352,7 +352,7 @@ TEST(Scheduler, TheEnginesRolloutsAndAServersRequestsLeaveEachOtherRoom) {
   EXPECT_EQ(passes_for(serving, request(999, {1, 2, 3}, 12, 10)), 10);
 }
 
-TEST(Scheduler, AFloodOfLikeRequestsCostsNoMoreInTurnsThanInOrder) {
+TEST(Scheduler, AFloodOfLikeRequestsCostsNoMoreUnderFairShareThanInOrder) {
   const auto cost = [](bool shares_fairly) {
     Scheduler scheduler({512, 32, 16 * (512 + 96), 256, 16});
     Dice dice(1);

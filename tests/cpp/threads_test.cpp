@@ -86,7 +86,7 @@ class ThreadedRun final : public Observer {
   struct Withholding final : Scorer {
     Withholding(Scorer& inner, std::function<bool()> withholds)
         : inner(inner), withholds(std::move(withholds)) {}
-    void submit(int64_t ticket, const Group& group) override { inner.submit(ticket, group); }
+    void submit(int64_t job_id, const Group& group) override { inner.submit(job_id, group); }
     std::vector<GroupScores> collect(double seconds) override {
       if (!withholds()) return inner.collect(seconds);
       std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
@@ -183,7 +183,7 @@ TEST(Threads, WithoutLagTheyGiveTheBytesOfOneThread) {
   EXPECT_EQ(alone.scored_on_the_lane, 0);
 }
 
-TEST(Threads, AFailureOnTheLaneEndsTheRunAndCostsNoPrompt) {
+TEST(Threads, AFailureInTheBackgroundLoopEndsTheRunAndCostsNoPrompt) {
   ThreadedRun run(SamplerKind::kReadyFirst, /*lag=*/1);
   run.at_scoring = [](const Group& group) {
     if (group.id == 3 * kPerStep) throw RunError("the reward broke");

@@ -13,7 +13,7 @@ namespace samestep {
 struct Needs {
   int64_t least;    // However short the samples are.
   int64_t longest;  // At the longest lengths.
-  int64_t skewed;   // And with one rank of each expert group overrun.
+  int64_t skewed;   // And if routers send every token to one rank of each expert group.
 };
 Needs needs_of(const Job& job, const ClusterState& state);
 // The job's memory must be known.

@@ -1,7 +1,6 @@
 #include "commands/plan/job.h"
 
 #include <algorithm>
-#include <array>
 #include <vector>
 
 #include "train/packing.h"

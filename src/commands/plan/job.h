@@ -38,7 +38,7 @@ struct Job {
   bool on_cpu() const { return config.device == "cpu"; }
   const TrainerConfig& trainer_config() const { return config.learner.trainer; }
 
-  // The last rank of each. Where shares are uneven, its own are the largest.
+  // The last rank of each role, which has the largest share where shares are uneven.
   Place trainer(int64_t stage = 0) const;
   Place sampler() const;
 };

@@ -8,12 +8,20 @@
 #include <vector>
 
 #include "commands/plan/activations.h"
-#include "commands/plan/cache.h"
 #include "commands/plan/job.h"
 
 namespace samestep {
 
 using Parts = std::map<std::string, int64_t>;  // In bytes.
+
+// A sampler's cache and its largest pass, as it would size them.
+struct CachePlan {
+  int64_t tokens = 0;
+  int64_t kv_bytes = 0;
+  int64_t state_bytes = 0;
+  int64_t least_bytes = 0;  // With room for one sequence, below which it cannot go.
+  PassSize pass;
+};
 
 struct PhaseMemory {
   std::string name;

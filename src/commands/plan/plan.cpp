@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
-#include <optional>
 #include <vector>
 
 #include "checkpoint/checkpoint_folder.h"
@@ -66,10 +65,10 @@ Json describe_checkpoints(const Job& job) {
 }
 
 Json describe_fit(const Job& job, const ClusterState& state) {
-  constexpr std::array kVerdicts{"unknown", "fits", "not_if_skewed", "not_at_longest", "no"};
+  constexpr std::array kFitNames{"unknown", "fits", "not_if_skewed", "not_at_longest", "no"};
   const Needs needs = needs_of(job, state);
   const Fit verdict = judge(job, needs);
-  Json fit{{"verdict", kVerdicts.at(static_cast<size_t>(verdict))},
+  Json fit{{"verdict", kFitNames.at(static_cast<size_t>(verdict))},
            {"memory_bytes", nullptr},
            {"least_bytes", needs.least},
            {"needed_bytes", needs.longest},

@@ -23,13 +23,15 @@ struct Trial {
   int64_t automatic_cache_tokens;  // Before any of them.
   std::map<std::string, std::string> overrides = {};
 
+  // Returns whether the value has changed.
   template <class Value>
-  void set(const std::string& key, Value& field, const std::type_identity_t<Value>& value) {
-    overrides[key] = concat(std::boolalpha, field = value);
+  bool set(const std::string& key, Value& field, const std::type_identity_t<Value>& value) {
+    overrides[key] = concat(std::boolalpha, value);
+    return std::exchange(field, value) != value;
   }
 };
 
-// One step of one setting. It answers false, whatever it has done, if there is no further step.
+// One step of one setting. If there is no further step it returns false, and spoils the trial.
 struct Change {
   bool (*step)(Trial&);
   const char* cost;
@@ -37,9 +39,7 @@ struct Change {
 
 bool checkpoint_activations(Trial& trial) {
   bool& is_on = trial.job.config.learner.trainer.scoring.activation_checkpointing;
-  if (is_on) return false;
-  trial.set("policy.activation_checkpointing", is_on, true);
-  return true;
+  return trial.set("policy.activation_checkpointing", is_on, true);
 }
 
 bool halve_micro_batches(Trial& trial) {
@@ -60,9 +60,7 @@ bool halve_micro_batches(Trial& trial) {
 }
 
 bool halve(Trial& trial, const std::string& key, int64_t& field, int64_t least) {
-  if (field <= least) return false;
-  trial.set(key, field, std::max(field / 2, least));
-  return true;
+  return field > least && trial.set(key, field, std::max(field / 2, least));
 }
 
 bool halve_logit_chunks(Trial& trial) {
@@ -92,9 +90,7 @@ bool halve_cache(Trial& trial) {
 
 bool stream_gradients(Trial& trial) {
   bool& defers = trial.job.config.learner.optimizer.defer_grad_sync;
-  if (!defers) return false;
-  trial.set("policy.defer_grad_sync", defers, false);
-  return true;
+  return trial.set("policy.defer_grad_sync", defers, false);
 }
 
 bool suits(const Job& job, const Place& place) {
@@ -157,9 +153,8 @@ bool add_hosts(Trial& trial) {
 
 bool drop_reference(Trial& trial) {
   LossConfig& loss = trial.job.config.grpo.loss;
-  if (!loss.needs_reference()) return false;
-  trial.set("loss_fn.reference_policy_kl_penalty", loss.reference_policy_kl_penalty, 0);
-  return true;
+  return loss.needs_reference() &&
+         trial.set("loss_fn.reference_policy_kl_penalty", loss.reference_policy_kl_penalty, 0);
 }
 
 bool adapt(Trial& trial) {
@@ -176,7 +171,7 @@ bool adapt(Trial& trial) {
   return true;
 }
 
-// These cost only time. The dearest come first, and so are the first to be taken back.
+// These cost only time. The slowest come first, so they are the first to be undone.
 constexpr std::array kSavings{Change{halve_running_samples, "samples fewer sequences at once"},
                               Change{halve_cache, "caches fewer tokens"},
                               Change{checkpoint_activations, "runs each forward pass twice"},
@@ -226,7 +221,7 @@ class Search {
     return possible ? std::optional(std::move(trial)) : std::nullopt;
   }
 
-  // RankState take most of the time, and few steps change them.
+  // Building a ClusterState takes most of the time and few steps change it, so the last is cached.
   Needs predict(const Job& job) const {
     const auto shape = [](const Job& of) {
       return std::tie(of.model, of.ranks, of.config.parallel.trainer, of.config.parallel.sampler);
@@ -247,8 +242,8 @@ class Search {
     return steps;
   }
 
-  // A peak has several causes, so that no saving need help by itself. Hence all are made, and then
-  // taken back while it still fits.
+  // A peak has several causes, so one saving alone may not help. Hence this applies them all, and
+  // then undoes each for as long as the job still fits.
   Steps with_fewest_savings(const Steps& first) const {
     Steps steps = with_all_savings(first);
     for (const Change& saving : kSavings) {

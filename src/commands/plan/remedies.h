@@ -15,8 +15,8 @@ struct Remedy {
   bool is_mild;                        // It trains the same, on the same ranks.
 };
 
-// Some ways to make a job fit under any routing. If none of them is mild, those that need even
-// routing come first. The job's memory must be known.
+// Finds ways to make a job fit under any routing. If none is mild, mild ones that need even routing
+// come first. The job's memory must be known.
 std::vector<Remedy> find_remedies(const Job& job);
 
 }  // namespace samestep

@@ -96,7 +96,7 @@ RankState::RankState(const Architecture& model, const Place& place)
     const Parameter& parameter = model.table.parameters[id];
     const Slice& slice = shard.slices[id];
     if (!slice.is_held()) continue;
-    // After so many ranks, the same values come again.
+    // The same values recur every `near` ranks.
     const bool is_spread = parameter.is_product() && slice.shape[0] < parameter.stack;
     const int64_t near = is_spread ? layout.expert_tensor : layout.tensor;
     const int64_t repeats = place.stage_ranks() / near / (is_spread ? layout.expert : 1) *
@@ -128,10 +128,6 @@ int64_t sampling_weight_bytes(const Job& job, const RankState& sampler) {
   const auto formats = formats_of(job);
   return sum_over_parameters(
       job, [&](ParameterId id) { return weight_bytes(job, sampler, id, formats[id]); });
-}
-
-int64_t reference_bytes(const Job& job, const RankState& trainer) {
-  return job.config.has_reference_model() ? training_weight_bytes(job, trainer) : 0;
 }
 
 int64_t master_bytes(const Job& job, const RankState& trainer) {
@@ -213,7 +209,7 @@ int64_t load_buffer_bytes(const Job& job, const RankState& rank) {
   });
 }
 
-// A stored tensor is gathered on one rank, and then rounded. An adapter's is read back and turned.
+// A stored tensor is gathered on one rank and rounded. An adapter's is read back and transposed.
 SaveBuffers save_buffer_bytes(const Job& job, const RankState& trainer) {
   const int64_t ranks = trainer.place.ranks;
   const auto gathered = [&](ParameterId id) {

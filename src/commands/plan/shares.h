@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-
 #include <vector>
 
 #include "commands/plan/job.h"
@@ -37,12 +36,11 @@ struct ClusterState {
   std::vector<RankState> stages;
 };
 
-// In bytes, as are all that follow. Sampling weights may be quantised.
+// All of these return bytes. Sampling weights may be quantised.
 int64_t training_weight_bytes(const Job& job, const RankState& trainer);
 int64_t sampling_weight_bytes(const Job& job, const RankState& sampler);
-int64_t reference_bytes(const Job& job, const RankState& trainer);
 int64_t master_bytes(const Job& job, const RankState& trainer);
-// With the buffers of those that other ranks own.
+// Includes the buffers for gradients that other ranks own.
 int64_t gradient_bytes(const Job& job, const RankState& trainer);
 
 // Whether the gradient goes to its owners in every micro-batch, rather than once an update.

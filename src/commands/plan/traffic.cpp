@@ -12,25 +12,15 @@ constexpr double kFloatBytes = sizeof(float);
 
 class Crossings {
  public:
-  Crossings(const Job& job, const ClusterState& state)
-      : job_(job),
-        state_(state),
-        model_(*job.model),
-        parallel_(job.config.parallel),
-        domain_(std::max(job.ranks_on_host,
-                         parallel_.trainer.ranks_per_domain * parallel_.trainer.expert_tensor)),
-        value_(bytes_per_value(job.config.precision)),
-        batch_(largest_micro_batch(job, job.trainer_config().train_mb_tokens)),
-        extra_passes_(extra_passes(job.config.learner, *job.config.objective(),
-                                   job.config.rollout.samples_per_step())) {}
+  Crossings(const Job& job, const ClusterState& state) : job_(job), state_(state) {}
 
   double experts() const {
     const bool again = job_.trainer_config().scoring.activation_checkpointing;
     const double forwards = 1 + extra_passes_ + (again ? 1 : 0);
-    const double input = job_.config.generation.quantisation.format ? kFloatBytes : value_;
+    const double input = job_.config.generation.quantisation.format ? kFloatBytes : value_bytes_;
     return tokens() * model_.routed_layers() *
-           (dispatched(parallel_.sampler, input, value_) +
-            dispatched(parallel_.trainer, value_, value_) * forwards +
+           (dispatched(parallel_.sampler, input, value_bytes_) +
+            dispatched(parallel_.trainer, value_bytes_, value_bytes_) * forwards +
             dispatched(parallel_.trainer, kFloatBytes, kFloatBytes));
   }
 
@@ -38,7 +28,7 @@ class Crossings {
     const Place place = job_.trainer();
     int64_t crossings = 0;  // Pairs of neighbours in a pipeline that lie in two domains.
     for (int64_t rank = place.stage_ranks(); rank < place.ranks; ++rank) {
-      if (rank / domain_ != (rank - place.stage_ranks()) / domain_) ++crossings;
+      if (rank / domain_ranks_ != (rank - place.stage_ranks()) / domain_ranks_) ++crossings;
     }
     return tokens() / place.replicas() * crossings * model_.hidden() * kFloatBytes *
            (2 + extra_passes_);
@@ -53,16 +43,16 @@ class Crossings {
 
   double refit() const {
     const double own =
-        over_trainers([&](const RankState&, ParameterId) { return value_ * updates(); });
+        over_trainers([&](const RankState&, ParameterId) { return value_bytes_ * updates(); });
     if (!job_.config.sampler_has_own_model()) return own;
     const RankState& sampler = state_.sampler;
     double values = 0;
     for (ParameterId id = 0; id < sampler.parameters.size(); ++id) {
       if (!model_.table.parameters[id].frozen) values += sampler.parameters[id].held;
     }
-    const double domains = ceil_div(job_.trainer().ranks, domain_);
-    const bool apart = !parallel_.is_colocated() && job_.ranks > domain_;
-    return own + values * value_ * sampler.place.ranks * (apart ? 1 : 1 - 1 / domains);
+    const double domains = ceil_div(job_.trainer().ranks, domain_ranks_);
+    const bool apart = !parallel_.is_colocated() && job_.ranks > domain_ranks_;
+    return own + values * value_bytes_ * sampler.place.ranks * (apart ? 1 : 1 - 1 / domains);
   }
 
  private:
@@ -92,7 +82,7 @@ class Crossings {
       const int64_t ranks = rank.place.stage_ranks();
       for (ParameterId id = 0; id < rank.parameters.size(); ++id) {
         const ParameterShare& share = rank.parameters[id];
-        const double domains = std::min(share.holders, ceil_div(ranks, domain_));
+        const double domains = std::min(share.holders, ceil_div(ranks, domain_ranks_));
         bytes += bytes_each(rank, id) * ranks * share.held * (1 - 1 / domains);
       }
     }
@@ -101,12 +91,14 @@ class Crossings {
 
   const Job& job_;
   const ClusterState& state_;
-  const Architecture& model_;
-  const ParallelConfig& parallel_;
-  int64_t domain_;  // In ranks.
-  double value_;    // The bytes of one, at the run's precision.
-  PassSize batch_;
-  int64_t extra_passes_;
+  const Architecture& model_ = *job_.model;
+  const ParallelConfig& parallel_ = job_.config.parallel;
+  int64_t domain_ranks_ = std::max(
+      job_.ranks_on_host, parallel_.trainer.ranks_per_domain* parallel_.trainer.expert_tensor);
+  double value_bytes_ = bytes_per_value(job_.config.precision);
+  PassSize batch_ = largest_micro_batch(job_, job_.trainer_config().train_mb_tokens);
+  int64_t extra_passes_ = extra_passes(job_.config.learner, *job_.config.objective(),
+                                       job_.config.rollout.samples_per_step());
 };
 
 }  // namespace

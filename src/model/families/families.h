@@ -23,4 +23,9 @@ struct Family {
 // By the config's model_type. Throws an InputError that lists the supported ones.
 Family family_of(const JsonFields& config);
 
+// Refuses settings that change another family's function, unless they are among this family's
+// `settings` or have a neutral value. Many different models are published as a "llama".
+void refuse_foreign_settings(const JsonFields& config, const std::string& settings,
+                             int64_t max_positions);
+
 }  // namespace samestep

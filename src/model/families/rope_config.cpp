@@ -7,7 +7,7 @@
 #include <set>
 
 #include "core/json_fields.h"
-#include "model/files/config_overrides.h"
+#include "model/files/config_json.h"
 
 namespace samestep {
 namespace {

@@ -4,13 +4,19 @@
 #include <array>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
+#include <sstream>
 #include <string_view>
+#include <vector>
 
 #include "core/error.h"
 #include "core/files.h"
+#include "core/json_fields.h"
+#include "model/families/rope_config.h"
 
 namespace samestep {
 namespace {
+
+using nlohmann::json;
 
 constexpr std::array<std::string_view, 3> kWords{"Infinity", "-Infinity", "NaN"};
 constexpr std::string_view kMark = "__bare__";
@@ -31,6 +37,28 @@ std::string mark_words(std::string_view text) {
     text.remove_prefix(size);
   }
   return result;
+}
+
+constexpr const char* kCommonSettings = "model_type architectures quantization_config eos_token_id";
+// They change no logprob, and go to the export as they are given.
+constexpr const char* kPassedOn =
+    "bos_token_id pad_token_id use_cache initializer_range output_router_logits pretraining_tp "
+    "attn_implementation _attn_implementation dtype torch_dtype auto_map";
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> words;
+  std::istringstream stream(text);
+  for (std::string word; std::getline(stream, word, separator);) words.push_back(word);
+  return words;
+}
+
+// Empty if it is none of the settings.
+std::vector<std::string> spellings_of(const std::string& key, const std::string& settings) {
+  for (const std::string& setting : split(settings, ' ')) {
+    std::vector<std::string> spellings = split(setting, '|');
+    if (std::ranges::count(spellings, key) > 0) return spellings;
+  }
+  return {};
 }
 
 }  // namespace
@@ -58,6 +86,38 @@ std::optional<double> as_float(const nlohmann::json& value) {
     }
   }
   return std::nullopt;
+}
+
+void apply_overrides(json& config, const std::string& source, json overrides,
+                     const std::string& settings) {
+  const JsonFields fields(overrides, kOverridesKey);
+  const std::string known = concat(settings, ' ', kCommonSettings, ' ', kPassedOn);
+  for (const auto& [key, value] : overrides.items()) {
+    const std::vector<std::string> spellings = spellings_of(key, known);
+    const bool changes = !value.is_null() && value != config.value(key, json());
+    if (spellings.empty() && (changes || !config.contains(key))) {
+      fields.refuse(key, "is not a setting that this model_type implements. Check the spelling. ",
+                    "It has: ", settings);
+    }
+    for (const std::string& other : spellings) {
+      if (other == key) continue;
+      if (fields.has(other) && fields.has(key) && fields.raw(other) != value)
+        fields.refuse(key, "and ", other, " are one setting, and differ. Give only one");
+      config.erase(other);
+    }
+  }
+  override_rope(config, source, overrides);
+  config.update(overrides, /*merge_objects=*/true);
+}
+
+// Families differ in their code too. Gemma has Llama's tensors, and other norms.
+void check_forced_model_type(const json& config, const json& overrides) {
+  const json own = config.value("model_type", json());
+  const json forced = overrides.value("model_type", own);
+  if (own.is_null() || forced == own || (own == "mistral" && forced == "llama")) return;
+  throw InputError(kOverridesKey, ": model_type cannot turn ", own.dump(), " into ", forced.dump(),
+                   ", which may compute another function from the same weights. If the two are ",
+                   "the same, change model_type in a copy of the model's config.json");
 }
 
 }  // namespace samestep

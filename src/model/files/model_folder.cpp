@@ -5,10 +5,8 @@
 #include "core/files.h"
 #include "core/json_fields.h"
 #include "model/families/families.h"
-#include "model/families/foreign_settings.h"
 #include "model/families/rope_config.h"
 #include "model/files/config_json.h"
-#include "model/files/config_overrides.h"
 #include "model/files/peft_adapter.h"
 
 namespace samestep {
@@ -71,7 +69,7 @@ json read_config(const std::filesystem::path& path) {
   return config;
 }
 
-// How the weights are stored is still for the plain folder to say.
+// The base model's config still says how the weights are stored.
 json read_trained_config(const std::filesystem::path& path, const json& plain) {
   json config = read_config(path);
   if (plain.contains(kQuantisation)) config.emplace(kQuantisation, plain[kQuantisation]);
@@ -136,12 +134,8 @@ ModelFolder::ModelFolder(ModelSource source, const std::string& config_overrides
   config_ = config.dump();
   config_is_changed_ = config != plain;
   stop_ids_ = stop_ids_in(fields);
-  read_generation_configs();
-}
-
-void ModelFolder::read_generation_configs() {
-  const std::filesystem::path plain = path() / kGenerationConfig;
-  for (const auto& file : {plain, source_.additions.generation_config.value_or(plain)}) {
+  const std::filesystem::path published = path() / kGenerationConfig;
+  for (const auto& file : {published, additions.generation_config.value_or(published)}) {
     if (!std::filesystem::exists(file)) continue;
     const json generation = read_json(file);
     add_new(stop_ids_in(JsonFields(generation, file)), stop_ids_);

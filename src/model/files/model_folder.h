@@ -16,7 +16,7 @@ namespace samestep {
 // From config.json alone, and so with each family's published tensor layout.
 Architecture architecture_without_weights(const std::filesystem::path& folder);
 
-// What becomes of a model's training so far.
+// How to load a model that has an adapter, or comes from a checkpoint.
 enum class Loading : uint8_t {
   kAsSampled,  // An adapter stays apart, and a checkpoint gives the weights that it computed with.
   kMerged,     // For FP32 masters: an adapter is added in, and a checkpoint gives its own masters.
@@ -51,7 +51,6 @@ class ModelFolder {
                              const Tokens& more_stop_ids) const;
 
  private:
-  void read_generation_configs();
   void write_generation_config(const std::filesystem::path& folder,
                                const Tokens& more_stop_ids) const;
 

@@ -9,11 +9,8 @@ ModelAdditions read_model_additions(const JsonFields& fields) {
     if (!fields.has(key)) return std::nullopt;
     return fields.get<std::string>(key);
   };
-  ModelAdditions additions;
-  additions.adapter = path("adapter");
-  additions.masters = path("masters");
-  additions.config = path("config");
-  additions.generation_config = path("generation_config");
+  ModelAdditions additions{
+      path("adapter"), path("masters"), path("config"), path("generation_config"), {}, {}};
   fields.read("base_name", additions.base_name);
   fields.read("base_revision", additions.base_revision);
   return additions;

@@ -12,8 +12,8 @@ class JsonFields;
 // What a PEFT folder or a checkpoint adds to a plain Hugging Face folder. The edge finds these.
 struct ModelAdditions {
   std::optional<std::filesystem::path> adapter;  // A PEFT folder.
-  std::optional<std::filesystem::path>
-      masters;  // A full run's state/, whose weights are unrounded.
+  // A full run's state/, whose weights are unrounded.
+  std::optional<std::filesystem::path> masters;
   // The config.json that the adapter was trained under, and the stop ids of its run.
   std::optional<std::filesystem::path> config;
   std::optional<std::filesystem::path> generation_config;

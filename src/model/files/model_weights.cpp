@@ -1,7 +1,5 @@
 #include "model/files/model_weights.h"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 
 namespace samestep {
@@ -20,26 +18,19 @@ ModelWeights::ModelWeights(const Architecture& model, const ModelSource& source)
 
 void ModelWeights::read(ParameterId id, const Boxes& boxes, const Tensor& into) {
   const Parameter& parameter = table_.parameters[id];
-  const bool is_factor = parameter.role == Role::kAdapter;
-  if (!is_factor && (!adapter_ || parameter.frozen)) return reader_.read(id, boxes, into);
-  const Tensor values = into.is_cpu() ? into : at::empty(into.sizes(), at::kFloat);
-  if (!is_factor) reader_.read(id, boxes, values);
-  int64_t used = 0;
-  for (const Box& box : coalesced(boxes)) {
-    const auto [rows, columns] = box;
-    const Tensor room = values.view(-1)
-                            .narrow(0, std::exchange(used, used + box.values()), box.values())
-                            .view({rows.size, columns.size});
-    if (is_factor) {
-      room.copy_(
+  fill_boxes(boxes, into, [&](const Box& box, const Tensor& values) {
+    if (parameter.role == Role::kAdapter) {
+      const auto [rows, columns] = box;
+      values.copy_(
           whole_factor(id).narrow(0, rows.begin, rows.size).narrow(1, columns.begin, columns.size));
-      continue;
+      return;
     }
+    reader_.read(id, {box}, values);
+    if (!adapter_ || parameter.frozen) return;
     for (const AdapterShape& shape : adapter_->shapes()) {
-      if (shape.module.id == id) merge(shape, box, room);
+      if (shape.module.id == id) merge(shape, box, values);
     }
-  }
-  if (!into.is_cpu()) into.copy_(values);
+  });
 }
 
 const PeftAdapter::Factors& ModelWeights::factors_of(const AdapterShape& shape) {

@@ -18,9 +18,6 @@ constexpr const char* kCodeType = "F8_E4M3";
 // Despite the name, a code is multiplied by it.
 constexpr const char* kScaleSuffix = "_scale_inv";
 
-bool is_float(const std::string& dtype) {
-  return dtype == "F32" || dtype == "BF16" || dtype == "F16";
-}
 bool is_exponent(const std::string& dtype) { return dtype == "U8" || dtype == "F8_E8M0"; }
 
 at::ScalarType scalar_type(const std::string& dtype) {
@@ -62,12 +59,9 @@ ParameterReader::ParameterReader(ParameterTable table, const std::filesystem::pa
     // Old checkpoints saved RoPE's frequencies, which follow from the config.
     if (known.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
     if (table_.is_passenger(name)) continue;
-    throw InputError(place(name), " has no place in the model that config.json describes");
+    throw InputError(files_.place_of(name),
+                     " has no place in the model that config.json describes");
   }
-}
-
-std::string ParameterReader::place(const std::string& name) const {
-  return concat(files_.file_of(name).string(), ": tensor ", name);
 }
 
 bool ParameterReader::holds_codes(const std::string& name) const {
@@ -83,7 +77,7 @@ const TensorInfo& ParameterReader::require(const std::string& name,
                      " is missing, and config.json calls for it");
   }
   if (info->shape != shape) {
-    throw InputError(place(name), " has shape ", at::IntArrayRef(info->shape),
+    throw InputError(files_.place_of(name), " has shape ", at::IntArrayRef(info->shape),
                      ", but config.json gives ", at::IntArrayRef(shape));
   }
   return *info;
@@ -91,27 +85,27 @@ const TensorInfo& ParameterReader::require(const std::string& name,
 
 void ParameterReader::check_values(const std::string& name,
                                    const std::vector<int64_t>& shape) const {
-  const std::string& dtype = require(name, shape).dtype;
-  if (is_float(dtype)) return;
-  throw InputError(place(name), " is ", dtype, ". Supported: F32, BF16, F16, and ", kCodeType,
-                   " for the matrices of a model with a quantization_config");
+  const TensorInfo& info = require(name, shape);
+  if (info.is_float()) return;
+  throw InputError(files_.place_of(name), " is ", info.dtype, ". Supported: F32, BF16, F16, and ",
+                   kCodeType, " for the matrices of a model with a quantization_config");
 }
 
 void ParameterReader::check_scales(const std::string& name, std::vector<int64_t> shape) const {
   const ScaleBlock block = scale_block(*table_.quantisation);
   shape.end()[-2] = ceil_div(shape.end()[-2], block.outputs);
   shape.back() = ceil_div(shape.back(), block.inputs);
-  const std::string& dtype = require(name + kScaleSuffix, shape).dtype;
+  const TensorInfo& info = require(name + kScaleSuffix, shape);
   const bool mx = table_.quantisation == WeightFormat::kMxFp8;
-  if (is_exponent(dtype) || (is_float(dtype) && !mx)) return;
-  throw InputError(place(name + kScaleSuffix), " is ", dtype,
+  if (is_exponent(info.dtype) || (info.is_float() && !mx)) return;
+  throw InputError(files_.place_of(info.name), " is ", info.dtype,
                    ". Supported: ", mx ? "" : "F32, BF16, F16, ", "F8_E8M0, U8");
 }
 
-Tensor ParameterReader::read_stored(const std::string& name) const {
-  const TensorInfo& info = *files_.find(name);
+Tensor read_stored_tensor(const TensorFiles& files, const std::string& name) {
+  const TensorInfo& info = *files.find(name);
   Tensor stored = at::empty(info.shape, scalar_type(info.dtype));
-  files_.read(name, bytes_of(stored));
+  files.read(name, bytes_of(stored));
   return stored;
 }
 
@@ -120,12 +114,12 @@ Quantised ParameterReader::read_codes(const std::string& name, Interval rows) co
   const std::vector<int64_t>& shape = files_.find(name)->shape;
   const Tensor codes = read_stored(name, {rows, {0, shape.back()}});
   if (codes.view(at::kByte).bitwise_and(0x7f).max().item<int>() == 0x7f) {
-    throw InputError(place(name), " holds NaN");
+    throw InputError(files_.place_of(name), " holds NaN");
   }
-  const Tensor stored = read_stored(name + kScaleSuffix);
+  const Tensor stored = read_stored_tensor(files_, name + kScaleSuffix);
   const Tensor scales = stored.to(at::kFloat);
   if (!scales.isfinite().all().item<bool>()) {
-    throw InputError(place(name + kScaleSuffix), " holds NaN or infinity");
+    throw InputError(files_.place_of(name + kScaleSuffix), " holds NaN or infinity");
   }
   const Tensor by_row = format == WeightFormat::kMxFp8
                             ? stored.view(at::kByte)
@@ -152,11 +146,6 @@ Quantised ParameterReader::read_quantised(ParameterId id) const {
   return whole;
 }
 
-Tensor ParameterReader::read_widened(const std::string& name, const Box& box) const {
-  if (!holds_codes(name)) return read_stored(name, box);
-  return read_codes(name, box.rows).widened().narrow(1, box.columns.begin, box.columns.size);
-}
-
 Tensor ParameterReader::read_stored(const std::string& name, const Box& box) const {
   const auto [rows, taken] = box;
   const std::vector<int64_t>& shape = files_.find(name)->shape;
@@ -180,9 +169,13 @@ void ParameterReader::read_box(ParameterId id, const Box& box, const Tensor& int
     const Interval rows = whole.overlap(box.rows);
     if (rows.size == 0) continue;
     const Tensor part = into.narrow(0, rows.begin - box.rows.begin, rows.size);
-    part.copy_(read_widened(name, {rows.shifted(-whole.begin), box.columns}));
+    const Box own{rows.shifted(-whole.begin), box.columns};
+    part.copy_(
+        holds_codes(name)
+            ? read_codes(name, own.rows).widened().narrow(1, own.columns.begin, own.columns.size)
+            : read_stored(name, own));
     if (!std::isfinite(part.sum().item<float>()))
-      throw InputError(place(name), " holds NaN or infinity");
+      throw InputError(files_.place_of(name), " holds NaN or infinity");
   }
   for (const auto& [alias, of] : table_.aliases) {
     if (of != id || files_.find(alias) == nullptr) continue;
@@ -194,19 +187,19 @@ void ParameterReader::read_box(ParameterId id, const Box& box, const Tensor& int
   }
 }
 
-void ParameterReader::read(ParameterId id, const Boxes& boxes, const Tensor& into) const {
-  if (!into.is_cpu()) {
-    const Tensor staged = at::empty(into.sizes(), at::kFloat);
-    read(id, boxes, staged);
-    into.copy_(staged);
-    return;
-  }
+void fill_boxes(const Boxes& boxes, const Tensor& into, const FillBox& fill) {
+  const Tensor staged = into.is_cpu() ? into : at::empty(into.sizes(), at::kFloat);
   int64_t used = 0;
   for (const Box& box : coalesced(boxes)) {
-    const Tensor room =
-        into.view(-1).narrow(0, std::exchange(used, used + box.values()), box.values());
-    read_box(id, box, room.view({box.rows.size, box.columns.size}));
+    fill(box,
+         staged.view(-1).narrow(0, used, box.values()).view({box.rows.size, box.columns.size}));
+    used += box.values();
   }
+  if (!into.is_cpu()) into.copy_(staged);
+}
+
+void ParameterReader::read(ParameterId id, const Boxes& boxes, const Tensor& into) const {
+  fill_boxes(boxes, into, [&](const Box& box, const Tensor& values) { read_box(id, box, values); });
 }
 
 Tensor ParameterReader::read_rows(ParameterId id, Interval rows) const {

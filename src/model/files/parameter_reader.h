@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 
 #include "model/files/safetensors.h"
@@ -25,7 +26,6 @@ class ParameterReader {
   Tensor read_rows(ParameterId id, Interval rows) const;
 
   const ParameterTable& table() const { return table_; }
-  const TensorFiles& files() const { return files_; }
 
   // Whether all its parts are stored in 8 bits, and so can be read as they are.
   bool is_quantised(ParameterId id) const;
@@ -36,10 +36,7 @@ class ParameterReader {
   void check_values(const std::string& name, const std::vector<int64_t>& shape) const;
   void check_scales(const std::string& name, std::vector<int64_t> shape) const;
   bool holds_codes(const std::string& name) const;
-  std::string place(const std::string& name) const;
-  Tensor read_stored(const std::string& name) const;
   Tensor read_stored(const std::string& name, const Box& box) const;
-  Tensor read_widened(const std::string& name, const Box& box) const;
   void read_box(ParameterId id, const Box& box, const Tensor& into) const;
   Quantised read_codes(const std::string& name, Interval rows) const;
 
@@ -47,5 +44,12 @@ class ParameterReader {
   std::filesystem::path folder_;
   TensorFiles files_;
 };
+
+// A whole tensor, in the type that it is stored in.
+Tensor read_stored_tensor(const TensorFiles& files, const std::string& name);
+
+// Fills a contiguous FP32 tensor on any device, one box at a time, through matrices on the host.
+using FillBox = std::function<void(const Box& box, const Tensor& values)>;
+void fill_boxes(const Boxes& boxes, const Tensor& into, const FillBox& fill);
 
 }  // namespace samestep

@@ -1,5 +1,8 @@
 #include "model/files/parameter_writer.h"
 
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
 #include <deque>
 
 #include "core/error.h"
@@ -7,7 +10,7 @@
 namespace samestep {
 namespace {
 
-// The values that a delivery brings to this rank, as one stream.
+// The values that a Redistribution brings to this rank, as one stream.
 class Stream {
  public:
   Stream(const Redistribution& redistribution, Redistribution::Source source)
@@ -15,7 +18,7 @@ class Stream {
         source_(std::move(source)),
         device_(source_(0).first.device()) {}
 
-  // They never span two parameters.
+  // The values must all belong to one parameter.
   Tensor take(int64_t count) {
     while (ready_.empty()) {
       for (auto& [id, values] : redistribution_.fetch(fetched_++, source_, device_))
@@ -42,6 +45,68 @@ class Stream {
 };
 
 }  // namespace
+
+// Each tensor goes to the least loaded rank, so that consecutive tensors keep many ranks busy.
+ParameterFiles::ParameterFiles(ParameterTable table, int64_t ranks, int64_t rank)
+    : table_(std::move(table)), ranks_(ranks), rank_(rank) {
+  std::vector<int64_t> loads(ranks);
+  for (ParameterId id = 0; id < table_.parameters.size(); ++id) {
+    const Parameter& parameter = table_.parameters[id];
+    Interval rows;
+    for (size_t part = 0; part < parameter.parts.size(); ++part) {
+      rows = {rows.end(), parameter.parts[part].rows};
+      const int64_t writer = std::ranges::min_element(loads) - loads.begin();
+      loads[writer] += parameter.box_of(rows).values();
+      entries_.push_back({id, part, rows, writer});
+    }
+  }
+  std::ranges::stable_sort(entries_, {}, &Entry::writer);
+}
+
+std::vector<Placement> ParameterFiles::placements() const {
+  std::vector<Placement> placements(table_.parameters.size(), Placement(ranks_));
+  for (const auto& [id, part, rows, writer] : entries_) {
+    placements[id][writer].push_back(table_.parameters[id].box_of(rows));
+  }
+  return placements;
+}
+
+at::ScalarType ParameterFiles::type_of(ParameterId id, Precision precision) const {
+  return stored_type(format_of(table_.parameters[id].precision_under(precision)));
+}
+
+void ParameterFiles::write(const std::filesystem::path& folder, const std::string& stem,
+                           Precision precision, const Rows& values_of,
+                           const TensorFiles* passengers) const {
+  std::vector<TensorInfo> infos;
+  std::vector<int64_t> writers;
+  for (const auto& [id, part, rows, writer] : entries_) {
+    const Parameter& parameter = table_.parameters[id];
+    infos.push_back({parameter.parts[part].name,
+                     type_of(id, precision) == at::kFloat ? "F32" : "BF16",
+                     parameter.shape_of(parameter.parts[part])});
+    writers.push_back(writer);
+  }
+  for (const std::string& name :
+       passengers != nullptr ? passengers->names() : std::vector<std::string>()) {
+    if (table_.is_passenger(name)) infos.push_back(*passengers->find(name));
+  }
+  writers.resize(infos.size(), entries_.back().writer);
+
+  Tensor current;
+  const auto next_bytes = [&](size_t index) {
+    current.reset();  // So that two are never held.
+    if (index < entries_.size()) {
+      const Entry& entry = entries_[index];
+      current = values_of(entry.id, entry.rows).to(at::kCPU, type_of(entry.id, precision));
+    } else {
+      current = at::empty({infos[index].byte_size()}, at::kByte);
+      passengers->read(infos[index].name, bytes_of(current));
+    }
+    return bytes_of(current);
+  };
+  write_tensor_files(folder, stem, infos, next_bytes, kMaxShardBytes, {writers, rank_});
+}
 
 ParameterWriter::ParameterWriter(const ParameterTable& table, const RankGroup& ranks,
                                  std::span<const Placement> owned)

@@ -1,23 +1,20 @@
 #include "model/files/peft_adapter.h"
 
-#include <ATen/ops/empty.h>
-
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
 
+#include "core/files.h"
 #include "model/files/peft_config.h"
 
 namespace samestep {
 namespace {
 
+constexpr const char* kPeftRoot = "base_model.model.";
 constexpr const char* kA = ".lora_A.weight";
 constexpr const char* kB = ".lora_B.weight";
-
-const std::map<std::string, at::ScalarType>& float_types() {
-  static const std::map<std::string, at::ScalarType> kTypes{
-      {"F32", at::kFloat}, {"BF16", at::kBFloat16}, {"F16", at::kHalf}};
-  return kTypes;
-}
 
 // PEFT wraps the experts' module once for each adapted stack, the first innermost. So a lone
 // wrapper's tensors have the same names for either stack, and the settings tell which it is.
@@ -34,6 +31,76 @@ std::optional<std::string> prefix_in(const TensorFiles& files, const PeftConfig&
     }
   }
   return has(prefix) ? std::optional(prefix) : std::nullopt;
+}
+
+// The prefixes that prefix_in will find, for each of these adapters.
+std::vector<std::string> peft_modules(std::span<const Adapter> adapters,
+                                      const ParameterTable& table) {
+  std::vector<std::string> modules;
+  for (const Adapter& adapter : adapters) {
+    const bool of_experts = table.parameters[adapter.a].stack != 0;
+    const std::string module =
+        kPeftRoot +
+        adapter.target.substr(0, of_experts ? adapter.target.rfind('.') : std::string::npos);
+    if (!modules.empty() && modules.back() == module) modules.back() += ".base_layer";
+    modules.push_back(module);
+  }
+  return modules;
+}
+
+// PEFT keeps the experts' `b` as one matrix, whose columns go by rank and then by expert.
+Tensor in_peft_layout(const ParameterReader& masters, ParameterId id, bool is_b) {
+  const Parameter& factor = masters.table().parameters[id];
+  Tensor values = masters.read_rows(id, {0, factor.rows()});
+  if (!is_b || factor.stack == 0) return values;
+  return values.view(factor.shape_of(factor.parts[0])).permute({1, 2, 0}).contiguous();
+}
+
+void write_peft_weights(const ParameterReader& masters, std::span<const Adapter> adapters,
+                        const std::filesystem::path& folder) {
+  const ParameterTable& table = masters.table();
+  const std::vector<std::string> modules = peft_modules(adapters, table);
+  std::vector<TensorInfo> infos;
+  for (size_t i = 0; i < adapters.size(); ++i) {
+    const Parameter& a = table.parameters[adapters[i].a];
+    const int64_t outputs = adapters[i].rows.size / std::max<int64_t>(a.stack, 1);
+    infos.push_back({modules[i] + kA, "F32", {a.rows(), a.columns}});
+    infos.push_back({modules[i] + kB, "F32", {outputs, a.rows()}});
+  }
+  Tensor current;
+  const auto next_bytes = [&](size_t index) {
+    const Adapter& adapter = adapters[index / 2];
+    const bool is_b = index % 2 == 1;
+    current = in_peft_layout(masters, is_b ? adapter.b : adapter.a, is_b);
+    return bytes_of(current);
+  };
+  // PEFT reads no shards.
+  write_tensor_files(folder, kPeftStem, infos, next_bytes, std::numeric_limits<int64_t>::max());
+}
+
+// PEFT prefers a whole number, and so do the servers that read its files.
+nlohmann::json plain_number(double value) {
+  const bool is_whole = value == std::round(value) && std::abs(value) < 1e15;
+  return is_whole ? nlohmann::json(std::llround(value)) : nlohmann::json(value);
+}
+
+// The first adapter's rank and alpha stand for all. One that PEFT began may have exceptions.
+nlohmann::json describe(std::span<const Adapter> adapters, const ParameterTable& table) {
+  const auto rank_of = [&](const Adapter& adapter) { return table.parameters[adapter.b].columns; };
+  const Adapter& first = adapters[0];
+  nlohmann::json settings{{"r", rank_of(first)},
+                          {"lora_alpha", plain_number(first.alpha)},
+                          {"target_modules", nlohmann::json::array()},
+                          {"target_parameters", nullptr}};
+  for (const Adapter& adapter : adapters) {
+    const bool of_experts = table.parameters[adapter.a].stack != 0;
+    settings[of_experts ? "target_parameters" : "target_modules"].push_back(adapter.target);
+    if (rank_of(adapter) != rank_of(first))
+      settings["rank_pattern"][adapter.target] = rank_of(adapter);
+    if (adapter.alpha != first.alpha)
+      settings["alpha_pattern"][adapter.target] = plain_number(adapter.alpha);
+  }
+  return settings;
 }
 
 }  // namespace
@@ -61,13 +128,13 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const Architecture
 void PeftAdapter::check_tensor(const std::string& name, const std::vector<int64_t>& shape) const {
   const TensorInfo* info = files_.find(name);
   if (info == nullptr) throw InputError(folder_.string(), ": tensor ", name, " is missing");
-  const std::string place = concat(files_.file_of(name).string(), ": tensor ", name);
+  const std::string place = files_.place_of(name);
   if (info->shape != shape) {
     throw InputError(place, " has shape ", at::IntArrayRef(info->shape),
                      ", but its base model and ", "its r give ", at::IntArrayRef(shape), ". Check ",
                      kPeftConfig);
   }
-  if (!float_types().contains(info->dtype))
+  if (!info->is_float())
     throw InputError(place, " is ", info->dtype, ". Supported: F32, BF16, F16");
 }
 
@@ -76,7 +143,7 @@ void PeftAdapter::refuse_other_tensors() const {
   for (const auto& [target, prefix] : prefixes_) known.insert({prefix + kA, prefix + kB});
   for (const std::string& name : files_.names()) {
     if (known.contains(name)) continue;
-    throw InputError(files_.file_of(name).string(), ": tensor ", name, " adapts no module that ",
+    throw InputError(files_.place_of(name), " adapts no module that ",
                      "can be adapted. Embeddings, lm_head, routers and single experts cannot be. ",
                      "If its base model is right, merge the adapter with PEFT's ",
                      "merge_and_unload, and name the merged model");
@@ -84,19 +151,36 @@ void PeftAdapter::refuse_other_tensors() const {
 }
 
 Tensor PeftAdapter::read_tensor(const std::string& name) const {
-  const TensorInfo& info = *files_.find(name);
-  const Tensor stored = at::empty(info.shape, float_types().at(info.dtype));
-  files_.read(name, bytes_of(stored));
+  const Tensor stored = read_stored_tensor(files_, name);
   if (!stored.isfinite().all().item<bool>())
-    throw InputError(files_.file_of(name).string(), ": tensor ", name, " holds NaN or infinity");
+    throw InputError(files_.place_of(name), " holds NaN or infinity");
   return stored.to(at::kFloat);
 }
 
-// PEFT keeps the experts' `b` as one matrix, whose columns go by rank and then by expert.
+// The inverse of in_peft_layout.
 PeftAdapter::Factors PeftAdapter::read(const AdapterShape& shape) const {
   const std::string& prefix = prefixes_.at(shape.module.target());
   const Tensor b = read_tensor(prefix + kB).unflatten(1, {shape.rank, shape.module.adapters()});
   return {read_tensor(prefix + kA), b.permute({2, 0, 1}).reshape({-1, shape.rank})};
+}
+
+void export_peft_adapter(const ParameterReader& masters, const ModelSource& base,
+                         const std::filesystem::path& folder) {
+  std::vector<Adapter> adapters;
+  for (const Parameter& parameter : masters.table().parameters) {
+    adapters.insert(adapters.end(), parameter.adapters.begin(), parameter.adapters.end());
+  }
+  write_peft_weights(masters, adapters, folder);
+  nlohmann::json settings = describe(adapters, masters.table());
+  settings.update({{"peft_type", "LORA"},
+                   {"task_type", "CAUSAL_LM"},
+                   {"base_model_name_or_path",
+                    base.additions.base_name.value_or(std::filesystem::absolute(base.folder))},
+                   {"lora_dropout", 0.0},
+                   {"bias", "none"},
+                   {"inference_mode", true}});
+  if (base.additions.base_revision) settings["revision"] = *base.additions.base_revision;
+  write_file(folder / kPeftConfig, settings.dump(2) + "\n");
 }
 
 }  // namespace samestep

@@ -5,14 +5,13 @@
 #include <string>
 #include <vector>
 
-#include "model/files/safetensors.h"
+#include "model/files/model_source.h"
+#include "model/files/parameter_reader.h"
 #include "model/lora_targets.h"
-#include "ops/weight.h"
 
 namespace samestep {
 
 constexpr const char* kPeftStem = "adapter_model";
-constexpr const char* kPeftRoot = "base_model.model.";
 
 // Reads a LoRA adapter as PEFT saves it. Opening it checks every tensor's name and shape against
 // the model, and reads no values.
@@ -40,5 +39,10 @@ class PeftAdapter {
   std::vector<AdapterShape> shapes_;
   std::map<std::string, std::string> prefixes_;  // By target, how its two tensors' names begin.
 };
+
+// Writes adapter_config.json and adapter_model.safetensors, as PEFT loads them over transformers 5.
+// `masters` reads saved training state, and they stay in FP32. `base` is the model that they adapt.
+void export_peft_adapter(const ParameterReader& masters, const ModelSource& base,
+                         const std::filesystem::path& folder);
 
 }  // namespace samestep

@@ -55,7 +55,7 @@ std::string excerpt(const json& value) {
   return value.dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 80);
 }
 
-// Messages repeat names, and so does every look-up.
+// Names are bounded and printable, because error messages and look-ups copy them.
 bool is_name(const std::string& text) {
   const auto is_control = [](unsigned char letter) { return letter < ' '; };
   return text.size() <= kMaxNameBytes && std::ranges::none_of(text, is_control);
@@ -349,11 +349,15 @@ const fs::path& TensorFiles::file_of(const std::string& name) const {
   return files_[entry(name).file].path();
 }
 
+std::string TensorFiles::place_of(const std::string& name) const {
+  return concat(file_of(name).string(), ": tensor ", name);
+}
+
 void TensorFiles::read(const std::string& name, std::span<std::byte> into) const {
   const auto& [info, file, offset] = entry(name);
   if (std::ssize(into) != info.byte_size()) {
-    throw InputError(files_[file].path().string(), ": tensor ", name, " has ", info.byte_size(),
-                     " bytes where ", into.size(), " are expected");
+    throw InputError(place_of(name), " has ", info.byte_size(), " bytes where ", into.size(),
+                     " are expected");
   }
   files_[file].read(offset, into);
 }
@@ -362,8 +366,8 @@ void TensorFiles::read(const std::string& name, int64_t first_byte,
                        std::span<std::byte> into) const {
   const auto& [info, file, offset] = entry(name);
   if (!into.empty() && (first_byte < 0 || first_byte > info.byte_size() - std::ssize(into))) {
-    throw InputError(files_[file].path().string(), ": tensor ", name, " has ", info.byte_size(),
-                     " bytes, too few for ", into.size(), " from byte ", first_byte);
+    throw InputError(place_of(name), " has ", info.byte_size(), " bytes, too few for ", into.size(),
+                     " from byte ", first_byte);
   }
   files_[file].read(offset + first_byte, into);
 }

@@ -24,6 +24,7 @@ struct TensorInfo {
   std::vector<int64_t> shape;
 
   int64_t byte_size() const;
+  bool is_float() const { return dtype == "F32" || dtype == "BF16" || dtype == "F16"; }
 };
 
 // The tensors of <folder>/<stem>.safetensors, or of the shards that <stem>.safetensors.index.json
@@ -40,6 +41,8 @@ class TensorFiles {
   // Sorted.
   std::vector<std::string> names() const;
   const std::filesystem::path& file_of(const std::string& name) const;
+  // "<file>: tensor <name>", to begin a message.
+  std::string place_of(const std::string& name) const;
   // `into` has the tensor's byte size. The file is read, not mapped, so that its pages never count
   // as resident memory. Threads may read at once.
   void read(const std::string& name, std::span<std::byte> into) const;
