@@ -16,17 +16,13 @@ if TYPE_CHECKING:
 __all__ = ["InputError", "Model", "Run", "RunError", "Sample", "rewards", "train"]
 
 # Loaded on first use, because reward workers import this package and have no need of torch.
-_HOMES = {
-    "Model": "_models.model",
-    "Sample": "_models.model",
-    "Run": "_run.train",
-    "train": "_run.train",
-}
+_HOMES = {"_models.model": ("Model", "Sample"), "_run.train": ("Run", "train")}
 
 
 def __getattr__(name: str) -> Any:
     if name == "rewards":
         return import_module("samestep.rewards")
-    if name in _HOMES:
-        return getattr(import_module(f"samestep.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"samestep.{home}"), name)
     raise AttributeError(f"module 'samestep' has no attribute {name!r}")

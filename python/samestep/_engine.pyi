@@ -4,7 +4,7 @@ from typing import Any, Literal, Protocol
 
 from samestep._ranks.ranks import Ranks
 from samestep._run.callbacks import Reporter, Task
-from samestep._run.identity import Provenance
+from samestep._run.identity.provenance import Provenance
 from samestep._text import Text
 
 class _Decoder(Protocol):

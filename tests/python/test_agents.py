@@ -355,7 +355,6 @@ def test_nothing_outlives_a_killed_trainer(folder):
         ({"tools": ["tools.py:add"] * 2, "reward": "tools.py:score"}, "add is listed twice"),
         ({"tools": ["tools.py:opaque"], "reward": "tools.py:score"}, "JSON cannot hold.*opaque"),
         ({"tools": ["tools.py:unnamed"], "reward": "tools.py:score"}, "parameters have names"),
-        ({}, "Set either"),
     ],
 )
 def test_bad_code_is_refused_at_the_start(folder, settings, complaint):

@@ -181,9 +181,7 @@ def test_a_bad_row_is_refused_with_its_line(load, row, message):
     [
         ({}, "neither data_path nor dataset_name"),
         ({"data_path": "data/gone.jsonl"}, "there is no file data/gone.jsonl"),
-        ({"dataset_name": "GSM9K"}, "'GSM9K' is not one of"),
         ({"rows": []}, "has no rows"),
-        ({"rows": [ROW], "processor": "vlm_hf_data_processor"}, "is not supported"),
         ({"rows": [ROW], "prompt_file": "gone.txt"}, "prompt_file: there is no file"),
         ({"rows": [ROW], "env_name": "python", "output_key": "outptu"}, "no row has an answer"),
         ({"rows": [ROW], "split_validation_size": 0.5}, "leave some to train on"),

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from samestep._errors import InputError
-from samestep._logs.gates import Verdict, check, load_metrics
+from samestep._logs.gates import Verdict, check
+from samestep._logs.series import load_metrics
 
 METRICS = {
     "r": {"1": 1.0, "2": 2.0, "3": 4.0, "4": 8.0, "5": 100.0},

@@ -15,7 +15,7 @@ from tiny_tokenizer import write_tokenizer
 from samestep._core.paths import find_path
 from samestep._data import Example
 from samestep._environments.episodes import AgentTurn, Episode
-from samestep._environments.gym import Gym
+from samestep._environments.gym.gym import Gym
 from samestep._environments.gym.penalties import Penalties
 from samestep._environments.gym.results import read_result
 from samestep._errors import InputError
@@ -39,7 +39,8 @@ def new_gym(tmp_path_factory, text):
         folder = tmp_path_factory.mktemp("gym")
         config = {"agents": agents, "record": str(folder / "record"), **(config or {})}
         defaults = {"url": None, "venv": str(install(folder / "venv")), "timeout_s": 60}
-        settings = {**defaults, "mask_flagged": True, "reward_penalties": {}, **settings}
+        defaults |= {"mask_flagged": True, "reward_penalties": {}, "most_open": 256}
+        settings = defaults | settings
         settings["config"] = config
         options = {"is_sampling": is_sampling} if is_sampling else {}
         gym = Gym(settings, policy, "tiny", "secret", text, locate=find_path, log=print, **options)
@@ -233,7 +234,7 @@ def test_leaving_ends_every_process_even_those_that_ignore_sigterm(new_gym):
 )
 def test_a_gym_that_is_no_use_is_refused_and_ended(new_gym, agents, config, message):
     gym = new_gym(*agents, config=config)
-    Path(gym._settings["config"]["record"]).touch()
+    Path(gym.settings["config"]["record"]).touch()
     with pytest.raises(InputError, match=message), gym:
         pass
     wait_until(lambda: all(has_ended(each["pid"]) for each in gym.record("pid")))

@@ -3,7 +3,7 @@ from hub_mirror import NAME
 from huggingface_hub import constants
 
 from samestep._errors import InputError
-from samestep._models.hub import fetch_config, fetch_tokenizer, find_model
+from samestep._models.hub import fetch_tokenizer, find_model, find_shape
 
 TOKENIZER = ["chat_template.jinja", "config.json", "generation_config.json", "tokenizer.json"]
 TOKENIZER.insert(0, "additional_chat_templates/tool_use.jinja")
@@ -41,7 +41,7 @@ def test_only_the_needed_files_are_downloaded(fetch, files):
 
 
 def test_a_partly_cached_model_is_completed_with_its_weights_last(hub):
-    fetch_config(NAME)
+    find_shape(NAME, nowhere)
     assert contents(fetch_model(NAME, nowhere)) == named(TOKENIZER + WEIGHTS)
     assert sorted(hub.downloaded) == sorted(TOKENIZER + WEIGHTS)
     assert hub.downloaded[-1].endswith(".safetensors")
@@ -63,7 +63,7 @@ def test_the_cache_serves_when_the_hub_is_down_or_switched_off(hub, monkeypatch)
 
 
 def test_a_cached_config_does_not_hide_why_weights_did_not_come(hub):
-    fetch_config(NAME)
+    find_shape(NAME, nowhere)
     hub.refusal = 403, "GatedRepo"
     with pytest.raises(InputError, match="is gated"):
         fetch_model(NAME, nowhere)

@@ -18,7 +18,7 @@ RECIPE = {"policy": {"model_name": "1e5", "lr": 5e-6}, "grpo": {"seed": 1, "note
 
 
 def open_run(log_dir, resume=None, step=None, tensorboard=True):
-    return RunFolder.open(
+    return RunFolder(
         log_dir, owner="me", resume=resume, step=step, recipe=RECIPE, tensorboard=tensorboard
     )
 

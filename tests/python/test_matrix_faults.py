@@ -10,7 +10,8 @@ from gates.rows import ROWS, Trial
 from processes import Job
 from rank_pool import free_port
 
-from samestep._logs.gates import judge, load_metrics
+from samestep._logs.gates import judge
+from samestep._logs.series import load_metrics
 
 
 @pytest.fixture

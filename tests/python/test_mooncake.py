@@ -187,8 +187,8 @@ def test_a_trainer_on_another_host_fetches_its_samples(new_workspace, torchrun):
     ("setting", "cause"),
     [
         ("master_address=127.0.0.1:50051", "127.0.0.1:50051 cannot be reached .*master_address"),
-        ("global_segment_size=1000", "global_segment_size must be at least"),
-        ("local_buffer_size=1000", "local_buffer_size must be at least"),
+        ("global_segment_size=1000", "global_segment_size: must be at least"),
+        ("local_buffer_size=1000", "local_buffer_size: must be at least"),
     ],
 )
 def test_bad_settings_are_refused_before_any_work(work, setting, cause):

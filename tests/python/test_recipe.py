@@ -343,6 +343,7 @@ def test_a_misspelt_key_gets_a_suggestion(recipe, typed, meant):
         ("data.train=questions.jsonl", "data.train: must be a map"),
         ("data.validation=[{data_path:a},{repeat:0}]", "data.validation.1.repeat: must be"),
         ("data.default.env_name=python", "env.python.reward: is required"),
+        ("env.math.math_verify_impl=mine", "must be hf_math_verify or dapo"),
         (
             "data.default.env_name=python env.python={reward:[a,b],reward_weights:[1]}",
             "one weight for each",

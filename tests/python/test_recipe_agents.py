@@ -8,7 +8,7 @@ from test_recipe import NEMO, VALIDATED, G, assert_loads_again, needs_nemo
 
 from samestep._errors import InputError
 from samestep._recipe import load
-from samestep._text.replies import TOOL_FORMATS
+from samestep._text.replies.calls import TOOL_FORMATS
 
 TOOLS = "data.default.env_name=agent env.agent.tools=t.py:add"
 AGENT = f"{TOOLS} env.agent.reward=r.py:score"

@@ -4,14 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep._text.replies import (
-    TOOL_FORMATS,
-    MarkerScanner,
-    Reply,
-    ReplyReader,
-    ToolCall,
-    parse_reply,
-)
+from samestep._text.replies.calls import TOOL_FORMATS, ToolCall
+from samestep._text.replies.reader import Reply, ReplyReader, parse_reply
+from samestep._text.replies.scanner import MarkerScanner
 
 PROPERTIES = {
     "text": {"type": "string"},

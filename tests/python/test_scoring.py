@@ -11,7 +11,8 @@ from functools import partial
 import pytest
 
 from samestep._data import Example
-from samestep._environments.rewards import GroupResult, Scorer
+from samestep._environments.rewards.scorer import Scorer
+from samestep._environments.rewards.weighted_sum import GroupResult
 from samestep._errors import InputError
 
 PLAIN = Example("2+2", "4", {"target": "4"}, "python")
@@ -271,23 +272,14 @@ def test_a_reward_that_does_not_load_is_refused(scorer, reward, source, message)
         pass
 
 
-@pytest.mark.parametrize(
-    ("env", "reward", "message"),
-    [
-        ({"code": {}}, None, "no environment 'code'"),
-        ({"math": {"math_verify_impl": "mine"}}, None, "must be hf_math_verify or dapo"),
-        ({"math": {}}, len, "No dataset uses the reward"),
-        ({"python": {"reward_weights": [1, 2]}}, len, "has 2 entries and reward has 1"),
-    ],
-)
-def test_bad_settings_are_refused(env, reward, message):
-    with pytest.raises(InputError, match=message):
-        Scorer(env, set(env), locate=None, reward=reward)
+def test_a_reward_that_is_passed_needs_a_weight_for_each_function():
+    with pytest.raises(InputError, match="has 2 entries and reward has 1"):
+        Scorer({"python": {"reward_weights": [1, 2]}}, {"python"}, locate=None, reward=len)
 
 
 UNGUARDED_SCRIPT = """\
 import os, signal, subprocess, sys, time, types
-from samestep._environments.rewards import Scorer
+from samestep._environments.rewards.scorer import Scorer
 
 def score(completions):
     if completions == ["hang"]:

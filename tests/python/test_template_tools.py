@@ -11,7 +11,8 @@ from merging_tokenizers import CHATML, SPECIAL, build, ids_of, rendering, say, w
 from samestep import InputError, rewards
 from samestep._run.callbacks import Task
 from samestep._text import Prefill, Text
-from samestep._text.replies import TOOL_FORMATS, ToolCall, parse_reply
+from samestep._text.replies.calls import TOOL_FORMATS, ToolCall
+from samestep._text.replies.reader import parse_reply
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "One."}}}
 TOOLS = [

@@ -20,7 +20,7 @@ from pathlib import Path
 from samestep._logs import RunFolder
 
 logs, resumed, last = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-with RunFolder.open(
+with RunFolder(
     logs, owner="me", resume=logs / "exp_001", step=resumed or None, recipe={}, tensorboard=False
 ) as folder:
     recipe = {"grpo": {"seed": 7}, "env": {"hf_token": "s3cret", "url": "http://me:s3cret@gym"}}

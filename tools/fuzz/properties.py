@@ -7,7 +7,8 @@ from pathlib import Path
 from samestep._data.sources import Source
 from samestep._errors import InputError
 from samestep._logs.gates import judge_one
-from samestep._text.replies import TOOL_FORMATS, ReplyReader, parse_reply
+from samestep._text.replies.calls import TOOL_FORMATS
+from samestep._text.replies.reader import ReplyReader, parse_reply
 
 _METRICS = {
     "r": {"0": -1.0, "1": 0.0, "2": 2.5, "10": 1e308},

@@ -13,7 +13,7 @@ from safetensors import safe_open
 import samestep
 from gates import models
 from gates.rows import RECIPES, ROOT, Trial
-from samestep._logs.gates import Metrics, load_metrics
+from samestep._logs.series import Metrics, load_metrics
 
 
 @dataclass

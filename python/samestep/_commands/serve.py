@@ -11,7 +11,7 @@ from samestep._errors import InputError
 from samestep._ranks.devices import DEVICES
 from samestep._server import ServerSettings
 from samestep._server.standalone import serve_model
-from samestep._text.replies import TOOL_FORMATS
+from samestep._text.replies.calls import TOOL_FORMATS
 
 _KEY_VARIABLE = "SAMESTEP_API_KEY"
 _SIGNALS = signal.SIGINT, signal.SIGTERM

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from samestep._commands.flags import add_flag, whole_number
-from samestep._core.paths import expand_home
+from samestep._core.paths import expand_home, find_path
 from samestep._core.terminal import print_result
 from samestep._errors import InputError
-from samestep._models.hub import fetch_config
+from samestep._models.hub import find_shape
 from samestep._ranks.devices import DEVICES, choose_device
 
 
@@ -60,7 +60,7 @@ def _inspect(paths: list[Path], wanted_device: str) -> None:
 
 
 def _tune(flags: argparse.Namespace) -> None:
-    folder = fetch_config(flags.model)
+    folder = find_shape(flags.model, find_path).folder
     device = choose_device(flags.device, "--device", flags.dtype)
 
     from rich.console import Console

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from samestep._data.messages import ends_in_reply, is_written_out, read_messages
+from samestep._data.messages import is_written_out, read_messages
 from samestep._data.rows import Row, cell, fold, is_blank
 from samestep._data.tools import read_tools
 from samestep._errors import InputError
@@ -69,7 +69,8 @@ class RowFormat:
         TRL. Any other column's may be the worked solution, so it is hidden from the model.
         """
         question = self.question(row)
-        if not isinstance(question, list) or not ends_in_reply(question):
+        messages = read_messages(question) if isinstance(question, list) else []
+        if not messages or messages[-1]["role"] != "assistant":
             return None
         if _find(row, self.answer_keys) is None:
             return "answer"

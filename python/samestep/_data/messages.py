@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from samestep._core.values import dig
 from samestep._data.rows import fold
 from samestep._errors import InputError
 
@@ -19,10 +20,6 @@ def read_messages(given: list[Any]) -> list[dict[str, Any]]:
         for message in messages:
             message["role"] = _ROLES.get(message["role"], message["role"])
     return messages
-
-
-def ends_in_reply(given: list[Any]) -> bool:
-    return bool(given) and read_messages(given)[-1]["role"] == "assistant"
 
 
 def is_written_out(question: Any) -> bool:
@@ -42,12 +39,8 @@ def _message(given: Any) -> dict[str, Any]:
     content = message.get("content", "")
     if isinstance(content, int | float):
         message["content"] = str(content)
-    elif isinstance(content, list) and all(_is_text_part(part) for part in content):
+    elif isinstance(content, list) and all(isinstance(dig(x, "text"), str) for x in content):
         message["content"] = "".join(part["text"] for part in content)
     elif not isinstance(content, str):
         raise InputError("a message's content is not text. Only text is supported.")
     return message
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)

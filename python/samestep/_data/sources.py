@@ -48,7 +48,8 @@ _NAMED = {
     "NemoGymDataset": _Named(None, GymRowFormat.question_keys, ()),
     "sliding_puzzle": _PUZZLES,
 }
-DATASET_NAMES = tuple(_NAMED)
+_BY_LOWER_NAME = {name.lower(): named for name, named in _NAMED.items()}
+DATASET_NAMES = tuple(_NAMED)  # A recipe that names any other dataset or processor is refused.
 PROCESSORS = ("math_hf_data_processor", "math_data_processor")
 
 
@@ -59,7 +60,7 @@ class Source:
     """
 
     def __init__(self, entry: dict[str, Any], locate: Locate, seed: int, stream: int) -> None:
-        named = _look_up(entry.get("dataset_name") or "ResponseDataset")
+        named = _BY_LOWER_NAME[(entry.get("dataset_name") or "ResponseDataset").lower()]
         is_gym = entry.get("env_name") == GymRowFormat.env_name
         self.row_format = GymRowFormat() if is_gym else _row_format(entry, named, locate)
         if named is _PUZZLES and not entry.get("data_path"):
@@ -123,20 +124,7 @@ class Source:
         return example
 
 
-def _look_up(dataset_name: str) -> _Named:
-    for name, named in _NAMED.items():
-        if name.lower() == dataset_name.lower():
-            return named
-    raise InputError(
-        f"dataset_name {dataset_name!r} is not one of {', '.join(_NAMED)}. "
-        "Give any other file or hub dataset as data_path."
-    )
-
-
 def _row_format(entry: dict[str, Any], named: _Named, locate: Locate) -> RowFormat:
-    if entry.get("processor") not in (None, *PROCESSORS):
-        raise InputError(f"processor {entry['processor']!r} is not supported. Remove the key.")
-
     def file(key: str) -> Path | None:
         path = locate(entry[key]) if entry.get(key) else None
         if entry.get(key) and path is None:

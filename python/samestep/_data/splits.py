@@ -27,6 +27,10 @@ class Splits(NamedTuple):
     validation: PromptSet | None
     notices: list[str]
 
+    def prompt_lengths(self) -> NDArray[np.int64]:
+        sets = filter(None, (self.train, self.validation))
+        return np.concatenate([np.diff(prompts.offsets) for prompts in sets])
+
 
 def load_splits(
     data: dict[str, Any],
@@ -38,8 +42,6 @@ def load_splits(
     split_by: SplitBy = "question",
 ) -> Splits:
     """Reads and checks every row of `data["train"]` and `data["validation"]`."""
-    if not data["train"]:
-        raise InputError("data.train is not set. Give it a data_path or a dataset_name.")
     hold_out = _HoldOut(data.get("hidden_state", ()), split_by)
     for index, entry in enumerate(data["train"]):
         own_seed = _seed_of(entry, seed)

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from samestep._core.values import dig
 from samestep._data.rows import Row, cell, is_blank, refuse_depth
 from samestep._errors import InputError
 
@@ -45,8 +46,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _is_schema(tool: Any) -> bool:
-    function = (tool.get("function") or tool) if isinstance(tool, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
+    return isinstance(dig(dig(tool, "function") or tool, "name"), str)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from samestep._ranks.ranks import Ranks
 
 _BUFFER_PER_PIECE = 2 * PIECE_BYTES  # Mooncake's allocator rounds sizes up.
-_LEAST_BYTES = {"global_segment_size": 2**24, "local_buffer_size": _BUFFER_PER_PIECE}
 _FOREVER_S = 10**6  # Our own deadlines decide when something is lost.
 _ENVIRONMENT = {
     "MC_FORCE_TCP": "1",
@@ -36,9 +35,6 @@ _ENVIRONMENT = {
 
 class MooncakeBackend(Backend):
     def __init__(self, settings: dict[str, Any], ranks: "Ranks | None") -> None:
-        for name, least in _LEAST_BYTES.items():
-            if settings[name] < least:
-                raise InputError(f"data_plane.{name} must be at least {least} bytes.")
         self._settings, self._ranks = settings, ranks
         self._is_first = ranks is None or ranks.rank == 0
         self._is_attached = settings["master_address"] is not None

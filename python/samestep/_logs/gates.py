@@ -19,8 +19,6 @@ from typing import Any
 from samestep._errors import InputError
 from samestep._logs.series import Metrics, Series, from_rows, load_metrics
 
-__all__ = ["Metrics", "Verdict", "check", "check_syntax", "judge", "judge_one", "load_metrics"]
-
 _MAX_CHARACTERS = 2000
 _MAX_DEPTH = 100
 
@@ -46,13 +44,9 @@ def judge(gates: Mapping[str, str], rows: Sequence[Mapping[str, Any]]) -> dict[s
     return {name: judge_one(gate, metrics) for name, gate in gates.items()}
 
 
-class _UnmeasurableError(Exception):
-    """A gate has no value on these metrics, and so fails."""
-
-
 def _values(series: Any) -> list[float]:
     if not isinstance(series, dict) or any(isinstance(x, dict) for x in series.values()):
-        raise _UnmeasurableError('this function needs a series, such as data["train/loss"]')
+        raise ValueError('this function needs a series, such as data["train/loss"]')
     return list(series.values())
 
 
@@ -62,7 +56,7 @@ def _window(series: Series, start: float, end: float) -> list[float]:
     start, end = start + after_last * (start < 0), end + after_last * (end <= 0)
     values = [value for step, value in series.items() if start <= int(step) < end]
     if not values:
-        raise _UnmeasurableError(f"the series has no step from {start:g} up to {end:g}")
+        raise ValueError(f"the series has no step from {start:g} up to {end:g}")
     return values
 
 
@@ -70,7 +64,7 @@ def _mean(
     series: Series, range_start: float = 1, range_end: float = 0, ignore_top_p: float = 0.0
 ) -> float:
     if not 0 <= ignore_top_p <= 1:
-        raise _UnmeasurableError("ignore_top_p must be from 0 to 1")
+        raise ValueError("ignore_top_p must be from 0 to 1")
     values = sorted(_window(series, range_start, range_end))
     return statistics.mean(values[: max(1, int(len(values) * (1 - ignore_top_p)))])
 
@@ -165,7 +159,7 @@ def judge_one(expression: str, metrics: Metrics) -> Verdict:
     tree, evaluator = check_syntax(expression), _Evaluator(metrics)
     try:
         value = evaluator.evaluate(tree)
-    except (_UnmeasurableError, ArithmeticError, TypeError, ValueError) as error:
+    except (ArithmeticError, TypeError, ValueError) as error:  # It has no value on these metrics.
         return Verdict(expression, False, str(error))
     return Verdict(expression, bool(value), "; ".join(evaluator.measured) or _show(value))
 
@@ -179,7 +173,7 @@ class _Evaluator:
         value = self._evaluate(node)
         # A NaN would otherwise pass `!=`, and any comparison under `not`.
         if isinstance(value, float) and math.isnan(value):
-            raise _UnmeasurableError(f"{ast.unparse(node)} is NaN")
+            raise ValueError(f"{ast.unparse(node)} is NaN")
         return value
 
     def _evaluate(self, node: ast.expr) -> Any:
@@ -207,7 +201,7 @@ class _Evaluator:
     def _number(self, node: ast.expr) -> float:
         value = self.evaluate(node)
         if not isinstance(value, int | float):
-            raise _UnmeasurableError(f"{ast.unparse(node)} is {_show(value)}, not a number")
+            raise ValueError(f"{ast.unparse(node)} is {_show(value)}, not a number")
         return float(value)
 
     def _compare(self, node: ast.Compare) -> bool:
@@ -218,7 +212,7 @@ class _Evaluator:
             right = self.evaluate(operand)
             shown += f" {symbol} {_show(right)}"
             if "in" not in symbol and (isinstance(left, dict) or isinstance(right, dict)):
-                raise _UnmeasurableError(f"{shown}: pick a step, or use min, max, mean or median")
+                raise ValueError(f"{shown}: pick a step, or use min, max, mean or median")
             holds, left = test(left, right), right
             if not holds:
                 break
@@ -233,13 +227,13 @@ class _Evaluator:
             series = args[0] if args else keywords["series"]
             for step, value in zip(series, _values(series), strict=True):
                 if math.isnan(value):
-                    raise _UnmeasurableError(f"{ast.unparse(node)}: step {step} is NaN")
+                    raise ValueError(f"{ast.unparse(node)}: step {step} is NaN")
         return _FUNCTIONS[name](*args, **keywords)
 
 
 def _look_up(holder: Any, key: Any, name: str) -> Any:
     if not isinstance(holder, dict):
-        raise _UnmeasurableError(f"{name} is {_show(holder)}, which has no keys")
+        raise ValueError(f"{name} is {_show(holder)}, which has no keys")
     if key in holder:
         return holder[key]
     if not isinstance(key, str):
@@ -248,7 +242,7 @@ def _look_up(holder: Any, key: Any, name: str) -> Any:
         hint = f"; its steps run from {min(holder, key=int)} to {max(holder, key=int)}"
     else:
         hint = "".join(f"; did you mean {guess!r}?" for guess in get_close_matches(key, holder, 1))
-    raise _UnmeasurableError(f"{name} has no key {key!r}{hint}")
+    raise ValueError(f"{name} has no key {key!r}{hint}")
 
 
 def _show(value: Any) -> str:

@@ -22,17 +22,10 @@ _DROPPED, _RECIPE, _OWNER = "dropped.jsonl", "recipe.yaml", ".owner"
 
 
 class RunFolder:
-    """Holds recipe.yaml, metrics.jsonl, rollouts.jsonl and tensorboard/. Get one from `open`."""
+    """Holds recipe.yaml, metrics.jsonl, rollouts.jsonl and tensorboard/."""
 
-    def __init__(self, path: Path, events: EventFile | None, step: int | None) -> None:
-        self.path = path
-        self._step = step  # The latest that was logged.
-        self._events = events
-        self._wandb: WandbRun | None = None
-
-    @classmethod
-    def open(
-        cls,
+    def __init__(
+        self,
         log_dir: Path,
         *,
         owner: str,
@@ -40,7 +33,7 @@ class RunFolder:
         step: int | None,
         recipe: Mapping[str, Any],
         tensorboard: bool,
-    ) -> Self:
+    ) -> None:
         """Continues the folder `resume` after `step`, or makes a new one.
 
         Continuing drops later steps, so only the `owner` that made a folder may. A run that was
@@ -57,12 +50,15 @@ class RunFolder:
                 (path / _OWNER).write_bytes(os.fsencode(owner))
             _write_recipe(path / _RECIPE, recipe)
             first_step = 0 if step is None else step + 1
-            return cls(path, EventFile(path / _EVENTS, first_step) if tensorboard else None, step)
+            self._events = EventFile(path / _EVENTS, first_step) if tensorboard else None
         except OSError as error:
             raise InputError(
                 f"cannot write logs to {path}: {error.strerror}. "
                 "Make it writable, or set logger.log_dir to another folder."
             ) from error
+        self.path = path
+        self._step = step  # The latest that was logged.
+        self._wandb: WandbRun | None = None
 
     def __enter__(self) -> Self:
         return self

@@ -18,15 +18,11 @@ def export(name: str, target: Path, precision: str) -> tuple[ModelSource, float 
     if path and path.resolve().name == "model" and is_checkpoint(path.resolve().parent):
         name = str(path.resolve().parent)  # model/ may be rounded. The FP32 weights are beside it.
     source = find_model(name, find_path)
-    return source, _write(source, target, precision)
-
-
-def _write(source: ModelSource, target: Path, precision: str) -> float | None:
-    """Writes to a temporary folder first, so that a failure leaves no partial model."""
     text = Text(source.tokenizer) if has_tokenizer(source.tokenizer) else None
 
     from samestep._native import engine  # Last, so that a refusal need not wait for torch.
 
+    # The model is staged in a temporary folder, so that a failure leaves no partial one.
     # An empty folder is filled and not replaced: it may be a mount point, or the working folder.
     exists = target.exists()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -44,4 +40,4 @@ def _write(source: ModelSource, target: Path, precision: str) -> float | None:
                 path.rename(target / path.name)
         else:
             staged.rename(target)
-    return kept
+    return source, kept

@@ -90,11 +90,6 @@ def find_shape(name: str, locate: Locate) -> ModelSource:
     return _find(name, locate, [*_CONFIG_FILES, _ADAPTER_WEIGHTS])
 
 
-def fetch_config(name: str) -> Path:
-    """The plain folder with a model's config."""
-    return find_shape(name, find_path).folder
-
-
 def fetch_tokenizer(name: str, locate: Locate) -> Path:
     """The folder with a model's tokenizer. No weights are downloaded."""
     folder = _model_within(_fetch(name, locate, None, _TOKENIZER_FILES))

@@ -2,11 +2,10 @@
 
 import os
 import subprocess
-import sys
 import warnings
 from pathlib import Path
 
-from samestep._core.terminal import printable
+from samestep._core.terminal import print_notice
 from samestep._errors import InputError
 from samestep._ranks.gpus import find_gpu
 from samestep._ranks.world import World
@@ -38,8 +37,7 @@ def choose_device(wanted: str, setting: str, precision: str, world: World | None
     if wanted == "cuda":
         raise InputError(f"{setting} is cuda, but {advice}")
     if _count_gpus() > 0 or _driver_shows_gpu():
-        notice = f"samestep: Running on the CPU although a GPU is visible, because {advice}"
-        print(printable(notice), file=sys.stderr, flush=True)
+        print_notice(f"samestep: Running on the CPU although a GPU is visible, because {advice}")
     return "cpu"
 
 

@@ -55,7 +55,10 @@ class Ranks:
         with ExitStack() as stack:
             stack.enter_context(quiet_torch())
             stack.enter_context(_share_of_cores(self.world))
-            stack.enter_context(_handling_sigterm(self._on_sigterm))
+            is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+            if is_free and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, self._on_sigterm)
+                stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
             stack.callback(self._stop_serving)
             if self.rank == 0:
                 self._serve()
@@ -258,15 +261,6 @@ def _find_lost_contact(error: BaseException | None) -> LostContact | None:
     while error is not None and not isinstance(error, LostContact):
         error = None if error.__suppress_context__ else error.__context__
     return error
-
-
-@contextmanager
-def _handling_sigterm(handler: Callable[[int, object], None]) -> Iterator[None]:
-    with ExitStack() as stack:
-        is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        if is_free and threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, handler))
-        yield
 
 
 @contextmanager

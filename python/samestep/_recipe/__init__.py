@@ -46,6 +46,7 @@ class Recipe:
     tokenizer: dict[str, Any]
     data: dict[str, Any]
     env: dict[str, Any]
+    env_names: set[str]  # The environments that the datasets use.
     server: dict[str, Any]
     logger: dict[str, Any]
     engine: dict[str, Any]
@@ -103,10 +104,10 @@ def load(
     asynchrony.link_timeouts(s, env_names)
     server.select(s, env_names)
     s.ignored()  # Again, for the sections that are only now read.
-    sharing = parallel.resolve(s)  # It switches off keys too, so it precedes their check.
+    layouts, layout_notices = parallel.resolve(s)  # It switches off keys, so precedes their check.
     s.check_given()
     backends.translate(s)
-    limits.derive(s, train, validation)
+    limits.derive(s, train, validation, env_names)
     asynchrony.correct_by_default(s)
     rules.refuse_contradictions(s)
     environments.check_rewards(s, env_names, reward_given)
@@ -131,9 +132,10 @@ def load(
         tokenizer=s.section("policy.tokenizer"),
         data=data,
         env=environments.settings(s, env_names, serving),
+        env_names=env_names,
         server=serving,
         logger=s.section("logger") | {"wandb": s.section("logger.wandb")},
-        engine=engine.build(s, env_names, sharing.config),
+        engine=engine.build(s, env_names, layouts),
         cluster=s.section("cluster"),
         replica_keys=layout.replica_keys(s),
         data_plane=asynchrony.data_plane(s),
@@ -141,7 +143,7 @@ def load(
         notices=notices
         + environments.notices(s)
         + asynchrony.notices(s)
-        + sharing.notices
+        + layout_notices
         + limits.notices(s, train, validation),
         variables=variables.read(s),
         length_is_derived=length_is_derived,

@@ -15,12 +15,12 @@ is that key's value, and `${KEY!r}` is the same with text in quotes.
 """
 
 import re
-from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import yaml
 
+from samestep._core.values import as_list
 from samestep._recipe.kinds import show
 
 # What code works out about a run, with the words for when each holds and for when it does not.
@@ -73,19 +73,15 @@ def read_rules(key: str, section: str, declared: dict[str, Any]) -> dict[str, li
     """An entry's rules with full key names, and with every kind of refusal as a `refused_if`."""
     rules: dict[str, list[Rule]] = {"ignored_if": [], "unread_if": [], "refused_if": []}
     for attribute in filter(ATTRIBUTES.__contains__, declared):
-        for text, message in _with_messages(declared[attribute]):
+        written = declared[attribute]
+        messages = written if isinstance(written, dict) else dict.fromkeys(as_list(written))
+        for text, message in messages.items():
             text = re.sub(r"(?<!\S)\.(?=[a-z])", f"{section}.", re.sub(r"\bit\b", key, text))
             rule = _spell_out(attribute, key, text)
             if message:
                 rule = rule._replace(message=message.replace("${it}", f"${{{key}}}"))
             rules["refused_if" if attribute in _REFUSALS else attribute].append(rule)
     return rules
-
-
-def _with_messages(written: str | list[str] | dict[str, str]) -> Iterator[tuple[str, str | None]]:
-    if isinstance(written, dict):
-        return iter(written.items())
-    return ((text, None) for text in ([written] if isinstance(written, str) else written))
 
 
 def _spell_out(attribute: str, key: str, text: str) -> Rule:

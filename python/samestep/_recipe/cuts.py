@@ -1,7 +1,5 @@
 """Notices about limits that conflict in ways that only the loaded data shows."""
 
-import numpy as np
-
 from samestep._data import Splits
 from samestep._recipe import Recipe, keys
 from samestep._recipe.lengths import REPLY, TOTAL
@@ -16,8 +14,7 @@ def describe_cuts(recipe: Recipe, splits: Splits) -> list[str]:
 def _cut_replies(recipe: Recipe, splits: Splits) -> str | None:
     policy = recipe.engine["policy"]
     total, reply = policy["max_total_sequence_length"], policy["generation"]["max_new_tokens"]
-    sets = filter(None, (splits.train, splits.validation))
-    room = total - np.concatenate([np.diff(prompts.offsets) for prompts in sets])
+    room = total - splits.prompt_lengths()
     cut = int((room < reply).sum())
     if not cut or reply >= total:  # lengths.py reports a reply limit above the total.
         return None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from samestep._core.values import dig
 from samestep._data import DATASET_NAMES, PROCESSORS
 from samestep._recipe.document import Tree
 from samestep._recipe.keys import DATASET_LISTS, HONOURED
@@ -17,8 +18,7 @@ _GENERATED_ROWS = {"data.train": 10_000, "data.validation": 256}
 
 def _entries(tree: Tree, key: str) -> dict[str, Any]:
     """The datasets under `key`, which holds one or a list, by their dotted keys."""
-    data = tree.get("data")
-    written = data.get(key.removeprefix("data.")) if isinstance(data, dict) else None
+    written = dig(tree, *key.split("."))
     if isinstance(written, list):
         return {f"{key}.{index}": entry for index, entry in enumerate(written)}
     return {key: written} if written else {}
@@ -86,7 +86,7 @@ def _default_rows(s: Settings, split: str) -> int:
 def _wants_puzzles(s: Settings, datasets: list[Dataset]) -> bool:
     """NeMo RL's puzzle recipe inherits a dataset, which its script never reads."""
     return (
-        (s.tree.get("env") or {}).get(PUZZLE) is not None
+        dig(s.tree, "env", PUZZLE) is not None
         and (s["grpo.max_rollout_turns"] or 1) > 1
         and not any(dataset["env_name"] in (AGENT, PUZZLE, GYM) for dataset in datasets)
     )

@@ -57,12 +57,13 @@ class Document:
     def typed_keys(self) -> set[str]:
         """Those that have a value, other than a reference to another key."""
         referring = {key for key, x in texts("", self.tree) if "${" in x and "oc.env" not in x}
-        return {key for key, value in _leaves("", self.tree) if value is not None} - referring
+        typed = {key for key, x in walk("", self.tree) if not isinstance(x, dict | list | None)}
+        return typed - referring
 
 
 def texts(key: str, value: Any) -> Iterator[tuple[str, str]]:
     """Each string within `value`, by its dotted key."""
-    return ((name, leaf) for name, leaf in _leaves(key, value) if isinstance(leaf, str))
+    return ((name, leaf) for name, leaf in walk(key, value) if isinstance(leaf, str))
 
 
 def map_texts(key: str, value: Any, change: Callable[[str, str], str]) -> Any:
@@ -73,12 +74,12 @@ def map_texts(key: str, value: Any, change: Callable[[str, str], str]) -> Any:
     return change(key, value) if isinstance(value, str) else value
 
 
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict | list):
-        yield key, value
-        return
-    for name, member in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _leaves(join(key, name), member)
+def walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """`value` and everything within it, by dotted key."""
+    yield key, value
+    if isinstance(value, dict | list):
+        for name, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(join(key, name), member)
 
 
 def merge(base: Any, top: Any, keeps: Callable[[Any, Any], bool]) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from samestep._core.values import as_list
 from samestep._recipe import gym
 from samestep._recipe.datasets import AGENT, GYM, PUZZLE
 from samestep._recipe.settings import Settings
@@ -39,7 +40,7 @@ def check_rewards(s: Settings, env_names: set[str], reward_given: bool) -> None:
     scored = env_names & ({"python"} if s["env.agent.environment"] else {"python", AGENT})
     for name in sorted(scored):
         key = f"env.{name}.reward"
-        functions, weights = _as_list(s[key]), s[f"{key}_weights"]
+        functions, weights = as_list(s[key]), s[f"{key}_weights"]
         if not functions and not reward_given:
             remedy = 'name a function, as in "rewards.py:score"'
             raise s.error(key, f"is required by env_name: {name}; {remedy}")
@@ -61,11 +62,7 @@ def settings(s: Settings, env_names: set[str], server: dict[str, Any]) -> dict[s
     return {
         "math": s.section("env.math"),
         "python": s.section("env.python"),
-        AGENT: s.section("env.agent") | {"tools": _as_list(s["env.agent.tools"])} | parsing,
+        AGENT: s.section("env.agent") | {"tools": as_list(s["env.agent.tools"])} | parsing,
         PUZZLE: s.section(_BOARD) | {"max_moves": s[MAX_MOVES]} | s.section(f"env.{PUZZLE}"),
         GYM: gym.settings(s, server) if GYM in env_names else None,
     }
-
-
-def _as_list(names: str | list[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else names or []

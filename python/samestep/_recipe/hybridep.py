@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from samestep._errors import InputError
 from samestep._recipe import backends, keys
@@ -73,13 +73,9 @@ class Topology:
         )
 
 
-@dataclass(frozen=True)
-class _Stated:
+class _Stated(NamedTuple):
     value: Any
     place: str  # What an error about the value begins with.
-
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self.place}: {problem}")
 
 
 def switch_off(s: Settings, reason: str) -> None:
@@ -140,11 +136,11 @@ def _check_stated(stated: dict[str, _Stated], topology: Topology, layout: Layout
     """A preset's number of ranks is lowered to fit, but the user's is refused."""
     ranks = stated.get("ranks_per_domain")
     if ranks and (obstacle := next(topology.obstacles(ranks.value, layout), None)):
-        fitting = topology.ranks_per_domain(layout)
-        raise ranks.error(f"{ranks.value} {obstacle}; set it to {fitting}, or leave it unset")
+        remedy = f"set it to {topology.ranks_per_domain(layout)}, or leave it unset"
+        raise InputError(f"{ranks.place}: {ranks.value} {obstacle}; {remedy}")
     if topology.chunk_tokens > _MAX_CHUNK_TOKENS:
         problem = f"must be at most {_MAX_CHUNK_TOKENS}, not {topology.chunk_tokens}"
-        raise stated["chunk_tokens"].error(problem)
+        raise InputError(f"{stated['chunk_tokens'].place}: {problem}")
 
 
 def _prepad(s: Settings, trainer: Layout) -> bool:

@@ -59,17 +59,9 @@ def with_defaults(tree: Tree, defaults: dict[str, Any]) -> Tree:
     return filled
 
 
-def escape(value: Any) -> Any:
-    """Protects literal `${` in evaluated values from being evaluated again."""
-    if isinstance(value, dict):
-        return {name: escape(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item) for item in value]
-    if isinstance(value, str):
-        *heads, tail = value.split("${")
-        doubled = (head + "\\" * (len(head) - len(head.rstrip("\\"))) for head in heads)
-        return "\\${".join([*doubled, tail])
-    return value
+def escape(text: str) -> str:
+    """Protects a literal `${` in an evaluated text from being evaluated again."""
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)
 
 
 class _Meter:

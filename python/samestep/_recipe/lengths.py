@@ -2,8 +2,8 @@
 
 import math
 from contextlib import suppress
-from typing import Any
 
+from samestep._core.values import dig
 from samestep._errors import InputError
 from samestep._recipe import backends, datasets, environments, keys
 from samestep._recipe.document import Document, inherit
@@ -26,18 +26,11 @@ def settle(written: Document, context: int | None) -> bool:
     This comes before the recipe is evaluated, so that whatever refers to the total follows it.
     `context` is the model's max_position_embeddings, where that is known.
     """
-    if _as_written(written, TOTAL) is not None:
+    if dig(written.tree, *TOTAL.split(".")) is not None:
         return False
     with suppress(InputError):  # Reading the recipe finds the same fault, after any likelier cause.
         written.tree = inherit(written.tree, nest(_derive(written, context or _LONGEST)))
     return True
-
-
-def _as_written(written: Document, key: str) -> Any:
-    value: Any = written.tree
-    for name in key.split("."):
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
 
 
 def _derive(written: Document, context: int) -> dict[str, int]:
@@ -46,7 +39,7 @@ def _derive(written: Document, context: int) -> dict[str, int]:
 
     def stated(key: str) -> int:
         """0 for a length that is unset, or that only follows the total."""
-        is_own = "max_total_sequence_length" not in str(_as_written(written, key))
+        is_own = "max_total_sequence_length" not in str(dig(written.tree, *key.split(".")))
         return (s[key] or 0) if key in s.given and is_own and not s.why_off(key) else 0
 
     shaped = stated(_RESPONSE) if _shapes_by_length(s) else 0

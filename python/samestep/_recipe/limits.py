@@ -13,12 +13,12 @@ _BATCH_TOKENS = "policy.generation.max_batch_tokens"
 _BATCH_SEQUENCES = "policy.generation.max_batch_sequences"
 
 
-def derive(s: Settings, train: list[Dataset], validation: list[Dataset]) -> None:
+def derive(s: Settings, train: list[Dataset], validation: list[Dataset], envs: set[str]) -> None:
     """Records each default that has to change, so that the resolved recipe shows it."""
     _lift_other_run_limit(s)
     _fit_megatron_schedule(s)
     _fit_validation(s, train, validation)
-    _share_unscored_limit(s, {dataset["env_name"] for dataset in train + validation})
+    _share_unscored_limit(s, envs)
     lengths.fit_reward_shaping(s)
     if _is_default(s, _BATCH_TOKENS) and s[_BATCH_SEQUENCES] > s[_BATCH_TOKENS]:
         s.record(_BATCH_TOKENS, s[_BATCH_SEQUENCES])  # Decoding takes a token of each sequence.
@@ -57,13 +57,9 @@ def _fit_validation(s: Settings, train: list[Dataset], validation: list[Dataset]
         s.record(VALIDATED, None)
 
 
-def _unscored_keys(env_names: set[str]) -> list[str]:
-    return [f"env.{name}.max_unscored_fraction" for name in sorted(env_names)]
-
-
 def _share_unscored_limit(s: Settings, env_names: set[str]) -> None:
     """The strictest of them applies to the whole run, so the unset ones must not be stricter."""
-    fractions = _unscored_keys(env_names)
+    fractions = [f"env.{name}.max_unscored_fraction" for name in sorted(env_names)]
     strictest = min((s[key] for key in fractions if key in s.given), default=0)
     for key in fractions:
         if key not in s.given and s[key] < strictest:

@@ -18,7 +18,7 @@ def select(s: Settings) -> None:
 def settings(s: Settings) -> dict[str, Any] | None:
     if not (section := _section(s)):
         return None
-    given = s.section(section)
+    given, shape = s.section(section), {name: f"{section}.{name}" for name in _SHAPE_KEYS}
     init = given["lora_A_init_method" if section == _PEFT else "lora_A_init"]
     return {
         "dim": given["dim"],
@@ -26,7 +26,7 @@ def settings(s: Settings) -> dict[str, Any] | None:
         "target_modules": given["target_modules"] or [],
         "exclude_modules": given["exclude_modules"] or [],
         "init": "kaiming" if init == "uniform" else init,
-        "given": [name for name in _SHAPE_KEYS if _is_given(s, f"{section}.{name}")],
+        "given": [name for name, key in shape.items() if s.given.get(key) and not s.why_off(key)],
     }
 
 
@@ -34,10 +34,6 @@ def identity(s: Settings) -> dict[str, Any]:
     """Uses names that belong to no trainer, since a resumed run may change its trainer."""
     chosen = settings(s) or {}
     return {f"lora.{name}": value for name, value in chosen.items() if name != "given"}
-
-
-def _is_given(s: Settings, key: str) -> bool:
-    return bool(s.given.get(key)) and not s.why_off(key)
 
 
 def _section(s: Settings) -> str | None:

@@ -8,7 +8,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from samestep._errors import InputError
-from samestep._recipe.document import MAX_DEPTH, Document, inherit
+from samestep._recipe.document import MAX_DEPTH, Document, inherit, walk
 from samestep._recipe.keys import HONOURED, join
 
 
@@ -20,7 +20,7 @@ def apply(document: Document, text: str) -> None:
         _edit(document.tree, override)
     except ValueError as error:
         raise InputError(f"{place}: {error}") from None
-    _note_places(document, override.key_or_group, override.value(), place)
+    document.places |= {key: place for key, _ in walk(override.key_or_group, override.value())}
 
 
 def _parse(text: str) -> Override:
@@ -33,14 +33,9 @@ def _parse(text: str) -> Override:
         raise ValueError(f"sweeps are not supported; write a list as [a,b], or {quoting}")
     if override.package is not None:
         raise ValueError("Hydra's @packages are not supported")
-    if override.key_or_group.count(".") + _depth(override.value()) > MAX_DEPTH:
+    if any(key.count(".") >= MAX_DEPTH for key, _ in walk(override.key_or_group, override.value())):
         raise ValueError(f"it nests more than {MAX_DEPTH} deep")
     return override
-
-
-def _depth(value: Any) -> int:
-    members = value.values() if isinstance(value, dict) else value
-    return 1 + max(map(_depth, members), default=0) if isinstance(value, dict | list) else 1
 
 
 def _edit(tree: dict[str, Any], override: Override) -> None:
@@ -84,10 +79,3 @@ def _slot(holder: Any, name: str, path: str) -> Any:
 
 def _get(holder: Any, slot: Any) -> Any:
     return holder.get(slot) if isinstance(holder, dict) else holder[slot]
-
-
-def _note_places(document: Document, key: str, value: Any, place: str) -> None:
-    document.places[key] = place
-    if isinstance(value, dict | list):
-        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
-            _note_places(document, join(key, name), child, place)

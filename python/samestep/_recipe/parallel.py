@@ -1,6 +1,6 @@
 """The engine's `parallel` section: both layouts, and how tokens reach the experts."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from math import gcd
 from typing import Any
 
@@ -13,13 +13,8 @@ from samestep._recipe.settings import Settings
 _DISPATCHER = "policy.moe_dispatcher"
 
 
-@dataclass(frozen=True)
-class Parallel:
-    config: dict[str, Any]
-    notices: list[str]
-
-
-def resolve(s: Settings) -> Parallel:
+def resolve(s: Settings) -> tuple[dict[str, Any], list[str]]:
+    """The section, and notices that describe it."""
     ranks = placement.read(s)
     trainer = layout.of_trainer(s, ranks.trainer)
     sampler = layout.of_sampler(s, ranks, trainer)
@@ -36,9 +31,7 @@ def resolve(s: Settings) -> Parallel:
         "prepad": topology.prepad if topology else False,
         "defer_grad_sync": bool(backends.read(s, "defer_grad_sync")),
     }
-    return Parallel(
-        config, [] if ranks.total == 1 else _notices(s, ranks, trainer, sampler, topology)
-    )
+    return config, [] if ranks.total == 1 else _notices(s, ranks, trainer, sampler, topology)
 
 
 def _topology(s: Settings, trainer: Layout, sampler: Layout) -> Topology | None:

@@ -47,26 +47,15 @@ def read(s: Settings) -> Placement:
     if total == 1:
         problem = "false needs a rank to train and another to sample"
         raise s.error(f"{_COLOCATED}.enabled", f"{problem}; raise cluster.gpus_per_node to 2")
-    sampling = _part_of_the_node(s) if nodes == 1 else _whole_nodes(s) * per_node
+    if nodes == 1:
+        sampling = _share(s, _GPUS, "cluster.gpus_per_node", "ranks")
+    else:
+        sampling = _share(s, _NODES, "cluster.num_nodes", "nodes") * per_node
     trainer, sampler = (
         Ranks(count, min(count, per_node), f"the {count} of {total} ranks that {job}")
         for job, count in (("train", total - sampling), ("sample", sampling))
     )
     return Placement(trainer, sampler, colocated=False)
-
-
-def _part_of_the_node(s: Settings) -> int:
-    if s[_NODES] not in (None, 1):
-        raise s.error(_NODES, f"is {s[_NODES]}, but cluster.num_nodes is 1; set it to 1 or null")
-    return _share(s, _GPUS, "cluster.gpus_per_node", "ranks")
-
-
-def _whole_nodes(s: Settings) -> int:
-    per_node = s["cluster.gpus_per_node"]
-    if s[_GPUS] not in (None, per_node):
-        problem = f"is {s[_GPUS]}, but on several nodes the sampler takes whole ones"
-        raise s.error(_GPUS, f"{problem}; set it to cluster.gpus_per_node, {per_node}, or null")
-    return _share(s, _NODES, "cluster.num_nodes", "nodes")
 
 
 def _share(s: Settings, key: str, whole_key: str, units: str) -> int:

@@ -62,7 +62,7 @@ class Secrets:
                 return _MARKS.sub(r"${oc.env:\1}", escape(self._marked[text]))
             if text in self._decoded or _is_typed_secret(key, text):
                 return _secrets.TYPED
-            return str(escape(_secrets.without_logins(text)))
+            return escape(_secrets.without_logins(text))
 
         shown: Tree = map_texts("", tree, show)
         return shown

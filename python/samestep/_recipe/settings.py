@@ -56,12 +56,11 @@ class Settings:
         self.tree = inherit(self.tree, nest({key: value}))
         self.given[key] = value
 
-    def itemise(self, key: str) -> list[str]:
+    def itemise(self, key: str) -> None:
         """Turns the entries of an ignored map into keys, which count unless switched off."""
         entries = {join(key, name): value for name, value in self.given.pop(key).items()}
         self.given |= entries
         self._entries |= {*entries}
-        return [*entries]
 
     def learn(self, **facts: bool) -> None:
         """Takes facts that conditions mention, and starts to read the sections now in use."""

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
+from samestep._core.values import dig
 from samestep._errors import InputError
 from samestep._recipe import keys
 from samestep._recipe.settings import Settings
@@ -62,9 +62,7 @@ def identity(s: Settings) -> dict[str, str]:
 
 
 def _entries(s: Settings, key: str) -> Iterator[Variable]:
-    written: Any = s.tree
-    for name in key.split("."):
-        written = (written or {}).get(name) if not s.why_off(key) else None
+    written = None if s.why_off(key) else dig(s.tree, *key.split("."))
     for name, value in (written or {}).items():
         entry = keys.join(key, name)
         if not re.fullmatch(r"[^=\0]+", str(name)):

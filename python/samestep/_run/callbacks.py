@@ -1,5 +1,6 @@
 """The objects that the engine calls during a run. bindings/ looks their methods up by name."""
 
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from samestep._environments.rewards.weighted_sum import Score
 from samestep._logs import Progress, RunFolder
 from samestep._run.environments import EnvironmentRouter
 from samestep._text import Text
-from samestep._text.replies import with_open_tag
+from samestep._text.replies.thoughts import with_open_tag
 
 if TYPE_CHECKING:
     from samestep._data_plane import Store
@@ -45,20 +46,12 @@ class Task:
     def plays(self, row: int) -> bool:
         return self._router.runner_for(self._prompts.example(row)) is not None
 
-    def begin(
-        self,
-        ticket: int,
-        group: int,
-        row: int,
-        seed: int,
-        temperature: float,
-        top_p: float,
-        limit: int,
-    ) -> None:
+    def begin(self, ticket: int, group: int, row: int, *sampling: Any) -> None:
+        """`sampling` is an Episode's seed, temperature, top_p and max_new_tokens."""
         example, messages = self._prompts.example(row), self._prompts.messages(row)
         runner = self._router.runner_for(example)
         assert runner
-        runner.begin(Episode(ticket, group, example, messages, seed, temperature, top_p, limit))
+        runner.begin(Episode(ticket, group, example, messages, *sampling))
 
     def step(self, ticket: int, token_ids: list[int]) -> None:
         assert self._router.multi_turn
@@ -88,27 +81,20 @@ class Task:
         return observations, trajectories
 
 
+@dataclass
 class Reporter:
     """Passes a run's reports to the display and, once that is open, to the run's folder."""
 
-    def __init__(
-        self,
-        progress: Progress,
-        prompts: PromptSet,
-        text: Text,
-        ranks: "Ranks | None",
-        store: "Store | None",
-    ) -> None:
-        self.folder: RunFolder  # Not made until every input has been accepted.
-        self._progress = progress
-        self._ranks = ranks
-        self._store = store
-        self._prompts = prompts
-        self._text = text
+    progress: Progress
+    prompts: PromptSet
+    text: Text
+    ranks: "Ranks | None"
+    store: "Store | None"
+    folder: RunFolder = field(init=False, repr=False)  # Made once every input has been accepted.
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
         self.folder.log_metrics(step, metrics)
-        self._progress.step(step, metrics)
+        self.progress.step(step, metrics)
 
     def on_rollouts(self, step: int, groups: list["Group"]) -> None:
         self.folder.log_rollouts(step, [self._describe_group(group) for group in groups])
@@ -117,20 +103,20 @@ class Reporter:
         self.folder.log_dropped(step, [{"row": row, "reason": reason} for row, reason in prompts])
 
     def on_progress(self, phase: str, done: int, total: int) -> None:
-        if self._ranks:  # Rank 0 may be waiting for rewards, and not for another rank.
-            self._ranks.check(needs_samplers=phase not in ("logprobs", "training", "saving"))
-        if self._store and phase == "sampling":  # A lost store must not stop a save.
-            self._store.check()
-        self._progress.phase(phase, done, total)
+        if self.ranks:  # Rank 0 may be waiting for rewards, and not for another rank.
+            self.ranks.check(needs_samplers=phase not in ("logprobs", "training", "saving"))
+        if self.store and phase == "sampling":  # A lost store must not stop a save.
+            self.store.check()
+        self.progress.phase(phase, done, total)
 
     def on_notice(self, text: str) -> None:
-        self._progress.notice(text)
+        self.progress.notice(text)
 
     def _describe_group(self, group: "Group") -> dict[str, Any]:
-        answer = answer_of(self._prompts.example(group.row))
+        answer = answer_of(self.prompts.example(group.row))
         return {
             "row": group.row,
-            "prompt": self._text.decode(group.prompt, keep_special=True),
+            "prompt": self.text.decode(group.prompt, keep_special=True),
             "prompt_ids": group.prompt,
             "answer": None if answer is None else str(answer),
             "samples": [self._describe_sample(sample) for sample in group.samples],
@@ -139,7 +125,7 @@ class Reporter:
     def _describe_sample(self, sample: "Sample") -> dict[str, Any]:
         ids = sample.token_ids
         described: dict[str, Any] = {
-            "text": self._text.decode(ids),
+            "text": self.text.decode(ids),
             "token_ids": ids,
             "turns": sample.turns,
             "weight_version": sample.weight_version,
@@ -151,5 +137,5 @@ class Reporter:
         }
         if sample.turns not in ([], [(0, len(ids))]):
             cuts = pairwise([0, *chain(*sample.turns), len(ids)])
-            described["parts"] = [self._text.decode(ids[a:b], keep_special=True) for a, b in cuts]
+            described["parts"] = [self.text.decode(ids[a:b], keep_special=True) for a, b in cuts]
         return described

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from samestep._data import Example, Splits
 from samestep._environments.agents.multi_turn import MultiTurnRunner
-from samestep._environments.rewards import Scorer
 from samestep._environments.rewards.failure_log import Notify
+from samestep._environments.rewards.scorer import Scorer
 from samestep._errors import InputError
 from samestep._logs import Progress
 from samestep._recipe import Recipe
@@ -16,18 +16,14 @@ from samestep._text import Text
 
 if TYPE_CHECKING:
     from samestep._engine import Service
-    from samestep._environments.gym import Gym
+    from samestep._environments.gym.gym import Gym
 
 _MULTI_TURN = {"agent", "sliding_puzzle_game"}
 _GYM = "nemo_gym"
 
 
-def env_names(recipe: Recipe) -> set[str]:
-    return {dataset["env_name"] for dataset in recipe.data["train"] + recipe.data["validation"]}
-
-
 def has_episodes(recipe: Recipe) -> bool:
-    return not env_names(recipe).isdisjoint({*_MULTI_TURN, _GYM})
+    return not recipe.env_names.isdisjoint({*_MULTI_TURN, _GYM})
 
 
 class EnvironmentRouter:
@@ -40,16 +36,13 @@ class EnvironmentRouter:
         self.gym: Gym | None = None
         self.service: Service | None = None
         self._stack, self._recipe, self._reward, self._notify = stack, recipe, reward, notify
-        self._names = env_names(recipe)
-        scored = self._names - _MULTI_TURN - {_GYM}
-        own_reward = reward if "python" in scored or "agent" not in self._names else None
-        self.scorer = stack.enter_context(
-            Scorer(recipe.env, scored, locate=recipe.locate, reward=own_reward, notify=notify)
-        )
+        scored = recipe.env_names - _MULTI_TURN - {_GYM}
+        scorer = Scorer(recipe.env, scored, locate=recipe.locate, reward=reward, notify=notify)
+        self.scorer = stack.enter_context(scorer)
 
     def open_multi_turn(self, text: Text) -> None:
         env, locate = self._recipe.env, self._recipe.locate
-        if names := self._names & _MULTI_TURN:
+        if names := self._recipe.env_names & _MULTI_TURN:
             runner = MultiTurnRunner(
                 env, names, text, locate=locate, reward=self._reward, notify=self._notify
             )
@@ -60,14 +53,18 @@ class EnvironmentRouter:
         recipe, enter = self._recipe, self._stack.enter_context
         if not recipe.server["enabled"]:
             return
-        api_key = _api_key(recipe.server["api_key_env"])
+        variable = recipe.server["api_key_env"]
+        api_key = os.environ.get(variable) if variable else None
+        if variable and not api_key:
+            key = "policy.generation.http_server.api_key_env"
+            raise InputError(f"{key} names {variable}, which is not set.")
         keys = "host", "port", "tool_format", "reasoning", "max_queue"
         given = {key: recipe.server[key] for key in keys}
         settings = ServerSettings(**given, api_key=api_key, model_name=recipe.model_name)
         self.service, url = enter(serving(text, settings))
         progress.say(f"Serving the policy at {url}/v1")
-        if _GYM in self._names:
-            from samestep._environments.gym import Gym
+        if _GYM in recipe.env_names:
+            from samestep._environments.gym.gym import Gym
 
             gym = Gym(
                 recipe.env[_GYM],
@@ -95,11 +92,3 @@ class EnvironmentRouter:
             for example in prompts.representatives():
                 if self.gym or example.env_name != _GYM:
                     (self.runner_for(example) or self.scorer).check(example)
-
-
-def _api_key(variable: str | None) -> str | None:
-    if variable and not os.environ.get(variable):
-        raise InputError(
-            f"policy.generation.http_server.api_key_env names {variable}, which is not set."
-        )
-    return os.environ[variable] if variable else None

@@ -12,7 +12,7 @@ from typing import Any
 from samestep._core.exit import skip_last_collection
 from samestep._core.paths import find_path
 from samestep._core.terminal import escape_diagnostics
-from samestep._data_plane import Store, join_store
+from samestep._data_plane import join_store
 from samestep._errors import InputError, RunError
 from samestep._models.hub import fetch_tokenizer, find_model
 from samestep._native import engine
@@ -41,21 +41,8 @@ class LazyText:
         return Text(folder, None)  # Decoding needs no template.
 
 
-def describe_job(
-    config: dict[str, Any], model_name: str, tokenizer_name: str, text: Text, store: Store | None
-) -> dict[str, Any]:
-    """Folders are given by name too, as other hosts may keep them elsewhere."""
-    return {
-        "config": config,
-        "version": version("samestep"),
-        "model": model_name,
-        "tokenizer": [str(text.folder), tokenizer_name],
-        "store": store and store.settings,
-    }
-
-
 def follow(ranks: Ranks) -> Any:
-    """Returns rank 0's result."""
+    """Does the job that `PreparedRun.share_config` describes, and returns rank 0's result."""
     job = ranks.await_job()
     if job["version"] != (own := version("samestep")):
         raise InputError(f"this is Samestep {own}, but rank 0 runs {job['version']}.")

@@ -4,8 +4,7 @@ import json
 import shlex
 from typing import Any
 
-import numpy as np
-
+from samestep._core.values import dig
 from samestep._data import Splits
 from samestep._errors import InputError
 from samestep._models.hub import ModelSource, find_shape
@@ -27,8 +26,7 @@ def predict(
         **_keys_for_remedies(recipe),
     }
     if splits:
-        sets = filter(None, (splits.train, splits.validation))
-        lengths = np.concatenate([np.diff(prompts.offsets) for prompts in sets])
+        lengths = splits.prompt_lengths()
         facts["shortest_prompt_tokens"] = int(lengths.min())
         facts["longest_prompt_tokens"] = int(lengths.max())
         facts["validation_prompts"] = len(splits.validation or ())
@@ -36,14 +34,10 @@ def predict(
     ranks = recipe.cluster["gpus_per_node"] * recipe.cluster["num_nodes"]
     plan: dict[str, Any] = json.loads(engine.plan(config, ranks, on_host, json.dumps(facts)))
     for remedy in plan["fit"]["remedies"]:
-        _free_replicas(recipe, remedy["overrides"])
+        # A wider layout needs more ranks, so it also resets the keys that ask for replicas.
+        if any("_parallel_size=" in override for override in remedy["overrides"]):
+            remedy["overrides"] += [f"{key}=1" for key in recipe.replica_keys]
     return plan
-
-
-def _free_replicas(recipe: Recipe, overrides: list[str]) -> None:
-    """A wider layout needs more ranks, so it also resets the keys that ask for replicas."""
-    if any("_parallel_size=" in override for override in overrides):
-        overrides.extend(f"{key}=1" for key in recipe.replica_keys)
 
 
 def _memory_bytes(recipe: Recipe, device: str) -> int | None:
@@ -59,10 +53,9 @@ def _memory_bytes(recipe: Recipe, device: str) -> int | None:
 
 def _keys_for_remedies(recipe: Recipe) -> dict[str, str]:
     """Which keys take effect depends on what the recipe has enabled."""
-    policy = recipe.resolved["policy"]
 
     def first_enabled(*sections: str) -> str | None:
-        return next((name for name in sections if (policy.get(name) or {}).get("enabled")), None)
+        return next((x for x in sections if dig(recipe.resolved, "policy", x, "enabled")), None)
 
     batching = first_enabled("dynamic_batching", "sequence_packing")
     micro_batch = f"{batching}.train_mb_tokens" if batching else "train_micro_batch_size"

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ from samestep._recipe import Recipe
 from samestep._recipe.cuts import describe_cuts
 from samestep._run.callbacks import Reporter, Task
 from samestep._run.environments import EnvironmentRouter
-from samestep._run.identity import split_of_saved_run
+from samestep._run.identity.provenance import split_of_saved_run
 from samestep._text import Text
 
 if TYPE_CHECKING:
@@ -146,11 +147,14 @@ class PreparedRun:
         self, config: dict[str, Any], store: Store | None
     ) -> tuple[str, Task, Task | None, Reporter]:
         """Gives the other ranks their job, and returns the engine's first arguments."""
-        if self._ranks:
-            from samestep._run.follower import describe_job
-
-            names = self._recipe.model_name, tokenizer_name(self._recipe)
-            self._ranks.job = describe_job(config, *names, self.text, store)
+        if self._ranks:  # Folders are given by name too, as other hosts may keep them elsewhere.
+            self._ranks.job = {
+                "config": config,
+                "version": version("samestep"),
+                "model": self._recipe.model_name,
+                "tokenizer": [str(self.text.folder), tokenizer_name(self._recipe)],
+                "store": store and store.settings,
+            }
         reporter = Reporter(self.progress, self.splits.train, self.text, self._ranks, store)
         return json.dumps(config), *tasks_of(self.splits, self.router, self.text), reporter
 

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samestep._core.paths import expand_home
-from samestep._data_plane import Store, open_store
+from samestep._data_plane import open_store
 from samestep._errors import InputError
-from samestep._logs import Progress, RunFolder
+from samestep._logs import RunFolder
 from samestep._logs.gates import Verdict, judge
 from samestep._recipe import Recipe
 from samestep._recipe.opening import open_recipe
 from samestep._run.callbacks import Reporter
-from samestep._run.identity import Provenance, digest_inputs
+from samestep._run.identity.inputs import digest_inputs
+from samestep._run.identity.provenance import Provenance
 from samestep._run.prediction import check_memory
 from samestep._run.preparation import (
     PreparedRun,
@@ -119,15 +120,13 @@ def _lead(recipe: Recipe, reward: Reward | None, started: float, ranks: "Ranks |
         stack.callback(engine_run.close)
         if ranks:
             stack.enter_context(ranks.outliving_samplers(lambda: engine_run.saved_step))
-        return _train_and_log(engine_run, recipe, inputs[-1], prepared.progress, store)
+        return _train_and_log(engine_run, recipe, inputs[-1])
 
 
-def _train_and_log(
-    run: "_engine.Run", recipe: Recipe, reporter: Reporter, progress: Progress, store: Store | None
-) -> _Result:
+def _train_and_log(run: "_engine.Run", recipe: Recipe, reporter: Reporter) -> _Result:
     log_dir = expand_home(recipe.logger["log_dir"]).resolve()
-    earlier = Path(run.log_dir)
-    with RunFolder.open(
+    earlier, progress = Path(run.log_dir), reporter.progress
+    with RunFolder(
         log_dir,
         owner=str(checkpoint_dir(recipe)),
         resume=earlier if earlier.parent == log_dir else None,
@@ -140,8 +139,8 @@ def _train_and_log(
         reporter.folder = folder
         if recipe.logger["wandb_enabled"]:
             folder.send_to_wandb(recipe.logger["wandb"], recipe.resolved, progress.notice)
-        if store:
-            store.log_folder = folder.path
+        if reporter.store:
+            reporter.store.log_folder = folder.path
         folder.log_ignored_keys(recipe.ignored)
         progress.begin(run.step, run.last_step)
         progress.say(f"Training {recipe.model_name} on {run.kernels} kernels. Logs: {folder.path}")

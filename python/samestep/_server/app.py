@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -20,6 +20,7 @@ from samestep._server.guards import check_key, check_token_count, check_value_co
 from samestep._server.jobs import Job
 from samestep._server.prompts import encode_conversation, encode_plain, too_long
 from samestep._server.requests import (
+    AnyBody,
     Body,
     ChatRequest,
     CompletionRequest,
@@ -33,9 +34,8 @@ from samestep._server.requests import (
 from samestep._server.responses import Responder
 from samestep._server.server import ServerSettings
 from samestep._text import Text
-from samestep._text.replies import ReplyReader, opens_thought
-
-_Body = TypeVar("_Body", bound=Body)
+from samestep._text.replies.reader import ReplyReader
+from samestep._text.replies.thoughts import opens_thought
 
 
 def make_app(broker: Broker, text: Text, settings: ServerSettings) -> FastAPI:
@@ -118,7 +118,7 @@ class _Routes:
         prompt, limit = self._prompt_of(request), self._broker.max_tokens
         return to_json({"tokens": prompt, "count": len(prompt), "max_model_len": limit})
 
-    def _encode(self, kind: type[_Body], body: bytearray) -> tuple[_Body, list[int]]:
+    def _encode(self, kind: type[AnyBody], body: bytearray) -> tuple[AnyBody, list[int]]:
         request, limit = self._validate(kind, self._fields(body)), self._broker.max_tokens
         check_token_count(request, self._text, limit)
         prompt = self._prompt_of(request)
@@ -131,7 +131,7 @@ class _Routes:
         check_value_count(body, self._broker.max_tokens)
         return read_fields(body)
 
-    def _validate(self, kind: type[_Body], fields: dict[str, Any]) -> _Body:
+    def _validate(self, kind: type[AnyBody], fields: dict[str, Any]) -> AnyBody:
         request = validate(kind, fields)
         self._check_model(request.model)
         return request

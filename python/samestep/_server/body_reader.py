@@ -68,9 +68,7 @@ class BodyReader:
     def _bucket_for(self, arrived: int, declared: int) -> _SizeBucket | None:
         if arrived <= self._buckets[0].above_bytes:
             return None
-        return [bucket for bucket in self._buckets if max(arrived, declared) > bucket.above_bytes][
-            -1
-        ]
+        return self._buckets[max(arrived, declared) > self._buckets[1].above_bytes]
 
     def _check_size(self, size: int) -> None:
         if size > self._limit:

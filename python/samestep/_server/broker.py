@@ -43,8 +43,9 @@ class Broker:
             raise refuse("n", f"the queue holds only {self._max_queue} samples.")
         if request.ignore_eos and request.stop_token_ids:
             raise refuse("stop_token_ids", "with ignore_eos, no id ends a reply.")
+        full = f"The queue, of {self._max_queue} samples, is full. Try again later."
         if self._held + request.n > self._max_queue:
-            raise self._queue_is_full()
+            raise ApiError(429, full, code="rate_limit_exceeded")
         request_id = self._service.submit(
             prompt,
             request.n,
@@ -59,7 +60,7 @@ class Broker:
             request.stream,
         )
         if request_id is None:
-            raise self._queue_is_full()
+            raise ApiError(429, full, code="rate_limit_exceeded")
         self._held += request.n
         self._jobs[request_id] = Job(request_id, request.n)
         return self._jobs[request_id]
@@ -81,7 +82,3 @@ class Broker:
             self._stopped = True
             for job in list(self._jobs.values()):
                 self.end(job, _STOPPING)
-
-    def _queue_is_full(self) -> ApiError:
-        message = f"The queue, of {self._max_queue} samples, is full. Try again later."
-        return ApiError(429, message, code="rate_limit_exceeded")

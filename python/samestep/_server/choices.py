@@ -9,17 +9,10 @@ from samestep._server.decoding import Decoder
 from samestep._server.jobs import Update
 from samestep._server.requests import ChatRequest, CompletionRequest, Sampling
 from samestep._text import Text
-from samestep._text.replies import ReplyReader, ToolCall
+from samestep._text.replies.calls import ToolCall
+from samestep._text.replies.reader import ReplyReader
 
 Json = dict[str, Any]
-
-_ROLE = {"role": "assistant"}
-
-
-def chat_opening(index: int) -> Json:
-    """It holds no token: OpenAI's client counts the logprobs of a choice's first chunk twice."""
-    delta = {**_ROLE, "content": ""}
-    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
 
 class Choice(ABC):
@@ -93,7 +86,8 @@ class ChatChoice(Choice):
             message["prompt_token_ids"] = self._prompt
             message["generation_token_ids"] = update.token_ids
             message["generation_log_probs"] = update.logprobs
-        choice |= {"delta": message} if request.stream else {"message": _ROLE | message}
+        whole = {"role": "assistant", **message}
+        choice |= {"delta": message} if request.stream else {"message": whole}
 
     def _message(self, text: str, *, last: bool) -> Json:
         reply = self._reader.read(text, last=last)

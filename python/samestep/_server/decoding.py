@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from samestep._text import Text
-from samestep._text.replies import MarkerScanner
+from samestep._text.replies.scanner import MarkerScanner
 
 
 class Decoder:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from samestep._core.values import dig
 from samestep._server.errors import ApiError, refuse
 from samestep._server.requests import Conversation, Message
 from samestep._text import NOT_VARIABLES, Text
@@ -96,10 +97,9 @@ def _for_template(message: Message) -> dict[str, Any]:
 
 def _checked_tools(request: Conversation) -> list[dict[str, Any]] | None:
     for at, tool in enumerate(request.tools):
-        function = tool.get("function")
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        if not isinstance(dig(tool, "function", "name"), str):
             raise refuse(f"tools.{at}", 'a tool is {"type": "function", "function": {"name": …}}.')
-        if function.get("strict"):
+        if tool["function"].get("strict"):
             reason = "sampling cannot be held to a schema. Leave it out, or give false."
             raise refuse(f"tools.{at}.function.strict", reason)
     return request.tools or None

@@ -156,7 +156,7 @@ class PlainPrompt(Body):
     prompt: _Prompt
 
 
-_Body = TypeVar("_Body", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def read_fields(raw: bytearray) -> dict[str, Any]:
@@ -175,7 +175,7 @@ def read_fields(raw: bytearray) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in _IGNORED}
 
 
-def validate(kind: type[_Body], fields: dict[str, Any]) -> _Body:
+def validate(kind: type[AnyBody], fields: dict[str, Any]) -> AnyBody:
     for name in fields:  # Pydantic could refuse these, but would first describe every one.
         if name not in kind.model_fields:
             raise refuse(name, "this is not supported. Leave it out.")
@@ -187,7 +187,7 @@ def validate(kind: type[_Body], fields: dict[str, Any]) -> _Body:
         raise refuse(".".join(map(str, first["loc"])), f"{reason}.") from error
 
 
-def without_prompt(request: _Body) -> _Body:
+def without_prompt(request: AnyBody) -> AnyBody:
     """Frees the text of an encoded request, which may wait a long time in the queue."""
     emptied: dict[str, Any] = {"prompt": "", "messages": [], "required_prefix_token_ids": None}
     fields = type(request).model_fields

@@ -9,12 +9,14 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 
-from samestep._server.choices import Choice, Json, chat_opening
+from samestep._server.choices import Choice, Json
 from samestep._server.errors import ApiError
 from samestep._server.jobs import Job, Update
 from samestep._server.requests import ChatRequest, Sampling
 
 _PIECE_BYTES = 1 << 16
+# It holds no token: OpenAI's client counts the logprobs of a choice's first chunk twice.
+_OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
 
 class Responder:
@@ -45,7 +47,7 @@ class Responder:
     async def _events(self, job: Job) -> AsyncIterator[bytes]:
         if isinstance(self._request, ChatRequest):
             for index in range(self._request.n):
-                yield _event(self._wrap([chat_opening(index)]))
+                yield _event(self._wrap([{"index": index, **_OPENING}]))
         try:
             async for update in job.tokens():
                 yield _event(self._wrap([self._describe(update)]))

@@ -1,7 +1,6 @@
 """Encodes what a template wrote, with the control tokens that were escaped in it as plain text."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,9 +20,13 @@ class Encoder:
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         usual = [text for text in texts if NONCE not in text]
-        with _as_input_error():
+        try:
             encoded = iter(self._backend.encode_batch_fast(usual, add_special_tokens=False))
             return [self._literal.encode(t) if NONCE in t else next(encoded).ids for t in texts]
+        except (TypeError, UnicodeError) as error:
+            raise InputError("the prompt holds half a surrogate pair. Remove it.") from error
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error
 
     def encode_after(self, sampled: Sequence[int], text: str) -> list[int]:
         """Encodes text that continues `sampled`. On its own, SentencePiece would add a space."""
@@ -101,13 +104,3 @@ def _add(tokenizer: Any, tokens: AddedTokens, spellings: dict[int, str]) -> dict
         ]
     )
     return {tokenizer.token_to_id(spelling): id_ for id_, spelling in spellings.items()}
-
-
-@contextmanager
-def _as_input_error() -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, UnicodeError) as error:
-        raise InputError("the prompt holds half a surrogate pair. Remove it.") from error
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error

@@ -33,25 +33,22 @@ class TokenizerFiles:
         # Given only a config.json, transformers makes up an empty vocabulary without complaint.
         if not has_tokenizer(folder):
             raise NotFound(f"{folder} has no tokenizer.json. Add it, or set policy.tokenizer.name.")
+        from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
         try:
-            self._read(folder)
+            self._config = get_tokenizer_config(folder)
+            self._tokenizer = _load(folder)
+            self.backend = self._tokenizer.backend_tokenizer
+            path = folder / "tokenizer.json"
+            self._json = path.read_bytes() if path.is_file() else self.backend.to_str().encode()
+            self.named_tokens: dict[str, Any] = self._tokenizer.special_tokens_map  # As eos_token.
+            self.templates = _templates(self._tokenizer.chat_template, folder)
         except Exception as error:  # The tokenizers library raises plain Exception.
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"The tokenizer in {folder} cannot be loaded: {cause}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.encode_special_tokens = False
-
-    def _read(self, folder: Path) -> None:
-        from transformers.models.auto.tokenization_auto import get_tokenizer_config
-
-        self._config = get_tokenizer_config(folder)
-        self._tokenizer = _load(folder)
-        self.backend = self._tokenizer.backend_tokenizer
-        path = folder / "tokenizer.json"
-        self._json = path.read_bytes() if path.is_file() else self.backend.to_str().encode()
-        self.named_tokens: dict[str, Any] = self._tokenizer.special_tokens_map  # Such as eos_token.
-        self.templates = _templates(self._tokenizer.chat_template, folder)
 
     def save(self, folder: Path, templates: dict[str, str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,7 @@ class ChatTemplate:
 
     def __init__(self, sources: dict[str, str], variables: Variables) -> None:
         self.sources = sources  # By name.
-        self._dated = {name: _TODAY.sub(_fixed_date, source) for name, source in sources.items()}
+        self._dated = {name: with_fixed_date(source) for name, source in sources.items()}
         self._variables = variables
 
     def render(self, chat: Chat) -> str:
@@ -106,5 +106,5 @@ def _in_parts(message: Message) -> Message:
     return message | {"content": parts}
 
 
-def _fixed_date(call: re.Match[str]) -> str:
-    return repr(_FIXED_DATE.strftime(call[2]))
+def with_fixed_date(source: str) -> str:
+    return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), source)

@@ -33,7 +33,7 @@ _Item = TypeVar("_Item")
 
 class Text:
     """`chat_template` is "default" for the tokenizer's own, None for plain text, Jinja source, or
-    the path of a .jinja file. `tool_format` is taught to a model whose template has no tools.
+    the path of a .jinja file. A `tool_format` is taught to a model whose template has no tools.
 
     A control token that appears in a message is encoded as ordinary text, unless it is in
     `TrustedText` or is a tag such as <think> in an assistant's message. A prompt that goes through
@@ -45,12 +45,10 @@ class Text:
         folder: Path,
         chat_template: str | None = "default",
         chat_template_kwargs: Variables | None = None,
-        tool_format: str | None = None,
     ) -> None:
         if chat_template and has_tokenizer(folder):
             RENDERER.start()
         self.folder = folder
-        self._tool_format = tool_format or "hermes"
         self._files = files = TokenizerFiles(folder)
         self._backend = files.backend
 
@@ -97,7 +95,7 @@ class Text:
         self, chats: Iterable[Chat], tool_format: str | None = None
     ) -> Iterator[list[int]]:
         """In batches, and so in bounded memory. An error comes in place of its own chat's ids."""
-        texts = self._render(chats, tool_format or self._tool_format)
+        texts = self._render(chats, tool_format or "hermes")
         for batch in _batches(texts, len):
             try:
                 encoded: Iterable[list[int]] = self._encoder.encode_all(batch)
@@ -121,7 +119,7 @@ class Text:
         """
         chat = self._prepared(Chat(history, tools, template_kwargs))
         new_messages = self._roles.fit([*map(self._escaper.message, new_messages)], chat.messages)
-        text = text_after_turn(chat, new_messages, self._template, tool_format or self._tool_format)
+        text = text_after_turn(chat, new_messages, self._template, tool_format or "hermes")
         ids = self._encoder.encode_after(sampled_ids, text)
         return self._without_sampled_ending(ids, sampled_ids)
 

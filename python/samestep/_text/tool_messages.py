@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from samestep._text.chats import Message
-from samestep._text.replies import ToolCall
-from samestep._text.replies.calls import FORMATS
+from samestep._text.replies.calls import FORMATS, ToolCall
 
 Call = dict[str, Any]
 

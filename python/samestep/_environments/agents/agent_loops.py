@@ -6,6 +6,7 @@ and is resumed with the worker's result. It returns the episode's last reward.
 """
 
 from collections.abc import Generator
+from dataclasses import dataclass
 from typing import Any
 
 from samestep._data import Example
@@ -17,7 +18,8 @@ from samestep._environments.rewards.child import Signature
 from samestep._environments.rewards.scorer import answer_of
 from samestep._text import Text
 from samestep._text.chats import Message
-from samestep._text.replies import Reply, opens_thought, parse_reply, with_open_tag
+from samestep._text.replies.reader import Reply, parse_reply
+from samestep._text.replies.thoughts import opens_thought, with_open_tag
 from samestep._text.tool_messages import function_of
 
 Schema = dict[str, Any]
@@ -26,30 +28,29 @@ EpisodeCoroutine = Generator[Observation | None, Any, float]
 _MALFORMED = "Error: a tool call could not be read. Write it in the form that was described."
 
 
+@dataclass
 class EnvironmentLoop:
-    def __init__(self, pool: EpisodePool, reset: Signature, text: Text, stops: list[str]) -> None:
-        self.pool = pool
-        self.files_read = pool.files_read
-        self._reset = reset
-        self._text = text
-        self._stops = stops
+    pool: EpisodePool
+    reset: Signature
+    text: Text
+    stops: list[str]
 
     def check(self, example: Example) -> None:
-        self._reset.check("environment's", {"seed", *_columns_of(example)})
+        self.reset.check("environment's", {"seed", *_columns_of(example)})
 
     def run_episode(self, episode: Episode) -> EpisodeCoroutine:
         self.pool.ask(episode, "reset", {"seed": episode.seed, **_columns_of(episode.example)})
         history = _with_opening(episode.messages, (yield None))
         tools = read_tools(episode.example.columns)
-        ids, reward = self._text.encode_chat(history, tools), 0.0
-        while turn := (yield Observation(episode.ticket, ids, reward, stop_strings=self._stops)):
-            action = with_open_tag(self._text.decode(turn), self._text.open_thought(ids, history))
+        ids, reward = self.text.encode_chat(history, tools), 0.0
+        while turn := (yield Observation(episode.ticket, ids, reward, stop_strings=self.stops)):
+            action = with_open_tag(self.text.decode(turn), self.text.open_thought(ids, history))
             self.pool.ask(episode, "step", action)
             observation, reward, done = yield None
             if done:
                 return float(reward)
             new_messages = [{"role": "user", "content": observation}]
-            ids = self._text.encode_reply_to(history, turn, new_messages, tools)
+            ids = self.text.encode_reply_to(history, turn, new_messages, tools)
             history = [*history, {"role": "assistant", "content": action}, *new_messages]
         return 0.0
 
@@ -68,36 +69,28 @@ def _with_opening(messages: list[Message], opening: str) -> list[Message]:
     return [*messages[:last], extended, *messages[last + 1 :]]
 
 
+@dataclass
 class ToolLoop:
-    def __init__(
-        self,
-        pool: EpisodePool,
-        schemas: list[Schema],
-        barrier: GroupBarrier,
-        text: Text,
-        settings: dict[str, Any],
-    ) -> None:
-        self.pool = pool
-        self.files_read = pool.files_read | barrier.scorer.files_read
-        self._schemas = schemas
-        self._format = settings.get("tool_format") or "hermes"
-        self._barrier = barrier
-        self._text = text
-        self._stops = settings.get("stop_strings") or []
-        self._reasoning = settings.get("reasoning", False)
+    pool: EpisodePool
+    schemas: list[Schema]
+    barrier: GroupBarrier
+    text: Text
+    stops: list[str]
+    format: str
+    reasoning: bool
 
     def check(self, example: Example) -> None:
-        self._barrier.scorer.check(example)
+        self.barrier.scorer.check(example)
 
     def run_episode(self, episode: Episode) -> EpisodeCoroutine:
-        self._barrier.join(episode)
+        self.barrier.join(episode)
         try:
             completion, sampled = yield from self._converse(episode)
             self.pool.release(episode)  # Others of its group may be waiting for a process.
-            self._barrier.end(episode, completion, sampled)
+            self.barrier.end(episode, completion, sampled)
             reward: float = yield None
         finally:  # Reached too when the coroutine is dropped.
-            self._barrier.leave(episode)
+            self.barrier.leave(episode)
         return reward
 
     def _converse(
@@ -105,32 +98,32 @@ class ToolLoop:
     ) -> Generator[Observation | None, Any, tuple[list[Message], list[int]]]:
         """Returns the messages after the prompt, and the policy's ids."""
         history, tools = episode.messages, self._tools_for(episode.example)
-        ids = self._text.encode_chat(history, tools, tool_format=self._format)
+        ids = self.text.encode_chat(history, tools, tool_format=self.format)
         completion: list[Message] = []
         sampled: list[int] = []
-        while turn := (yield Observation(episode.ticket, ids, stop_strings=self._stops)):
-            reply = self._read(turn, tools, self._text.open_thought(ids, history))
+        while turn := (yield Observation(episode.ticket, ids, stop_strings=self.stops)):
+            reply = self._read(turn, tools, self.text.open_thought(ids, history))
             sampled += turn
             completion.append(said := _assistant_message(reply))
             if not reply.calls and not reply.malformed:
                 break
             results = yield from self._run(episode, reply)
             completion += results
-            ids = self._text.encode_reply_to(history, turn, results, tools, None, self._format)
+            ids = self.text.encode_reply_to(history, turn, results, tools, None, self.format)
             history = [*history, said, *results]
         return completion, sampled
 
     def _tools_for(self, example: Example) -> list[Schema]:
         """The recipe's, then any others that the row lists."""
-        names = {function_of(tool)["name"] for tool in self._schemas}
+        names = {function_of(tool)["name"] for tool in self.schemas}
         listed = read_tools(example.columns) or []
-        return self._schemas + [tool for tool in listed if function_of(tool)["name"] not in names]
+        return self.schemas + [tool for tool in listed if function_of(tool)["name"] not in names]
 
     def _read(self, turn: list[int], tools: list[Schema], open_tag: str) -> Reply:
-        written = with_open_tag(self._text.decode(turn), open_tag)
+        written = with_open_tag(self.text.decode(turn), open_tag)
         in_thought = opens_thought(open_tag)
         return parse_reply(
-            written, self._format, tools, reasoning=self._reasoning, in_thought=in_thought
+            written, self.format, tools, reasoning=self.reasoning, in_thought=in_thought
         )
 
     def _run(self, episode: Episode, reply: Reply) -> Generator[None, Any, list[Message]]:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
@@ -13,8 +12,7 @@ from samestep._environments.agents.fork_server import serve_episodes
 from samestep._environments.agents.programs import Program
 from samestep._environments.episodes import Episode
 from samestep._environments.rewards.worker import CallFailed, Worker
-from samestep._errors import InputError
-from samestep._processes import Cancellation, Cancelled, Channel
+from samestep._processes import Channel
 
 _CLOSE_GRACE_S = 3  # For the close() of episodes that are open when the run ends.
 
@@ -37,27 +35,21 @@ class EpisodePool:
         self._begun: set[int] = set()
         self._unanswered: dict[int, Request] = {}  # Whichever thread pops one answers it.
         self._broken = ""  # Why a lost worker could not be replaced.
-        self.files_read: set[str] = set()  # By the program, as it loaded.
 
     def __enter__(self) -> Any:
-        self._cancellation = Cancellation()
-        self._worker = Worker(self._serve, None, self._cancellation)
-        loaded: Future[Any] = Future()
-        self._writer = threading.Thread(target=self._write, args=(loaded,), daemon=True)
-        self._writer.start()
+        self._worker = Worker(self._serve, None, self._write)
         try:
-            if failure := loaded.exception():
-                raise InputError(f"{self._key} {failure}") from failure
+            self._worker.wait_until_loaded(self._key)
         except BaseException:
             self.__exit__()
             raise
-        return loaded.result()
+        self.files_read: set[str] = self._worker.files_read
+        return self._worker.loaded
 
     def __exit__(self, *_: object) -> None:
-        self._cancellation.cancel()
+        self._worker.cancel()
         self._outbox.put(None)
-        self._writer.join()
-        self._cancellation.close()
+        self._worker.join()
 
     def ask(self, episode: Episode, method: str, argument: Any) -> None:
         seed = None if episode.ticket in self._begun else episode.seed
@@ -69,34 +61,24 @@ class EpisodePool:
             self._begun.remove(episode.ticket)
             self._outbox.put(Request(episode.ticket, CLOSE))
 
-    def _write(self, loaded: Future[Any]) -> None:
-        try:
-            loaded.set_result(self._start())
-            while request := self._outbox.get():
-                self._send(request)
-            with contextlib.suppress(OSError):
-                self._worker.channel.send(None)
-            self._reader.join(_CLOSE_GRACE_S)
-        except Cancelled:
-            pass
-        except Exception as error:  # It failed to start. _send turns later failures into answers.
-            loaded.set_exception(error)
-        finally:
-            self._worker.stop()
+    def _write(self, worker: Worker) -> None:
+        self._start_reader(worker.channel)
+        while request := self._outbox.get():
+            self._send(request)
+        with contextlib.suppress(OSError):
+            worker.channel.send(None)
+        self._reader.join(_CLOSE_GRACE_S)
 
-    def _start(self) -> Any:
-        loaded, self.files_read = self._worker.start()
-        self._reader = threading.Thread(
-            target=self._read, args=(self._worker.channel,), daemon=True
-        )
+    def _start_reader(self, channel: Channel) -> None:
+        self._reader = threading.Thread(target=self._read, args=(channel,), daemon=True)
         self._reader.start()
-        return loaded
 
     def _send(self, request: Request) -> None:
         if request.seed is not None and not self._reader.is_alive() and not self._broken:
             self._worker.stop()
             try:
-                self._start()
+                self._worker.start()
+                self._start_reader(self._worker.channel)
             except (CallFailed, OSError) as failure:
                 self._broken = f"{self._key} {failure}"
         if request.method == CLOSE:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from samestep._environments.agents.episode_process import Answer
 from samestep._environments.episodes import Episode
-from samestep._environments.rewards import GroupResult, Scorer
+from samestep._environments.rewards.scorer import Scorer
+from samestep._environments.rewards.weighted_sum import GroupResult
 from samestep._text import Message
 
 
@@ -18,11 +19,9 @@ class _Group:
 class GroupBarrier:
     """All of a group's episodes join before any ends. Each that ends is delivered one Answer."""
 
-    def __init__(
-        self, new_scorer: Callable[..., Scorer], deliver: Callable[[Answer], None]
-    ) -> None:
-        self.scorer = new_scorer(deliver=self._deliver_scores)
-        self._deliver = deliver
+    def __init__(self, scorer: Scorer, deliver: Callable[[Answer], None]) -> None:
+        self.scorer, self._deliver = scorer, deliver
+        scorer.deliver = self._deliver_scores
         self._open: dict[int, _Group] = {}
         self._submitted: dict[int, list[int]] = {}  # Tickets by group. Another thread pops them.
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
+from dataclasses import KW_ONLY, dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
@@ -18,15 +18,10 @@ from samestep._environments.agents.agent_loops import (
 from samestep._environments.agents.episode_pool import EpisodePool
 from samestep._environments.agents.episode_process import Answer
 from samestep._environments.agents.group_barrier import GroupBarrier
-from samestep._environments.agents.programs import (
-    EnvironmentProgram,
-    Program,
-    ToolProgram,
-    schema_of,
-)
+from samestep._environments.agents.programs import EnvironmentProgram, ToolProgram, schema_of
 from samestep._environments.episodes import Episode, Observation
-from samestep._environments.rewards import Scorer
 from samestep._environments.rewards.loaders import loader_for
+from samestep._environments.rewards.scorer import Scorer
 from samestep._errors import InputError
 from samestep._text import Text
 
@@ -34,6 +29,7 @@ _PUZZLE = "sliding_puzzle_game"
 _PUZZLE_OPTIONS = ("size", "shuffle_moves", "max_moves")
 
 
+@dataclass
 class MultiTurnRunner:
     """Runs the episodes of the environments in `env_names` while this context is entered.
 
@@ -41,31 +37,24 @@ class MultiTurnRunner:
     them all, and only that thread uses the tokenizer.
     """
 
-    def __init__(
-        self,
-        env: dict[str, Any],
-        env_names: set[str],
-        text: Text,
-        *,
-        locate: Locate,
-        reward: Any = None,
-        notify: Callable[[str], None] | None = None,
-    ) -> None:
-        self._settings = {name: env.get(name) or {} for name in sorted(env_names)}
-        self._text = text
-        self._locate = locate
-        self._reward = reward
-        self._notify = notify
+    env: dict[str, Any]
+    env_names: set[str]
+    text: Text
+    _: KW_ONLY
+    locate: Locate
+    reward: Any = None
+    notify: Callable[[str], None] | None = None
+
+    def __enter__(self) -> Self:
+        self.files_read: set[str] = set()  # By the user's code, as it loaded.
         self._answers: SimpleQueue[Answer] = SimpleQueue()
         self._open: dict[int, tuple[Episode, EpisodeCoroutine]] = {}
         self._ready: list[Observation] = []
         self._barriers: list[GroupBarrier] = []
-
-    def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self._loops = {name: self._start(name, stack) for name in self._settings}
+            self._loops = {name: self._start(name, stack) for name in sorted(self.env_names)}
             self._workers = stack.pop_all()
-        self.files_read = {path for loop in self._loops.values() for path in loop.files_read}
+        self.files_read.update(*(loop.pool.files_read for loop in self._loops.values()))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -136,44 +125,34 @@ class MultiTurnRunner:
         self._loops[episode.example.env_name].pool.release(episode)
 
     def _start(self, name: str, stack: ExitStack) -> AgentLoop:
-        settings = self._settings[name]
+        settings = self.env[name]
         if name == _PUZZLE:
             settings = settings | {
                 "environment": "samestep._environments.agents.puzzle:SlidingPuzzle",
                 "options": {key: settings[key] for key in _PUZZLE_OPTIONS},
                 "stop_strings": ["</action>"],
             }
-        if bool(settings.get("environment")) == bool(settings.get("tools")):
-            raise InputError(f"Set either env.{name}.environment or env.{name}.tools.")
-        start = self._start_tools if settings.get("tools") else self._start_environment
-        return start(name, settings, stack)
-
-    def _start_environment(
-        self, name: str, settings: dict[str, Any], stack: ExitStack
-    ) -> AgentLoop:
+        stops, timeout_s = settings.get("stop_strings") or [], settings.get("timeout_s", 60)
+        if settings.get("tools"):
+            return self._start_tools(name, stops, timeout_s, stack)
         key = f"env.{name}.environment"
-        loader = loader_for(settings["environment"], key, self._locate)
-        pool = self._pool(key, EnvironmentProgram(loader, settings.get("options") or {}), settings)
-        stops = settings.get("stop_strings") or []
-        return EnvironmentLoop(pool, stack.enter_context(pool), self._text, stops)
+        loader = loader_for(settings["environment"], key, self.locate)
+        program = EnvironmentProgram(loader, settings.get("options") or {})
+        pool = EpisodePool(key, program, timeout_s, self._answers.put)
+        return EnvironmentLoop(pool, stack.enter_context(pool), self.text, stops)
 
-    def _start_tools(self, name: str, settings: dict[str, Any], stack: ExitStack) -> AgentLoop:
-        key = f"env.{name}.tools"
-        program = ToolProgram([loader_for(tool, key, self._locate) for tool in settings["tools"]])
-        new_scorer = partial(
-            Scorer,
-            {name: settings},
-            {name},
-            locate=self._locate,
-            reward=self._reward,
-            notify=self._notify,
+    def _start_tools(
+        self, name: str, stops: list[str], timeout_s: float, stack: ExitStack
+    ) -> ToolLoop:
+        key, settings = f"env.{name}.tools", self.env[name]
+        program = ToolProgram([loader_for(tool, key, self.locate) for tool in settings["tools"]])
+        scorer = Scorer(
+            self.env, {name}, locate=self.locate, reward=self.reward, notify=self.notify
         )
-        self._barriers.append(barrier := GroupBarrier(new_scorer, self._answers.put))
-        pool = self._pool(key, program, settings)
+        self._barriers.append(barrier := GroupBarrier(scorer, self._answers.put))
+        pool = EpisodePool(key, program, timeout_s, self._answers.put)
         schemas = [schema_of(tool) for tool in stack.enter_context(pool)]
-        self._text.encode_chat([{"role": "user", "content": "Hello"}], schemas)  # Fails early.
-        stack.enter_context(barrier.scorer)
-        return ToolLoop(pool, schemas, barrier, self._text, settings)
-
-    def _pool(self, key: str, program: Program, settings: dict[str, Any]) -> EpisodePool:
-        return EpisodePool(key, program, settings.get("timeout_s", 60), self._answers.put)
+        self.text.encode_chat([{"role": "user", "content": "Hello"}], schemas)  # Fails early.
+        self.files_read |= stack.enter_context(scorer).files_read
+        parsing = settings.get("tool_format") or "hermes", settings.get("reasoning", False)
+        return ToolLoop(pool, schemas, barrier, self.text, stops, *parsing)

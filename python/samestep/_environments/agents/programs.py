@@ -34,7 +34,7 @@ class Program:
         self._runner = asyncio.Runner()
 
     def close(self) -> None:
-        pass
+        """Called when the episode has been scored."""
 
     def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return in_this_process(lambda: awaited(function(*args, **kwargs), self._runner))
@@ -124,7 +124,7 @@ class ToolProgram(Program):
         name, function = loader.name.rpartition(":")[2], loader.load()
         if name in self._functions:
             raise BadInterface(f"called {name} is listed twice")
-        if not inspect.isroutine(function) or any(map(_is_unnamed, _parameters(function))):
+        if not inspect.isroutine(function) or _has_unnamed_parameter(function):
             raise BadInterface(
                 f"must be a function whose parameters have names; {loader.name} is not"
             )
@@ -158,12 +158,9 @@ class ToolProgram(Program):
             return _as_text(f"Error: {type(error).__name__}: {str(error)[:1000]}")
 
 
-def _parameters(function: Any) -> list[inspect.Parameter]:
-    return list(inspect.signature(function).parameters.values())
-
-
-def _is_unnamed(parameter: inspect.Parameter) -> bool:
-    return parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL)
+def _has_unnamed_parameter(function: Any) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in parameters)
 
 
 def _as_text(text: Any) -> str:

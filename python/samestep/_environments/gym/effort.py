@@ -1,22 +1,17 @@
 """NeMo RL's `effort_levels`: where the question asks for little effort, short replies earn more."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 
-class Effort(NamedTuple):
-    low_weight: float = 0.0
-    low_penalty: float = 1.0
-    low_ub: int = 64000  # The length at which the bonus turns into a penalty.
-    low_string: str = ""
-
-    def shape(self, request: Mapping[str, Any], reward: float, last_turn_tokens: int) -> float:
-        if self.low_weight <= 0 or not self.low_string:
-            return reward
-        if self.low_string not in _last_question(request["input"]):
-            return reward
-        brevity = min(self.low_weight * (1 - last_turn_tokens / self.low_ub), 1.0)
-        return reward + brevity * (reward if brevity > 0 else self.low_penalty)
+def shape_by_effort(
+    levels: dict[str, Any], request: Mapping[str, Any], reward: float, last_turn_tokens: int
+) -> float:
+    marker = levels.get("low_string")
+    if not marker or levels["low_weight"] <= 0 or marker not in _last_question(request["input"]):
+        return reward
+    brevity = min(levels["low_weight"] * (1 - last_turn_tokens / levels["low_ub"]), 1.0)
+    return reward + brevity * (reward if brevity > 0 else levels["low_penalty"])
 
 
 def _last_question(items: str | list[dict[str, Any]]) -> str:

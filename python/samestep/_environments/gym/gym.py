@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ import httpx
 from samestep._core.paths import Locate
 from samestep._data import Example
 from samestep._environments.episodes import Episode, Trajectory
-from samestep._environments.gym.effort import Effort
+from samestep._environments.gym.effort import shape_by_effort
 from samestep._environments.gym.open_files import reserve_open_files
 from samestep._environments.gym.penalties import Penalties
 from samestep._environments.gym.process import GymProcess, find_venv
@@ -30,50 +31,40 @@ _NOT_FOR_GYM = ("invalid_tool_call_patterns", "thinking_tags")
 _START_TIMEOUT = "server_spinup_timeout_seconds"  # Gym's own key, which it obeys too.
 # Without a timeout_s, how long an episode may last, not counting the time that the policy samples.
 _PATIENCE_S, _TICK_S = 600, 1
-_DEFAULT_SLOTS = 256
 
 
+@dataclass(repr=False)  # It holds the API key.
 class Gym:
-    def __init__(
-        self,
-        settings: dict[str, Any],
-        server_url: str,
-        model_name: str,
-        api_key: str | None,
-        text: Text,
-        *,
-        locate: Locate,
-        log: Callable[[str], None],
-        is_sampling: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self._settings = settings
-        self._policy = server_url, model_name, api_key
-        self._text = text
-        self._locate = locate
-        self._log = log
-        self._is_sampling = is_sampling
-        self._effort = Effort(**settings.get("effort_levels", {}))
+    settings: dict[str, Any]
+    server_url: str
+    model_name: str
+    api_key: str | None
+    text: Text
+    _: KW_ONLY
+    locate: Locate
+    log: Callable[[str], None]
+    is_sampling: Callable[[], bool] = field(default=lambda: False)
+
+    def __post_init__(self) -> None:
         self._running: dict[int, Future[None]] = {}
         self._finished: queue.SimpleQueue[Trajectory] = queue.SimpleQueue()
-        stated = settings.get("num_samples_in_parallel")
-        slots = reserve_open_files(
-            settings.get("most_open", _DEFAULT_SLOTS), is_stated=bool(stated)
-        )
-        self._slots = asyncio.Semaphore(slots)
+        wanted = self.settings["most_open"]
+        is_stated = bool(self.settings.get("num_samples_in_parallel"))
+        self._slots = asyncio.Semaphore(reserve_open_files(wanted, is_stated=is_stated))
         self._tls = httpx.create_ssl_context(trust_env=False)  # Slow to make for each client.
 
     def __enter__(self) -> Self:
-        config = self._settings["config"]
-        self._penalties = Penalties(config, self._settings["reward_penalties"] or {}, self._text)
+        config = self.settings["config"]
+        self._penalties = Penalties(config, self.settings["reward_penalties"] or {}, self.text)
         with ExitStack() as stack:
-            if url := self._settings["url"]:
+            if url := self.settings["url"]:
                 self._registry = self._wait_for_servers(url.rstrip("/"), None)
                 self._registry.check_settings(config)
             else:
                 process = self._start_gym()
                 stack.callback(process.stop)
                 self._registry = self._wait_for_servers(process.url, process)
-            self._registry.check_policy(self._policy[0])
+            self._registry.check_policy(self.server_url)
             self._start_loop(stack)
             self._stack = stack.pop_all()
         return self
@@ -104,22 +95,22 @@ class Gym:
         return [each for each in finished if self._running.pop(each.ticket, None)]
 
     def _start_gym(self) -> GymProcess:
-        venv = find_venv(self._settings["venv"], self._locate)
-        config = {k: v for k, v in self._settings["config"].items() if k not in _NOT_FOR_GYM}
+        venv = find_venv(self.settings["venv"], self.locate)
+        config = {k: v for k, v in self.settings["config"].items() if k not in _NOT_FOR_GYM}
         if isinstance(names := config.get("config_paths"), list):  # Gym finds its own files.
-            config["config_paths"] = [str(self._locate(str(name)) or name) for name in names]
-        self._log(f"Starting NeMo Gym from {venv}")
-        return GymProcess(venv, config, *self._policy)
+            config["config_paths"] = [str(self.locate(str(name)) or name) for name in names]
+        self.log(f"Starting NeMo Gym from {venv}")
+        return GymProcess(venv, config, self.server_url, self.model_name, self.api_key)
 
     def _wait_for_servers(self, url: str, process: GymProcess | None) -> ServerRegistry:
-        limit_s = self._settings["config"].get(_START_TIMEOUT, 600 if process else 60)
+        limit_s = self.settings["config"].get(_START_TIMEOUT, 600 if process else 60)
         if not isinstance(limit_s, int | float):
             raise InputError(f"env.nemo_gym.{_START_TIMEOUT} must be a number, not {limit_s!r}.")
         started = time.monotonic()
         with httpx.Client(trust_env=False) as client:
             while True:
                 try:
-                    return ServerRegistry.ask(client, url)
+                    return ServerRegistry(client, url)
                 except NotAnswering as silence:
                     problem = f"NeMo Gym is not ready after {limit_s:g} s: {silence}."
                 if process and process.has_ended():
@@ -145,15 +136,15 @@ class Gym:
         stack.callback(self._loop.call_soon_threadsafe, closing.set)
 
     async def _run_episode(self, episode: Episode) -> None:
-        timeout_s, where = self._settings["timeout_s"], "NeMo Gym's agent"
+        timeout_s, where = self.settings["timeout_s"], "NeMo Gym's agent"
         run = self._post if timeout_s else self._post_until_idle
         try:
             self.check(episode.example)
             where += f" {self._registry.agent_for(episode.example.columns)}"
             async with self._slots, asyncio.timeout(timeout_s):
                 result = await run(episode)
-            mask_flagged = self._settings["mask_flagged"]
-            shape = partial(self._effort.shape, episode.example.columns[_PARAMS])
+            mask_flagged, levels = self.settings["mask_flagged"], self.settings.get("effort_levels")
+            shape = partial(shape_by_effort, levels or {}, episode.example.columns[_PARAMS])
             trajectory = read_result(episode.ticket, result, self._penalties, mask_flagged, shape)
         except TimeoutError:
             limit_s = timeout_s or _PATIENCE_S
@@ -172,7 +163,7 @@ class Gym:
                 await asyncio.wait([running], timeout=_TICK_S)
                 if running.done():
                     return running.result()
-                idle_s += 0 if self._is_sampling() else _TICK_S
+                idle_s += 0 if self.is_sampling() else _TICK_S
             raise TimeoutError
         finally:
             running.cancel()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from samestep._core.values import dig
 from samestep._environments.episodes import AgentTurn
 from samestep._errors import InputError
 from samestep._text import Text
@@ -88,8 +89,7 @@ def _read_strings(config: dict[str, Any], key: str, default: list[str]) -> list[
 
 
 def _first_text(parts: Any) -> str | None:
-    first = parts[0] if isinstance(parts, list) and parts else None
-    words = first.get("text") if isinstance(first, dict) else None
+    words = dig(parts[0], "text") if isinstance(parts, list) and parts else None
     return words if isinstance(words, str) else None
 
 

@@ -18,26 +18,19 @@ class NotAnswering(Exception):
 
 
 class ServerRegistry:
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._config = config
-        self.agents = self._of_kind("responses_api_agents")
-
-    @classmethod
-    def ask(cls, client: httpx.Client, head_url: str) -> "ServerRegistry":
+    def __init__(self, client: httpx.Client, head_url: str) -> None:
         """Raises NotAnswering unless the head and every server that it lists answer."""
         reply = _get(client, "head server", f"{head_url}/global_config_dict_yaml")
         try:
-            servers = cls(yaml.safe_load(reply.raise_for_status().json()))
-            urls = {
-                name: _url(at) for kind in _KINDS for name, at in servers._of_kind(kind).items()
-            }
+            self._config = yaml.safe_load(reply.raise_for_status().json())
+            urls = {name: _url(at) for kind in _KINDS for name, at in self._of_kind(kind).items()}
         except (httpx.HTTPError, yaml.YAMLError, ValueError, AttributeError, KeyError) as error:
             raise InputError(
                 f"{head_url} answers, but not as NeMo Gym's head server. Check env.nemo_gym.url."
             ) from error
         for name, url in urls.items():
             _get(client, f"server {name}", url)
-        return servers
+        self.agents = self._of_kind("responses_api_agents")
 
     def check_policy(self, server_url: str) -> None:
         """Checks that Gym samples from this server, and returns the token ids that it sampled."""

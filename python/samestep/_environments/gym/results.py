@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from samestep._core.values import dig
 from samestep._environments.episodes import AgentTurn, Trajectory
 from samestep._environments.gym.penalties import Penalties
 
@@ -19,8 +20,7 @@ def read_result(
 
     `shape` gets the reward and the length of the last turn.
     """
-    response = result.get("response") if isinstance(result, dict) else None
-    items = response.get("output") if isinstance(response, dict) else None
+    items = dig(result, "response", "output")
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         raise ValueError("its result has no list response.output")
     if not _is_finite(reward := result.get("reward")):
@@ -32,14 +32,14 @@ def read_result(
             "its result has no sampled ids, as when the first prompt, with its tools, leaves no "
             "room in policy.max_total_sequence_length"
         )
-    flagged = result.get("mask_sample") or _field(result.get("instance_config"), "mask_sample")
+    flagged = result.get("mask_sample") or dig(result, "instance_config", "mask_sample")
     reward = shape(float(reward), len(turns[-1].token_ids))
     return Trajectory(
         ticket,
         turns,
         reward=0.0 if penalties.forfeits_reward(items, turns) else reward,
         masked=mask_flagged and bool(flagged),
-        truncated=_field(_field(response, "incomplete_details"), "reason") == "max_output_tokens",
+        truncated=dig(result, "response", "incomplete_details", "reason") == "max_output_tokens",
     )
 
 
@@ -62,7 +62,3 @@ def _read_ids(item: dict[str, Any], key: str) -> list[int]:
 
 def _is_finite(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _field(mapping: Any, key: str) -> Any:
-    return mapping.get(key) if isinstance(mapping, dict) else None

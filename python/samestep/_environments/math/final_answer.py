@@ -146,7 +146,7 @@ def _reworked(mark: re.Match[str], kind: Kind) -> str | None:
 
 def _corrected(mark: re.Match[str], after: str) -> str | None:
     """The value in "Wait, it's 8", if it is the reply's last. "Wait, 5 + 3 is" begins a check."""
-    after = after[_end_of(_FILLER.match(after)) :]
+    after = _FILLER.sub("", after, count=1)
     values = find_values(after)
     if len(values) == 1 and values[0][0] == 0 and "=" not in after:
         is_given = _stands_alone(after, most_words=_REACH if mark[0][-1].isalpha() else 3)
@@ -160,10 +160,9 @@ def _corrected(mark: re.Match[str], after: str) -> str | None:
 
 def _stated(mark: re.Match[str], written: str, kind: Kind, after_box: bool) -> str | None:
     """What follows a mark such as "The answer is", if that states an answer."""
-    after = without_clutter(mark.string[mark.end() : mark.end() + _REACH])
-    start = _end_of(_FILLER.match(after))
-    only_rounds = after_box and _ROUGHLY.search(after, 0, start)
-    after = after[start:]
+    whole = without_clutter(mark.string[mark.end() : mark.end() + _REACH])
+    after = _FILLER.sub("", whole, count=1)
+    only_rounds = after_box and _ROUGHLY.search(whole.removesuffix(after))
     is_in_box = after_box and after.startswith("}")
     if only_rounds or is_in_box or _speaks_of_one(mark, after_box) or _VERDICT.match(after):
         return None
@@ -274,7 +273,3 @@ def _is_aside(text: str, previous: tuple[int, int], start: int) -> bool:
 
 def _start_of(found: re.Match[str] | None) -> int:
     return found.start() if found else _REACH
-
-
-def _end_of(found: re.Match[str] | None) -> int:
-    return found.end() if found else 0

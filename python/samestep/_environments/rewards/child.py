@@ -28,6 +28,7 @@ class Signature(NamedTuple):
     name: str
     required: list[str]
     accepted: list[str] | None  # None if it takes **kwargs.
+    is_built_in: bool
 
     def select(self, arguments: dict[str, Any]) -> dict[str, Any]:
         names = arguments if self.accepted is None else self.accepted
@@ -47,12 +48,6 @@ class Call(NamedTuple):
     per_group: dict[str, Any]
 
 
-class Loaded(NamedTuple):
-    signatures: list[Signature]
-    built_in: list[bool]
-    files_read: set[str]
-
-
 def main(parent: Channel) -> None:
     """The entry point of every worker. The first message is the function that it is to run."""
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the user's subprocesses.
@@ -69,7 +64,7 @@ def serve_rewards(loaders: list[Loader], parent: Channel) -> None:
                 signatures.append(read_signature(loader.name, functions[-1]))
             except BaseException as error:
                 return parent.send(f"{loader.name} raised {describe_error(error)}")
-    parent.send(Loaded(signatures, [*map(_is_built_in, functions)], files_read))
+    parent.send((signatures, files_read))
 
     with asyncio.Runner() as runner:  # One loop for all calls, since async clients bind to theirs.
         while True:
@@ -82,19 +77,15 @@ def serve_rewards(loaders: list[Loader], parent: Channel) -> None:
             parent.send(answer)
 
 
-def _is_built_in(function: Any) -> bool:
-    """It cannot go by __module__, which functools.wraps copies to a user's wrapper."""
-    return inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith(
-        "samestep."
-    )
-
-
 def read_signature(name: str, function: Any) -> Signature:
     parameters = inspect.signature(function).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     required = [p.name for p in named if p.default is p.empty]
-    return Signature(name, required, None if takes_any else [p.name for p in named])
+    # It cannot go by __module__, which functools.wraps copies to a user's wrapper.
+    home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else ""
+    accepted = None if takes_any else [p.name for p in named]
+    return Signature(name, required, accepted, is_built_in=home.startswith("samestep."))
 
 
 def awaited(result: Any, runner: asyncio.Runner) -> Any:

@@ -42,10 +42,6 @@ def folder_of_module(module: str, locate: Locate) -> Path | None:
     return nearby and nearby.absolute().parent
 
 
-def as_list(code: Any) -> list[Any]:
-    return [code] if isinstance(code, str) or callable(code) else [*(code or ())]
-
-
 def _by_value(function: Any) -> Loader:
     import cloudpickle
 

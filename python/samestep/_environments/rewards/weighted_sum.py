@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-from samestep._environments.rewards.child import Call, Reply
+from samestep._environments.rewards.child import Call, Reply, Signature
 from samestep._environments.rewards.failure_log import FailureLog
 
 
@@ -12,8 +12,8 @@ class Score(float):
 
     by_function: dict[str, float]
 
-    def __new__(cls, total: float, by_function: dict[str, float]) -> Self:
-        score = super().__new__(cls, total)
+    def __new__(cls, by_function: dict[str, float], weights: dict[str, float]) -> Self:
+        score = super().__new__(cls, sum(weights[name] * x for name, x in by_function.items()))
         score.by_function = by_function
         return score
 
@@ -30,13 +30,6 @@ class Group(NamedTuple):
     per_group: dict[str, Any]
 
 
-class Function(NamedTuple):
-    name: str  # Its name in metrics, which is unique within its environment.
-    source: str  # Where it is defined, for error messages.
-    weight: float
-    scores_samples_apart: bool = False
-
-
 class WeightedSum:
     """Scores one group. `call` gives a function's replies, or raises."""
 
@@ -49,47 +42,43 @@ class WeightedSum:
         self._samples = range(len(group.per_sample["completions"]))
         self._first_failure: str | None = None
 
-    def result(self, functions: Sequence[Function]) -> GroupResult:
-        given: list[dict[Function, float]] = [{} for _ in self._samples]
+    def result(self, weights: dict[str, float], functions: list[Signature]) -> GroupResult:
+        """`weights` has an entry for each function in turn, under its name in metrics."""
+        given: list[dict[str, float]] = [{} for _ in self._samples]
         lost: dict[int, str] = {}
-        for number, function in enumerate(functions):
+        for number, (name, function) in enumerate(zip(weights, functions, strict=True)):
             if len(lost) == len(given):
                 break
             for i, reply in enumerate(self._replies(number, function)):
                 if isinstance(reply, str):
-                    lost.setdefault(i, f"{function.source} {reply}")
+                    lost.setdefault(i, f"{function.name} {reply}")
                 elif reply is not None:
-                    given[i][function] = reply
+                    given[i][name] = reply
         for i in self._samples:
             if not given[i]:
                 lost.setdefault(i, "every reward function returned None for a sample")
-        scores = [None if i in lost else _weigh(given[i]) for i in self._samples]
+        scores = [None if i in lost else Score(given[i], weights) for i in self._samples]
         return GroupResult(
             self._group.ticket, scores, next(iter(lost.values()), self._first_failure)
         )
 
-    def _replies(self, number: int, function: Function) -> list[Reply]:
+    def _replies(self, number: int, function: Signature) -> list[Reply]:
         replies = self._attempt(number, function, self._samples)
         if not any(isinstance(reply, str) for reply in replies):
             return replies
-        if function.scores_samples_apart:
+        if function.is_built_in:
             return [self._attempt(number, function, [i])[0] for i in self._samples]
         # A user's function may compare the samples, so a part of the group would score differently.
         return self._attempt(number, function, self._samples)
 
-    def _attempt(self, number: int, function: Function, samples: Sequence[int]) -> list[Reply]:
+    def _attempt(self, number: int, function: Signature, samples: Sequence[int]) -> list[Reply]:
         picked = {name: [row[i] for i in samples] for name, row in self._group.per_sample.items()}
         try:
             replies = self._call(Call(number, picked, self._group.per_group))
         except Exception as error:
             replies = [str(error)] * len(samples)
         if failure := next((reply for reply in replies if isinstance(reply, str)), None):
-            failure = f"{function.source} {failure}"
+            failure = f"{function.name} {failure}"
             self._first_failure = self._first_failure or failure
             self._failures.add(f"The reward {failure}", "A call that fails is tried once more.")
         return replies
-
-
-def _weigh(given: dict[Function, float]) -> Score:
-    total = sum(function.weight * value for function, value in given.items())
-    return Score(total, {function.name: value for function, value in given.items()})

@@ -141,6 +141,7 @@ data_plane.global_segment_size:
   ignored_if:
     .backend is not mooncake_cpu: &not_mooncake the store is not Mooncake
     .mooncake_cpu.global_segment_size is set:
+  refused_if: &segment {it is below 16777216: must be at least 16777216 bytes}
   help: Bytes that Mooncake may hold, at least 16 MiB. It is capped at a quarter of rank 0's memory,
     and only the part in use takes memory.
 data_plane.local_buffer_size:
@@ -149,6 +150,7 @@ data_plane.local_buffer_size:
   ignored_if:
     .backend is not mooncake_cpu: *not_mooncake
     .mooncake_cpu.local_buffer_size is set:
+  refused_if: &buffer {it is below 2097152: must be at least 2097152 bytes}  # For one piece.
   help: Bytes in each Mooncake client's buffer, at least 2 MiB. It is capped at 64 MiB.
 data_plane.master_address:
   type: address
@@ -163,6 +165,11 @@ data_plane.metadata_server:
   help: That master's metadata server, such as `http://host:8080/metadata`. Without one, clients
     contact each other directly.
 data_plane.mooncake_cpu: {ignored_if: {data_plane.backend is not mooncake_cpu: *not_mooncake}}
-data_plane.mooncake_cpu.{global_segment_size,local_buffer_size}:
+data_plane.mooncake_cpu.global_segment_size:
   type: bytes
-  help: The same two sizes, where NeMo RL's later recipes keep them.
+  refused_if: *segment
+  help: The same as `data_plane.global_segment_size`, where NeMo RL's later recipes keep it.
+data_plane.mooncake_cpu.local_buffer_size:
+  type: bytes
+  refused_if: *buffer
+  help: The same as `data_plane.local_buffer_size`, where NeMo RL's later recipes keep it.

@@ -102,11 +102,16 @@ policy.generation.colocated.resources:
   unread_if: {policy.generation.colocated.enabled is not false: sampling is colocated}
 policy.generation.colocated.resources.gpus_per_node:
   type: count
-  help: On one node, the number of ranks that sample. On several, it must be null or
-    `cluster.gpus_per_node`.
+  refused_if:
+    cluster.num_nodes is above 1 and it is not null or cluster.gpus_per_node:
+      is ${it}, but on several nodes the sampler takes whole ones; set it to
+      cluster.gpus_per_node, ${cluster.gpus_per_node}, or null
+  help: On one node, the number of ranks that sample. On several, the sampler takes whole nodes.
 policy.generation.colocated.resources.num_nodes:
   type: count
-  help: On several nodes, the number of nodes that sample. On one, it must be null or 1.
+  refused_if:
+    it is above 1 and cluster.num_nodes is 1: is ${it}, but cluster.num_nodes is 1; set it to 1 or null
+  help: On several nodes, the number of nodes that sample.
 
 policy.hybridep:
   <<: *layout

@@ -10,7 +10,6 @@ import json
 import re
 from array import array
 from collections.abc import Iterator
-from datetime import date
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -26,6 +25,7 @@ from samestep._files import read_text
 from samestep._recipe import Recipe
 from samestep._run.identity.rows import Origins
 from samestep._text import MAX_TEMPLATE_CHARS, Message, Text
+from samestep._text.template import with_fixed_date
 
 # Keys that can have another value in effect than they had, although the recipe is the same.
 _DERIVED = re.compile(
@@ -46,7 +46,6 @@ _FREED = re.compile(
       | is_trajectory_collection)(\..*)?""",
     re.VERBOSE,
 )
-_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 class Reread(NamedTuple):
@@ -167,7 +166,7 @@ class _Encoder:
             source = source.get("default") if isinstance(source, dict) else source
         elif source and (path := recipe.locate(source)):
             source = read_text(path, MAX_TEMPLATE_CHARS)
-        self._template = _TODAY.sub(lambda x: repr(date(2024, 7, 26).strftime(x[2])), source or "")
+        self._template = with_fixed_date(source or "")
         self._options: dict[str, Any] = {"add_generation_prompt": True}
         self._options |= saved.get("policy.tokenizer.chat_template_kwargs") or {}
 

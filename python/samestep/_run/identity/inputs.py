@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from samestep._core.secrets import is_secret_variable
-from samestep._environments.rewards.loaders import as_list, folder_of_module
+from samestep._core.values import as_list
+from samestep._environments.rewards.loaders import folder_of_module
 from samestep._files import read_text
 from samestep._recipe import Recipe
-from samestep._run.environments import env_names
 from samestep._run.identity.code import digest_bytes, digest_file, digest_module, digest_source
 from samestep._run.identity.objects import digest_object
 from samestep._text import MAX_TEMPLATE_CHARS
@@ -41,7 +41,7 @@ def _code(recipe: Recipe, reward: Any) -> Iterator[tuple[str, str]]:
         yield label, digest_object(function)
         if isinstance(function, str):
             yield from _named_code(label, function, recipe)
-    for env_name in sorted(env_names(recipe) & {*_CODE_KEYS}):
+    for env_name in sorted(recipe.env_names & {*_CODE_KEYS}):
         for key in _CODE_KEYS[env_name]:
             for code in as_list(recipe.env[env_name][key]):
                 yield from _named_code(f"env.{env_name}.{key}", code, recipe)

@@ -3,6 +3,7 @@
 import json
 import zlib
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,24 +28,20 @@ class Review(NamedTuple):
     notice: str
 
 
+@dataclass
 class Provenance:
-    """`inputs` holds the digests of the code and files that the recipe names."""
+    recipe: Recipe
+    inputs: dict[str, str]  # The digests of the code and files that the recipe names.
+    prompts: PromptSet
+    text: Text
+    split_by: SplitBy
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        inputs: dict[str, str],
-        prompts: PromptSet,
-        text: Text,
-        split_by: SplitBy,
-    ) -> None:
-        self._recipe, self._inputs, self._prompts, self._text = recipe, inputs, prompts, text
-        self._split_by = split_by
-        self._origins = [used for _, used in prompts.origins()]
+    def __post_init__(self) -> None:
+        self._origins = [used for _, used in self.prompts.origins()]
 
     def record(self) -> str:
-        data = {"rows": self._rows, "split_by": self._split_by, "prompts": rows.pack(self._origins)}
-        return json.dumps({"inputs": self._inputs, "data": data})
+        data = {"rows": self._rows, "split_by": self.split_by, "prompts": rows.pack(self._origins)}
+        return json.dumps({"inputs": self.inputs, "data": data})
 
     def review(self, saved: str) -> Review:
         info = json.loads(saved)
@@ -58,17 +55,17 @@ class Provenance:
 
     @cached_property
     def _rows(self) -> str:
-        return rows.digest_rows(self._prompts)
+        return rows.digest_rows(self.prompts)
 
     def _compare(self, info: dict[str, Any]) -> Review:
-        changes = _describe_changes(info["inputs"], self._inputs)
+        changes = _describe_changes(info["inputs"], self.inputs)
         is_same = info["data"]["rows"] == self._rows
         before = rows.unpack(info["data"]["prompts"]) if is_same else None
         return self._review(info["recipe"], changes, before, "")
 
     def _migrate(self, info: dict[str, Any]) -> Review:
-        recipe, adopted = format_1.migrate_recipe(info["recipe"], self._recipe)
-        before = format_1.reread(info, self._recipe, self._prompts, self._text)
+        recipe, adopted = format_1.migrate_recipe(info["recipe"], self.recipe)
+        before = format_1.reread(info, self.recipe, self.prompts, self.text)
         if before is None:
             return self._review(recipe, [], None, "")
         return self._review(recipe, [], before.origins, format_1.describe(before, adopted))

@@ -2,27 +2,29 @@
 
 from typing import Any
 
+from samestep._core.values import dig
+
 ToolSchemas = list[dict[str, Any]] | None
 
 _NAMED_BY_VALUE = {bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
 def parameter_names(tools: ToolSchemas, tool_name: str) -> set[str]:
-    properties = _child(_parameters(tools, tool_name), "properties")
+    properties = dig(_parameters(tools, tool_name), "properties")
     return {*properties} if isinstance(properties, dict) else set()
 
 
 def parameter_types(tools: ToolSchemas, tool_name: str, parameter: str) -> set[str]:
     """JSON Schema's names for them. Empty if the tool, the parameter or its type is not given."""
     root = _parameters(tools, tool_name)
-    return _types(_child(root, "properties", parameter), root)
+    return _types(dig(root, "properties", parameter), root)
 
 
 def _parameters(tools: ToolSchemas, tool_name: str) -> Any:
     for tool in tools or []:
-        function = _child(tool, "function") or tool
-        if _child(function, "name") == tool_name:
-            return _child(function, "parameters")
+        function = dig(tool, "function") or tool
+        if dig(function, "name") == tool_name:
+            return dig(function, "parameters")
     return None
 
 
@@ -39,14 +41,8 @@ def _types(schema: Any, root: Any) -> set[str]:
         for union in ("anyOf", "oneOf", "allOf"):
             waiting += _listed(schema.get(union))
         if isinstance(reference := schema.get("$ref"), str):
-            waiting.append(_child(root, *reference.split("/")[1:]))
+            waiting.append(dig(root, *reference.split("/")[1:]))
     return types
-
-
-def _child(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def _listed(value: Any) -> list[Any]:
