@@ -3,11 +3,14 @@ import os
 
 import pytest
 
+from samestep._core.garbage import collect_less_often
+
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # These tests hold the CPU to its bits, on any machine.
 # Tests run side by side, and a thread that spins would keep a core from the other.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 # Some of NeMo RL's recipes switch W&B on, and whoever runs the tests may be logged in.
 os.environ |= {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
+collect_less_often()
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,7 @@ _CONTEXT.set_forkserver_preload(
         "samestep._run.follower",
         "torch.distributed.run",
         "transformers.models.auto.tokenization_auto",
+        "transformers.models.llama.configuration_llama",  # AutoTokenizer reads the model's config.
     ]
 )
 

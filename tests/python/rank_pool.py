@@ -13,6 +13,7 @@ import sys
 from contextlib import suppress
 
 import samestep
+from samestep._core.garbage import collect_less_often
 from samestep._ranks.sockets import LOOPBACK
 from samestep._run.callbacks import Reporter
 from samestep._run.evaluate import evaluate
@@ -86,6 +87,7 @@ def serve():
 
     from samestep._ranks import ranks
 
+    collect_less_often()
     Reporter._describe_sample = with_logprobs(Reporter._describe_sample)
     runs = {}  # A launcher would have every process take part in every run.
     for line in sys.stdin:

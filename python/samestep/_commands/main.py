@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from samestep._core.exit import skip_last_collection
+from samestep._core.garbage import collect_less_often
 from samestep._core.terminal import escape_diagnostics, print_notice, printable
 from samestep._errors import InputError, RunError
 
@@ -29,7 +29,7 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     escape_diagnostics()
-    skip_last_collection()
+    collect_less_often()
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
     except (InputError, ImportError) as error:

@@ -15,7 +15,7 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
-from samestep._recipe.document import Budget, Document, Tree, merge
+from samestep._recipe.document import Budget, Document, Tree, merge, texts
 from samestep._recipe.kinds import convert
 
 _RESOLVERS: dict[str, Callable[[Any, Any], Any]] = {
@@ -119,6 +119,14 @@ def _interpolations(tree: Any, config: Any) -> Iterator[tuple[Any, Any, str]]:
             yield config, name, child
 
 
+def _within_reach(defaults: dict[str, Any], tree: Tree) -> dict[str, Any]:
+    """The defaults that a reference can read. OmegaConf is slow to take in all the others."""
+    if any("${" in text for _, text in texts("", tree)):
+        return defaults  # The user's references may be relative, or computed.
+    named = set(re.findall(r"\$\{([\w.]+)\}", str(defaults)))
+    return {key: value for key, value in defaults.items() if key in named}
+
+
 class Interpolator:
     def __init__(self, document: Document, defaults: dict[str, Any]) -> None:
         for name, operation in _RESOLVERS.items():
@@ -126,7 +134,7 @@ class Interpolator:
         OmegaConf.register_new_resolver("samestep.metered", _Meter.resolve, replace=True)
         self._document = document
         self._evaluated: dict[str, Any] = {}
-        tree = with_defaults(document.tree, defaults)
+        tree = with_defaults(document.tree, _within_reach(defaults, document.tree))
         try:
             self._config = OmegaConf.create(tree)
         except OmegaConfBaseException as error:
@@ -151,7 +159,7 @@ class Interpolator:
         return tree
 
     def default(self, value: Any) -> Any:
-        """Evaluates a built-in default, whose references are all absolute."""
+        """Evaluates a built-in default, whose references all name a key in full."""
         if not (isinstance(value, str) and "${" in value):
             return value
         if value not in self._evaluated:  # OmegaConf's parser is slow.

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from samestep._core.exit import skip_last_collection
+from samestep._core.garbage import collect_less_often
 from samestep._core.paths import find_path
 from samestep._core.terminal import escape_diagnostics
 from samestep._data_plane import join_store
@@ -67,7 +67,7 @@ def _has_files(policy: dict[str, Any]) -> bool:
 def main(world: dict[str, Any], timeout_s: float) -> None:
     """The entry point of a rank that rank 0 started."""
     escape_diagnostics()
-    skip_last_collection()
+    collect_less_often()
     ranks = Ranks(World(**world), timeout_s, owns_process=True)
     try:
         with ranks:

@@ -190,8 +190,8 @@ def split_unknown(key: str) -> tuple[str, str]:
 
 def similar(section: str, name: str, cutoff: float) -> str | None:
     """The key of `section` that is spelt most like `name`."""
-    known = (key.rpartition(".") for key in sorted(LEAVES | SECTIONS))
-    siblings = [last for parent, _, last in known if parent == listed_as(section)]
+    known, listed = (key.rpartition(".") for key in LEAVES | SECTIONS), listed_as(section)
+    siblings = sorted(last for parent, _, last in known if parent == listed)
     matches = get_close_matches(name.lower(), siblings, 1, cutoff)
     return join(section, matches[0]) if matches else None
 
