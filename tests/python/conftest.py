@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 
 import pytest
@@ -59,3 +60,20 @@ def pool():
 @pytest.fixture
 def work(new_workspace):
     return new_workspace()
+
+
+@pytest.fixture
+def run_script(tmp_path):
+    """Runs Python source in a process of its own, and gives the JSON that it prints last."""
+    from forked_jobs import ForkedJob
+
+    def run(source, *arguments):
+        (script := tmp_path / "script.py").write_text(source)
+        job = ForkedJob([script, *arguments], tmp_path)
+        try:
+            assert job.wait() == 0, job.said
+        finally:
+            job.kill()
+        return json.loads(job.said.splitlines()[-1])
+
+    return run

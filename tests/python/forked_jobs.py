@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import runpy
 import sys
+import tempfile
 import threading
 import traceback
 from pathlib import Path
@@ -74,6 +75,7 @@ def _run(command, folder, env, output, namespaces):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
+    tempfile.tempdir = None  # The job may have its own TMPDIR.
     sys.argv = command
     # multiprocessing would skip the interpreter's shutdown, where a thread that is still inside
     # torch aborts the process. The tests look out for that.

@@ -2,8 +2,6 @@
 
 import csv
 import json
-import subprocess
-import sys
 
 import datasets
 import pytest
@@ -126,7 +124,7 @@ def test_a_folders_only_table_is_read_as_a_file_is(load, tmp_path):
 
 
 PEAK_GROWTH = """
-import resource, sys
+import json, resource, sys
 from pathlib import Path
 from samestep._data import load_splits
 from samestep._text import Text
@@ -135,18 +133,17 @@ text = Text(Path(sys.argv[1]))
 data = {"train": [{"data_path": sys.argv[2]}], "validation": []}
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 train = load_splits(data, text, max_prompt_tokens=100, seed=0, locate=Path).train
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
-print(*(train.example(at).answer for at in range(len(train))))
+mebibytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10
+print(json.dumps([mebibytes, *(str(train.example(at).answer) for at in range(len(train)))]))
 """
 
 
-def test_memory_follows_what_is_kept(folder, tmp_path):
+def test_memory_follows_what_is_kept(folder, run_script, tmp_path):
     """Of 200 MB of rows, only the first and the last are kept. 4 MB have to be tokenised."""
     lengths = [1, *[20_000] * 40, *[400_000] * 100, 1]
     with (tmp_path / "rows.jsonl").open("w") as file:
         for at, length in enumerate(lengths):
             print(json.dumps({"input": "a b. " * length, "output": at}), file=file)
-    command = [sys.executable, "-c", PEAK_GROWTH, folder, tmp_path / "rows.jsonl"]
-    mebibytes, *answers = subprocess.check_output(command, text=True).split()
+    mebibytes, *answers = run_script(PEAK_GROWTH, folder, tmp_path / "rows.jsonl")
     assert answers == ["0", "141"]
-    assert int(mebibytes) < 160
+    assert mebibytes < 160

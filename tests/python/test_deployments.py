@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from launches import ENDLESS, assert_ends
 from rank_pool import with_logprobs
 from safetensors.torch import load_file, save_file
 from test_layouts import (
@@ -21,7 +22,7 @@ from test_layouts import (
     layout,
 )
 from test_quantised import CONFIGS, SIZES, quantise
-from test_resume import wait_for
+from test_resume import wait_for_line
 from tiny_models import edit_json, load_oracle
 from workspace import series
 
@@ -269,13 +270,12 @@ def test_fault_resume_an_async_run_trains_each_prompt_once(train, work, placemen
     assert max(series(samples_of(work), "age")) <= 2
 
 
-def test_fault_resume_a_signal_drops_no_prompt_that_was_in_flight(train, work):
+def test_fault_resume_a_signal_drops_no_prompt_that_was_in_flight(train, work, local):
     settings = *apart(1), *lagging(2), IN_FLIGHT, IN_ORDER, "checkpointing.save_period=100000"
-    with work.start(*settings, "cluster.gpus_per_node=2", "grpo.max_num_steps=10000") as process:
-        wait_for(process, "step 2/")
-        process.terminate()
-        assert "Traceback" not in process.stderr.read()
-    assert process.returncode == 128 + signal.SIGTERM
+    job = local(2, *settings, ENDLESS)
+    wait_for_line(job, "step 2/")
+    job.process.terminate()
+    assert_ends(job, 128 + signal.SIGTERM)
     [step] = work.saved_steps()
     train(work, 2, *settings, f"grpo.max_num_steps={step + 3}")
     assert rows_of(work) == [(1 + index // 4, index % 64) for index in range(4 * (step + 3))]

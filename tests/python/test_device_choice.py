@@ -136,11 +136,10 @@ def test_auto_says_why_torch_cannot_use_a_card(monkeypatch, capsys, work):
     assert choose("auto") == "cpu" and not capsys.readouterr().err
 
 
-def test_cuda_without_a_gpu_is_refused_before_any_work(work):
-    with work.start("cluster.device=cuda") as process:
-        said = process.communicate()[1]
-    assert process.returncode == 2
-    assert "cluster.device is cuda, but" in said
+def test_cuda_without_a_gpu_is_refused_before_any_work(work, local):
+    job = local(1, "cluster.device=cuda")
+    assert job.wait() == 2
+    assert "cluster.device is cuda, but" in job.said
     assert not (work.folder / "logs").exists()
     with pytest.raises(InputError, match="device is cuda, but"):
         samestep.Model(work.model, device="cuda")

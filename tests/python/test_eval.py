@@ -4,17 +4,15 @@ import json
 import re
 import shutil
 import signal
-import subprocess
-import sys
 from itertools import combinations
 from statistics import fmean, stdev
 
 import pytest
+from launches import BIN
 from test_agents_training import GAMES
 from test_gym_training import row as gym_row
 from test_gym_training import use_gym
 from test_server import serving
-from test_server_scripted import until
 from tiny_tokenizer import BOS
 from tokenizers import Tokenizer, processors
 from workspace import REWARDS
@@ -209,15 +207,14 @@ def test_ranks_that_share_the_experts_find_what_one_does(
     assert first == evaluate(work, few)[0] and others == [None] * (ranks - 1)
 
 
-def test_a_signal_stops_it_while_it_waits_for_a_reward(work):
-    command = [sys.executable, "-m", "samestep", "eval", work.recipe]
-    with subprocess.Popen([*command, "env.python.reward=rewards.py:stuck"]) as process:
-        try:
-            until(lambda: (work.folder / "called").exists() or process.poll() is not None)
-            process.send_signal(signal.SIGTERM)
-            assert process.wait(120) == 128 + signal.SIGTERM
-        finally:
-            process.kill()
+def test_a_signal_stops_it_while_it_waits_for_a_reward(work, launch):
+    job = launch(
+        [BIN / "samestep", "eval", work.recipe, "env.python.reward=rewards.py:stuck"], work
+    )
+    job.until((work.folder / "called").exists)
+    job.process.send_signal(signal.SIGTERM)
+    job.process.wait(120)
+    assert job.process.returncode == 128 + signal.SIGTERM
 
 
 def test_training_warns_of_equal_rewards_at_the_first_such_step_and_the_tenth(work, capsys):

@@ -1,9 +1,6 @@
 """Other tools' failures that take a whole run to rule out, and belong to no one part."""
 
-import json
 import shutil
-import subprocess
-import sys
 
 from tiny_models import edit_json, write_model
 
@@ -27,13 +24,14 @@ def test_fault_stopping_a_run_ends_samples_on_a_second_eos_id(new_workspace, mod
 SHORT_THEN_LONG = """
 import json, sys, samestep
 recipe, *overrides = sys.argv[1:]
-for tokens in (4, 36):
-    run = samestep.train(recipe, [*overrides, f"policy.generation.max_new_tokens={tokens}"])
-    print(json.dumps(run.metrics[0]))
+lengths = (f"policy.generation.max_new_tokens={tokens}" for tokens in (4, 36))
+print(json.dumps([samestep.train(recipe, [*overrides, length]).metrics[0] for length in lengths]))
 """
 
 
-def test_fault_memory_no_tensor_holds_the_logits_of_every_position(new_workspace, tmp_path):
+def test_fault_memory_no_tensor_holds_the_logits_of_every_position(
+    new_workspace, run_script, tmp_path
+):
     vocab = 60_000
     work = new_workspace(write_model(tmp_path, vocab_size=vocab, hidden_size=16))
     overrides = (
@@ -42,8 +40,7 @@ def test_fault_memory_no_tensor_holds_the_logits_of_every_position(new_workspace
         *("policy.logprob_chunk_size=64", "checkpointing.enabled=false"),
         "env.python.reward=rewards.py:even_ids",
     )
-    command = [sys.executable, "-c", SHORT_THEN_LONG, work.recipe, *overrides]
-    short, long = map(json.loads, subprocess.check_output(command).splitlines())
+    short, long = run_script(SHORT_THEN_LONG, work.recipe, *overrides)
     positions = long["train/global_valid_toks"] - short["train/global_valid_toks"]
     assert positions == 2048 and long["train/grad_norm"] > 0
     assert long["memory/peak_bytes"] - short["memory/peak_bytes"] < 0.2 * 4 * vocab * positions

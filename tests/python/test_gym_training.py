@@ -2,12 +2,11 @@
 
 import json
 import statistics
-import sys
 
 import pytest
 import yaml
 from gym_stand_in import install, read_record
-from processes import Job
+from launches import command
 from workspace import series
 
 from samestep import RunError
@@ -114,18 +113,13 @@ def test_fault_too_many_failures_stop_the_run_and_show_the_first(work):
         work.train("env.nemo_gym.timeout_s=0.2")
 
 
-def test_gym_does_not_outlive_a_killed_run(work, tmp_path):
+def test_gym_does_not_outlive_a_killed_run(work, launch, tmp_path):
     gym = use_gym(work, [row("hangs", fault="hangs")])
     (work.folder / "record").touch()
-    job = Job(
-        [sys.executable, "-m", "samestep", "train", work.recipe], work.folder, TMPDIR=tmp_path
-    )
-    try:
-        job.until(lambda: any("row" in entry for entry in read_record(gym)))
-        assert {entry["pid"] for entry in read_record(gym) if "pid" in entry} < set(job.pids())
-        assert list(tmp_path.glob("gym-*"))
-        job.process.kill()
-        job.until(lambda: not job.pids())
-    finally:
-        job.kill()
+    job = launch(command(work), work, TMPDIR=tmp_path)
+    job.until(lambda: any("row" in entry for entry in read_record(gym)))
+    assert {entry["pid"] for entry in read_record(gym) if "pid" in entry} < set(job.pids())
+    assert list(tmp_path.glob("gym-*"))
+    job.process.kill()
+    job.until(lambda: not job.pids())
     assert not list(tmp_path.glob("gym-*"))

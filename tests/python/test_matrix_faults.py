@@ -1,13 +1,12 @@
 """The gates can fail: rows of the matrix under the faults of faulty_rank.py."""
 
 import re
-import sys
 
 import faulty_rank
 import pytest
+from forked_jobs import ForkedJob
 from gates import runner
 from gates.rows import ROWS, Trial
-from processes import Job
 from rank_pool import free_port
 
 from samestep._logs.gates import judge
@@ -23,10 +22,10 @@ def train(tmp_path):
         trial = Trial(ROWS[name], "tiny", tmp_path, overrides)
         runner.write_model(trial.generated_model, trial.row.family)
         ranks = trial.load().cluster["gpus_per_node"]
-        command = sys.executable, faulty_rank.__file__, fault, "train", trial.row.recipe
+        command = faulty_rank.__file__, fault, "train", trial.row.recipe
         meeting = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         for rank in range(ranks):
-            jobs.append(Job([*command, *trial.overrides], tmp_path, RANK=rank, **meeting))
+            jobs.append(ForkedJob([*command, *trial.overrides], tmp_path, RANK=rank, **meeting))
         assert jobs[0].wait() == 1, jobs[0].said
         return trial, jobs[0]
 

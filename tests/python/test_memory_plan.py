@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from launches import command
+from processes import Job
 from published_shapes import QWEN3_30B
 from test_layouts import EIGHT_EXPERTS, domains_of, layout
 
@@ -104,7 +106,7 @@ def test_bytes_across_domains_are_as_predicted(pool, models, new_workspace):
     assert crossing == pytest.approx(measured["moe/cross_domain_bytes"], rel=0.15)
 
 
-def test_the_peak_is_as_predicted_where_activations_are_most_of_it(models, new_workspace):
+def test_the_peak_is_as_predicted_where_activations_are_most_of_it(models, new_workspace, launch):
     work = new_workspace(models("llama", num_hidden_layers=8, intermediate_size=4096))
     rows = [{"input": f"{i:02} " + "?!" * 80} for i in range(16)]
     (work.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -113,11 +115,11 @@ def test_the_peak_is_as_predicted_where_activations_are_most_of_it(models, new_w
         *("policy.max_total_sequence_length=512", "policy.sequence_packing.train_mb_tokens=8192"),
         *("policy.generation.ignore_eos=true", "env.python.reward=rewards.py:id_sum"),
     )
-    command = [sys.executable, "-m", "samestep", "plan", work.recipe, *overrides, "--json"]
-    plan = json.loads(subprocess.check_output(command, cwd=work.folder))
-    process = work.start(*overrides)
-    errors = process.communicate()[1]
-    assert process.returncode == 0, errors
+    # The plan counts the interpreter and its libraries, so neither process may be a fork.
+    planning = [sys.executable, "-m", "samestep", "plan", work.recipe, *overrides, "--json"]
+    plan = json.loads(subprocess.check_output(planning, cwd=work.folder))
+    job = launch(command(work, *overrides), work, kind=Job)
+    assert job.wait() == 0, job.said
     parts = plan["roles"]["trainer"]["phases"]["training"]
     assert parts["activations"] > plan["peak_bytes_per_rank"] / 2
     measured = work.log()[-1]["memory/peak_bytes"]

@@ -2,16 +2,15 @@
 
 import json
 import re
-import sys
 from collections import namedtuple
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
+from forked_jobs import ForkedJob
 from gym_stand_in import install
 from hosts import lone_host
+from launches import command
 from planes import require_mooncake
-from processes import Job
 from test_gym_training import row
 from test_recipe import NEMO, assert_loads_again, needs_nemo
 from tiny_models import write_model
@@ -167,8 +166,7 @@ def train_beside_mooncake(work, overrides):
             host = stack.enter_context(lone_host())
         except OSError as error:
             pytest.skip(str(error))
-        command = Path(sys.executable).with_name("samestep"), "train", work.recipe, *overrides
-        job = Job(host.command(*command), work.folder)
+        job = ForkedJob(command(work, *overrides), work.folder, inside=host.pid)
         stack.callback(job.kill)
         assert job.wait() == 0, job.said
     return work.log()

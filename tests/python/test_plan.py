@@ -3,8 +3,6 @@
 import json
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import hub_mirror
@@ -201,14 +199,15 @@ def test_a_download_that_was_cut_short_is_planned_and_then_finished(tmp_path, pl
 TWO_RUNS = """
 import json, os, sys, samestep
 recipe, *overrides = sys.argv[1:]
+resident = []
 for tokens in (1, 200):
     run = samestep.train(recipe, [*overrides, f"policy.generation.max_new_tokens={tokens}"])
-    print(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE"))
-print(run.metrics[0]["memory/peak_bytes"])
+    resident.append(int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE"))
+print(json.dumps([*resident, run.metrics[0]["memory/peak_bytes"]]))
 """
 
 
-def test_a_finished_run_leaves_its_memory_to_the_next(new_workspace, models):
+def test_a_finished_run_leaves_its_memory_to_the_next(new_workspace, models, run_script):
     work = new_workspace(models("llama", intermediate_size=2048))
     overrides = (
         *("grpo.max_num_steps=1", "grpo.num_generations_per_prompt=16"),
@@ -216,8 +215,7 @@ def test_a_finished_run_leaves_its_memory_to_the_next(new_workspace, models):
         *("policy.generation.ignore_eos=true", "checkpointing.enabled=false"),
         "env.python.reward=rewards.py:even_ids",
     )
-    command = [sys.executable, "-c", TWO_RUNS, work.recipe, *overrides]
-    before, after, peak = map(float, subprocess.check_output(command).split())
+    before, after, peak = run_script(TWO_RUNS, work.recipe, *overrides)
     assert peak - before > GIB / 4
     assert after - before < (peak - before) / 4
 

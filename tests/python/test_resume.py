@@ -7,6 +7,7 @@ import signal
 import time
 
 import pytest
+from launches import assert_ends, command
 from workspace import series
 
 import samestep
@@ -15,13 +16,8 @@ import samestep
 VARIED = ["policy.lr_schedule=cosine", "policy.decay_steps=50", "grpo.num_prompts_per_step=12"]
 
 
-def wait_for(process, text):
-    lines = []
-    for line in process.stderr:
-        lines.append(line)
-        if line.startswith(text):
-            return
-    pytest.fail("".join(lines))
+def wait_for_line(job, start):
+    job.until(lambda: f"\n{start}" in f"\n{job.said}")
 
 
 def learning_curve(work):
@@ -39,22 +35,22 @@ def test_fault_resume_n_steps_and_m_more_equal_n_plus_m(new_workspace):
     assert run.log_dir.name == "exp_001"
 
 
-def test_sigkill_at_any_moment_changes_no_bit(new_workspace):
+def test_sigkill_at_any_moment_changes_no_bit(new_workspace, launch):
     overrides = [*VARIED, "grpo.max_num_steps=60", "checkpointing.save_period=1"]
     calm, stormy = new_workspace(), new_workspace()
     calm.train(*overrides)
     dice = random.Random(0)
     for attempt in range(6):
-        with stormy.start(*overrides) as process:
-            wait_for(process, "step " if attempt else "Training")
-            if attempt % 2:  # Aim at the middle of a save, or of pruning.
-                while process.poll() is None and not any(stormy.checkpoints.glob("tmp_*")):
-                    pass
-                time.sleep(dice.uniform(0, 0.01))
-            else:
-                time.sleep(dice.uniform(0, 0.1))
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
+        job = launch(command(stormy, *overrides), stormy)
+        wait_for_line(job, "step " if attempt else "Training")
+        if attempt % 2:  # Aim at the middle of a save, or of pruning.
+            while job.process.poll() is None and not any(stormy.checkpoints.glob("tmp_*")):
+                pass
+            time.sleep(dice.uniform(0, 0.01))
+        else:
+            time.sleep(dice.uniform(0, 0.1))
+        job.process.kill()
+        assert job.wait() == -signal.SIGKILL
     stormy.train(*overrides)
     assert stormy.state_bytes() == calm.state_bytes()
     assert learning_curve(stormy) == learning_curve(calm)
@@ -67,14 +63,13 @@ def test_sigkill_at_any_moment_changes_no_bit(new_workspace):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_last_whole_step(new_workspace, number):
+def test_a_signal_saves_the_last_whole_step(new_workspace, launch, number):
     overrides = ["checkpointing.save_period=100000", "policy.train_global_batch_size=4"]
     calm, stopped = new_workspace(), new_workspace()
-    with stopped.start(*overrides, "grpo.max_num_steps=10000") as process:
-        wait_for(process, "step 2/")
-        process.send_signal(number)
-        assert "Traceback" not in process.stderr.read()
-    assert process.returncode == 128 + number
+    job = launch(command(stopped, *overrides, "grpo.max_num_steps=10000"), stopped)
+    wait_for_line(job, "step 2/")
+    job.process.send_signal(number)
+    assert_ends(job, 128 + number)
     [step] = stopped.saved_steps()
     assert step == stopped.log()[-1]["step"]
     for work in (calm, stopped):
@@ -82,7 +77,7 @@ def test_a_signal_saves_the_last_whole_step(new_workspace, number):
     assert stopped.state_bytes() == calm.state_bytes()
 
 
-def test_a_signal_abandons_a_rollout_that_waits_for_its_reward(work):
+def test_a_signal_abandons_a_rollout_that_waits_for_its_reward(work, launch):
     (work.folder / "slow.py").write_text(
         "import pathlib, time\n"
         "def score(completions, output, **_):\n"
@@ -91,18 +86,17 @@ def test_a_signal_abandons_a_rollout_that_waits_for_its_reward(work):
         "        time.sleep(1000)\n"
         "    return list(range(len(completions)))\n"
     )
-    with work.start("data.shuffle=false", "env.python.reward=slow.py:score") as process:
-        while process.poll() is None and not (work.folder / "waiting").exists():
-            time.sleep(0.01)
-        process.terminate()
-        assert process.wait(timeout=30) == 128 + signal.SIGTERM
+    job = launch(command(work, "data.shuffle=false", "env.python.reward=slow.py:score"), work)
+    job.until((work.folder / "waiting").exists)
+    job.process.terminate()
+    job.process.wait(timeout=30)
+    assert job.process.returncode == 128 + signal.SIGTERM
     assert work.saved_steps() == [1]
 
 
-def test_the_deadline_saves_and_asks_to_be_run_again(work):
-    with work.start("checkpointing.checkpoint_must_save_by=00:00:00:01") as process:
-        process.communicate()
-    assert (process.returncode, work.saved_steps()) == (75, [1])
+def test_the_deadline_saves_and_asks_to_be_run_again(work, launch):
+    job = launch(command(work, "checkpointing.checkpoint_must_save_by=00:00:00:01"), work)
+    assert (job.wait(), work.saved_steps()) == (75, [1])
     assert series(work.train().metrics, "step") == [1, 2, 3]
 
 

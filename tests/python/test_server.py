@@ -7,11 +7,9 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -19,6 +17,7 @@ import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from launches import BIN
 from test_server_scripted import HELLO, chat, client_of, streamed, until
 from tiny_models import edit_json, load_oracle, oracle_logprobs
 from tiny_tokenizer import BOS, EOS
@@ -228,7 +227,7 @@ def test_extreme_settings_do_not_harm_the_engine(it, name):
 
 @contextmanager
 def command(*arguments, **variables):
-    words = [Path(sys.executable).with_name("samestep"), "serve", *arguments]
+    words = [BIN / "samestep", "serve", *arguments]
     environment = os.environ | variables
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
@@ -256,7 +255,7 @@ def test_the_command_serves_until_a_signal(long_model, number):
         assert (process.wait(60), process.stderr.read()) == (128 + number, "")
 
 
-def test_the_command_refuses_bad_input_with_status_2(it, tmp_path):
+def test_the_command_refuses_bad_input_with_status_2(it, work, launch, tmp_path):
     cases = {
         "no model folder": [tmp_path / "absent"],
         "API key": [it.folder, "--api-key", ""],
@@ -264,6 +263,5 @@ def test_the_command_refuses_bad_input_with_status_2(it, tmp_path):
         "512": [it.folder, "--port", "0", "--max-model-len", "513"],
     }
     for words, arguments in cases.items():
-        with command(*arguments) as process:
-            errors = process.communicate(timeout=120)[1]
-        assert (process.returncode, words in errors, "Traceback" in errors) == (2, True, False)
+        job = launch([BIN / "samestep", "serve", *arguments], work)
+        assert (job.wait(), words in job.said, "Traceback" in job.said) == (2, True, False)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from launches import command
 from safetensors.torch import load_file
 from tiny_models import FAMILIES, load_oracle, oracle_logprobs, write_model
 from tiny_tokenizer import EOS
@@ -197,7 +198,9 @@ def test_the_math_environment_trains_on_gsm8k(work, request):
     assert all(group["answer"].replace(",", "").isdigit() for group in work.log("rollouts.jsonl"))
 
 
-def test_fault_memory_logits_follow_the_chunk_size_and_results_do_not(new_workspace, tmp_path):
+def test_fault_memory_logits_follow_the_chunk_size_and_results_do_not(
+    new_workspace, launch, tmp_path
+):
     vocab, positions = 60_000, 4 * 16 * 32
     model = write_model(tmp_path, vocab_size=vocab, hidden_size=16)
     shape = ["grpo.num_generations_per_prompt=16", "policy.generation.max_new_tokens=32"]
@@ -206,10 +209,9 @@ def test_fault_memory_logits_follow_the_chunk_size_and_results_do_not(new_worksp
     rows = []
     for chunk in (64, positions):
         work = new_workspace(model)
-        process = work.start(
-            *shape, *rest, reward, "grpo.max_num_steps=1", f"policy.logprob_chunk_size={chunk}"
-        )
-        assert process.communicate()[1] and process.returncode == 0
+        one_step = "grpo.max_num_steps=1", f"policy.logprob_chunk_size={chunk}"
+        job = launch(command(work, *shape, *rest, reward, *one_step), work)
+        assert job.wait() == 0 and job.said
         rows += work.log()
     small, whole = rows
     extra = whole["memory/peak_bytes"] - small["memory/peak_bytes"]

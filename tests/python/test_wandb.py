@@ -96,10 +96,9 @@ def test_the_steps_of_a_killed_offline_attempt_are_written_again(tmp_path, offli
     assert [row["_step"] for row in rows] == [1, 2, 3, 4, 5]
 
 
-def test_the_command_sends_what_metrics_jsonl_holds(work, offline):
-    process = work.start("logger.wandb_enabled=true", "logger.wandb.name=mine")
-    said = process.communicate()[1]
-    assert process.returncode == 0, said
+def test_the_command_sends_what_metrics_jsonl_holds(work, offline, local):
+    job = local(1, "logger.wandb_enabled=true", "logger.wandb.name=mine")
+    assert job.wait() == 0, job.said
     (run,), rows = sent(work.folder / "logs/exp_001")
     assert run.display_name == "mine"
     assert len(rows) == 3

@@ -1,9 +1,6 @@
 """A user's working folder: a recipe, a dataset and a reward, and ways to train in it."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import yaml
 from safetensors.torch import load_file
@@ -57,13 +54,6 @@ class Workspace:
 
     def train(self, *overrides, **options):
         return samestep.train(self.recipe, overrides, **options)
-
-    def start(self, *overrides, **options):
-        """Runs the real command, in a process of its own."""
-        command = [Path(sys.executable).with_name("samestep"), "train", self.recipe, *overrides]
-        return subprocess.Popen(
-            command, cwd=self.folder, stderr=subprocess.PIPE, text=True, **options
-        )
 
     def saved_steps(self):
         return sorted(int(path.name[5:]) for path in self.checkpoints.glob("step_*"))
