@@ -97,12 +97,12 @@ def test_a_row_that_cannot_run_says_why_is_no_pass_and_is_tried_again(gates, mon
     monkeypatch.setenv("PATH", "")
     names = ["colocated_gym", ROW, "long_horizon_mooncake"]
     for _ in range(2):
-        status, rows, below, ran = gates(*names, "data.train.data_path=absent.jsonl", ONE_RANK)
+        status, rows, below, ran = gates(*names, "env.python.reward=absent.py:score", ONE_RANK)
         assert (status, ran) == (1, names)
         assert [row["Verdict"] for row in rows.values()] == ["ERROR"] * 3
         summary, *reasons = below.splitlines()
         assert summary.startswith("0 of 3")
-        assert ["absent.jsonl" in reason for reason in reasons] == [False, True, False], below
+        assert ["absent.py" in reason for reason in reasons] == [False, True, False], below
         assert ["network namespace" in reason for reason in reasons] == [True, False, True]
 
 
