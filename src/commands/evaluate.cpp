@@ -20,8 +20,7 @@ RunConfig with_training_groups(RunConfig config, const Edge& edge) {
   if (edge.validation) {
     config.rollout.num_prompts_per_step = 1;  // So that few training rows are no obstacle.
   } else {
-    const int64_t rows = edge.train.prompts->size();
-    config.rollout.num_prompts_per_step = std::min(rows, validation.max_val_samples.value_or(rows));
+    config.rollout.num_prompts_per_step = validation.prompts_of(edge.train.prompts->size());
   }
   config.rollout.batch_multiplier = 1;
   return config;

@@ -74,6 +74,8 @@ struct ValidationConfig {
   std::optional<std::string> stop_at_validation_metric;
   std::optional<double> stop_at_validation_threshold;
 
+  int64_t prompts_of(int64_t all) const { return std::min(all, max_val_samples.value_or(all)); }
+
   SAMESTEP_RECIPE_KEYS(val_period, val_start_at, val_at_start, val_at_end, max_val_samples,
                        val_num_generations_per_prompt, stop_at_validation_metric,
                        stop_at_validation_threshold)

@@ -60,6 +60,11 @@ struct Architecture {
   int64_t routed_layers() const { return std::ssize(routed); }
   int64_t route_ids_per_token() const { return routed_layers() * experts.routing.top_k; }
 
+  // Whether two pipeline stages hold the parameter, as they do a tied head and embedding.
+  bool spans_stages(ParameterId id, const Layout& layout) const {
+    return layout.pipeline > 1 && id == embedding && id == head;
+  }
+
   // `add_layer` enters the layer's parameters into the table.
   void add_block(const std::string& norm_name, const std::function<LayerPtr()>& add_layer) {
     const int64_t first = std::ssize(table.parameters);

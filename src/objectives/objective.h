@@ -67,7 +67,7 @@ class Objective {
   virtual void prepare(std::span<Group> /*groups*/) {}
   // False if the sample's gradient is zero whatever its logprobs are.
   virtual bool needs_backward(const Sample& sample) const { return sample.counts_in_loss(); }
-  // For each sample of a micro-batch.
+  // For each sample of a micro-batch, which may hold only a part of a group.
   virtual std::vector<SampleLoss> loss(std::span<const ScoredSample> samples) const = 0;
 
   // Of one optimizer batch, and of the whole step once it has been trained on.

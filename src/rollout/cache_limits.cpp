@@ -29,8 +29,7 @@ SamplerLimits within_memory(SamplerLimits limits, const CacheCosts& costs,
   }
   if (limits.cache_tokens) return limits;
   const int64_t full_batch =
-      limits.max_batch_sequences *
-      (limits.max_sequence_tokens + 3 * round_up(limits.page_tokens, kTileSlots));
+      limits.max_batch_sequences * (limits.max_sequence_tokens + 3 * limits.rounded_page_tokens());
   limits.cache_tokens = std::min(full_batch, room_for(std::max<int64_t>(costs.token, 1)));
   return limits;
 }

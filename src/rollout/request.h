@@ -12,6 +12,7 @@
 #include "core/recipe_keys.h"
 #include "core/types.h"
 #include "kernels/arguments.h"
+#include "kernels/attention_layout.h"
 #include "objectives/sample.h"
 
 namespace samestep {
@@ -89,6 +90,8 @@ struct SamplerLimits {
   std::optional<int64_t> cache_tokens;  // Unset: what a full batch needs, if memory allows.
   int64_t max_batch_tokens = 2048;
   int64_t max_batch_sequences = 256;
+
+  int64_t rounded_page_tokens() const { return round_up(page_tokens, kTileSlots); }
 
   SAMESTEP_RECIPE_KEYS(page_tokens, cache_tokens, max_batch_tokens, max_batch_sequences)
 };

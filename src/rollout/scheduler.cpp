@@ -28,7 +28,7 @@ int64_t most_parked(const SamplerLimits& limits, bool with_states) {
 Scheduler::Scheduler(const SamplerLimits& limits, const CacheExtras& extras)
     : limits_(limits),
       outlasts_updates_(extras.outlasts_updates),
-      page_tokens_(round_up(limits.page_tokens, kTileSlots)),
+      page_tokens_(limits.rounded_page_tokens()),
       cache_pages_(std::max(limits.cache_tokens.value_or(0) / page_tokens_,
                             fewest_pages(limits, page_tokens_))),
       pool_(cache_pages_),

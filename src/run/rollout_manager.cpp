@@ -142,8 +142,7 @@ void RolloutManager::report_unscored(const Tally& tally, int64_t batch_samples) 
 }
 
 std::vector<int64_t> RolloutManager::validation_rows(const Task& task) const {
-  const int64_t all = task.prompts->size();
-  std::vector<int64_t> rows(std::min(all, config_.validation.max_val_samples.value_or(all)));
+  std::vector<int64_t> rows(config_.validation.prompts_of(task.prompts->size()));
   std::iota(rows.begin(), rows.end(), 0);
   return rows;
 }

@@ -7,11 +7,6 @@
 namespace samestep {
 namespace {
 
-// Whether the first and last pipeline stages both hold it, as with a tied head and embedding.
-bool spans_stages(const Placement& held, const Place& place) {
-  return place.layout.pipeline > 1 && !held.front().empty() && !held.back().empty();
-}
-
 void reduce_to_owners(const RankGroup& ranks, std::span<const Transfer> transfers) {
   send_all(ranks, transfers, Arrival::kAdd);
   for (const Transfer& transfer : transfers) {
@@ -48,7 +43,8 @@ Gradients::Gradients(Model& model, const OptimizerConfig& config, std::span<cons
     owned_[id] = lasting_on(device, {values_in(owned[id][place.rank])});
     if (stores_alike(held[id], owned[id])) {
       if (slice.is_held()) gradient = owned_[id].view(slice.shape);
-    } else if (!is_reduced_each_batch(parameter, config, spans_stages(held[id], place))) {
+    } else if (!is_reduced_each_batch(parameter, config,
+                                      model.architecture().spans_stages(id, place.layout))) {
       if (slice.is_held()) gradient = buffers_.emplace_back(lasting_on(device, slice.shape));
       moves_[id] = Move(held[id], owned[id], place.rank);
       // Vectors are small enough to go all at once.

@@ -28,8 +28,7 @@ Demand demand_on_replica(const Job& job) {
   if (validation.val_period > 0 || validation.val_at_start || validation.val_at_end) {
     const int64_t assumed =
         validation.max_val_samples.value_or(*ValidationConfig().max_val_samples);
-    validated = job.facts.validation_prompts.value_or(assumed);
-    validated = std::min(validated, validation.max_val_samples.value_or(validated));
+    validated = validation.prompts_of(job.facts.validation_prompts.value_or(assumed));
   }
   const int64_t samples = trained * rollout.num_generations_per_prompt +
                           validated * validation.val_num_generations_per_prompt;
@@ -57,7 +56,7 @@ CachePlan plan_cache(const Job& job, const RankState& sampler, int64_t taken_byt
   int64_t tokens = scheduler.cache_tiles() * kTileSlots;
   int64_t states = scheduler.state_slots();
   if (job.on_cpu()) {
-    const int64_t page = round_up(limits.page_tokens, kTileSlots);
+    const int64_t page = limits.rounded_page_tokens();
     tokens = std::min(tokens, prompts * round_up(lengths.prompt, page) +
                                   samples * round_up(lengths.generated, page));
     if (!job.facts.episodes)

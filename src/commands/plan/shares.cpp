@@ -35,10 +35,6 @@ int64_t most_of_any_parameter(const Job& job, const Bytes& bytes_of) {
   return most;
 }
 
-bool spans_stages(const Architecture& model, const Place& place, ParameterId id) {
-  return place.layout.pipeline > 1 && id == model.embedding && id == model.head;
-}
-
 // By parameter, for the sampler.
 std::vector<std::optional<WeightFormat>> formats_of(const Job& job) {
   const QuantisationConfig& config = job.config.generation.quantisation;
@@ -100,7 +96,7 @@ RankState::RankState(const Architecture& model, const Place& place)
     const bool is_spread = parameter.is_product() && slice.shape[0] < parameter.stack;
     const int64_t near = is_spread ? layout.expert_tensor : layout.tensor;
     const int64_t repeats = place.stage_ranks() / near / (is_spread ? layout.expert : 1) *
-                            (spans_stages(model, place, id) ? 2 : 1);
+                            (model.spans_stages(id, layout) ? 2 : 1);
     for (size_t i = 0; i < slice.boxes.size(); ++i) {
       const Box& box = slice.boxes[i];
       const auto holds = [&](const Shard& other) { return other.slices[id].boxes[i] == box; };
@@ -142,7 +138,7 @@ bool has_gradient(const Job& job, ParameterId id) {
 bool is_streamed(const Job& job, const RankState& trainer, ParameterId id) {
   return has_gradient(job, id) && trainer.parameters[id].holders > 1 &&
          is_reduced_each_batch(parameter_of(job, id), job.config.learner.optimizer,
-                               spans_stages(*job.model, trainer.place, id));
+                               job.model->spans_stages(id, trainer.place.layout));
 }
 
 int64_t gradient_bytes(const Job& job, const RankState& trainer) {
