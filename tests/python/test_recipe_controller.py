@@ -73,12 +73,12 @@ def test_the_stores_settings(recipe):
     assert recipe("data_plane={enabled:false,backend:other}").data_plane is None
     assert recipe(PLANE).data_plane["backend"] == "simple"
     assert recipe(
-        f"{MOONCAKE} data_plane={{global_segment_size:1e6,local_buffer_size:5}} "
-        "data_plane.mooncake_cpu.local_buffer_size=7 data_plane.master_address=localhost:50051"
+        f"{MOONCAKE} data_plane={{global_segment_size:1e8,local_buffer_size:5e7}} "
+        "data_plane.mooncake_cpu.local_buffer_size=7e7 data_plane.master_address=localhost:50051"
     ).data_plane == {
         "backend": "mooncake_cpu",
-        "global_segment_size": 10**6,
-        "local_buffer_size": 7,
+        "global_segment_size": 10**8,
+        "local_buffer_size": 7 * 10**7,
         "master_address": "localhost:50051",
         "metadata_server": None,
     }
