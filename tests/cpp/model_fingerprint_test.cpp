@@ -34,8 +34,8 @@ struct SavedModel {
 };
 
 using Changes = std::vector<std::string>;
-const Changes kOtherWeights{
-    "policy.model_name: its weights are not those that this run began from"};
+constexpr const char* kOtherWeights =
+    "policy.model_name: its weights are not those that this run began from";
 
 TEST(ModelFingerprint, SavingTheSameModelAgainInShardsIsNoChange) {
   SavedModel model;
@@ -53,7 +53,7 @@ TEST(ModelFingerprint, OneByteOfASmallModelIsAChange) {
     SavedModel model;
     const nlohmann::json info = model.record();
     model.tensors[0][place] = 'x';
-    EXPECT_EQ(model.fingerprint().describe_changes(info), kOtherWeights) << place;
+    EXPECT_EQ(model.fingerprint().describe_changes(info), Changes{kOtherWeights}) << place;
   }
 }
 
@@ -64,7 +64,7 @@ TEST(ModelFingerprint, OfALargeModelItReadsAllOverEveryTensor) {
   late.tensors[0].replace(kLarge - kMost, kMost, kMost, 'x');
   small.tensors[1][3] = 'x';
   for (const SavedModel& model : {late, small})
-    EXPECT_EQ(model.fingerprint(kMost).describe_changes(info), kOtherWeights);
+    EXPECT_EQ(model.fingerprint(kMost).describe_changes(info), Changes{kOtherWeights});
 }
 
 }  // namespace

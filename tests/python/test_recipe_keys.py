@@ -76,6 +76,8 @@ def test_a_new_key_needs_only_its_declaration(tmp_path):
     chapter.write_text(declared + added, "utf-8")
     (tmp_path / "r.yaml").write_text(MINIMAL)
     program = textwrap.dedent("""
+        import importlib.machinery, sys
+        sys.meta_path.insert(0, importlib.machinery.PathFinder)  # Ahead of an editable install.
         from samestep._recipe import load
         recipe = load("r.yaml", ["grpo.n=4"])
         policy, grpo, loss = (recipe.engine[name] for name in ("policy", "grpo", "loss_fn"))
