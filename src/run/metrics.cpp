@@ -96,8 +96,7 @@ Metrics validation_metrics(std::span<const Group> groups) {
 
 void add_throughput(Metrics& metrics, const RunConfig& config, int64_t ranks) {
   const auto seconds = [&](const std::string& phase) {
-    const auto found = metrics.find("timing/train/" + phase);
-    return found != metrics.end() ? found->second : 0;
+    return metrics.at("timing/train/" + phase);
   };
   const auto rate = [&](const std::string& name, double amount, double time, int64_t sharers) {
     if (time > 0) metrics["performance/" + name] = amount / time / static_cast<double>(sharers);

@@ -149,7 +149,8 @@ class Stage {
       const auto count = static_cast<size_t>(sample->policy_tokens());
       scored.push_back({sample, {next, count}, {next + columns.size(1), count}});
       result_.logprobs.emplace_back(next, next + count);
-      if (sample->old_logprobs.empty()) sample->old_logprobs = result_.logprobs.back();
+      if (has_loss() && sample->old_logprobs.empty())
+        sample->old_logprobs = result_.logprobs.back();
       next += count;
     }
     if (has_loss()) current.gradient = loss_gradient(scored);

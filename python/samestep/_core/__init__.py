@@ -1,1 +1,1 @@
-"""Helpers that every package may use: paths, secrets, terminal output, cores and exiting."""
+"""Helpers that every package may use: paths, secrets, terminal output and the like."""

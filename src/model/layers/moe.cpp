@@ -80,12 +80,13 @@ class MoeLayer final : public Layer {
     if (stacked) {
       up = {{prefix + stacked->up, matrices * width, experts}};
       down = {{prefix + stacked->down, experts * hidden, experts}};
-    }
-    for (int64_t expert = 0; expert < experts && !stacked; ++expert) {
-      const std::string own = concat(prefix, "experts.", expert, ".");
-      for (const StoredTensor& module : up_modules(activation, width))
-        up.push_back({own + module.name + ".weight", width});
-      down.push_back({own + "down_proj.weight", hidden});
+    } else {
+      for (int64_t expert = 0; expert < experts; ++expert) {
+        const std::string own = concat(prefix, "experts.", expert, ".");
+        for (const StoredTensor& module : up_modules(activation, width))
+          up.push_back({own + module.name + ".weight", width});
+        down.push_back({own + "down_proj.weight", hidden});
+      }
     }
     up_ = table.add(up, hidden, {.rows = {Band{width}}, .experts = experts});
     table.parameters[up_].stack = matrices;
