@@ -16,18 +16,13 @@
 #include "kernels/arguments.h"
 #include "kernels/attention_layout.h"
 #include "kernels/recurrent_layout.h"
+#include "ops/adamw_state.h"
 #include "ops/weight.h"
 
 namespace samestep {
 
 class DecodeBuffers;
 struct DecodeLimits;
-
-struct AdamWState {
-  Tensor master;
-  Tensor mean;
-  Tensor mean_square;
-};
 
 // Each token's experts, ascending, and their weights. Both are [tokens, top_k]. A row may end in
 // ids of -1, which stand for no choice.
@@ -226,7 +221,7 @@ class Backend {
   virtual double sum_of_squares(const Tensor& values) const;
   // The sum of squares over all the tensors, with a single device synchronisation.
   virtual double total_of_squares(std::span<const Tensor> tensors) const;
-  // Leaves the gradient zeroed.
+  // Leaves the gradient zeroed. A split master's weight is updated too.
   virtual void adamw(const AdamWStep& step, const AdamWState& state, const Tensor& gradient) const;
 
  protected:

@@ -59,7 +59,11 @@ Cost OpCosts::experts(const ExpertShape& held, double choices) const {
   const double hidden = held.hidden;
   const double inner = held.width;
   const double up = inner * first_projections(held.activation);
-  if (on_cpu_) return Cost{up + inner + hidden, 0, up + hidden}.times(choices);
+  if (on_cpu_) {  // The kernels work on FP32 copies of what is kept.
+    const double all = up + inner + hidden;
+    const double kept = precision_ == Precision::kBfloat16 ? Cost::kHalf * all : all;
+    return Cost{kept, all - kept, all - kept + up + hidden}.times(choices);
+  }
   return Cost{up, inner + hidden, up + std::max(2 * inner, hidden)}.times(Cost::kHalf * choices);
 }
 

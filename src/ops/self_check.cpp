@@ -434,6 +434,12 @@ class Trial : CheckInputs {
     results_["adamw mean"] = state.mean;
     results_["adamw mean square"] = state.mean_square;
     results_["adamw gradient"] = gradient;
+
+    Weight weight;
+    const AdamWState halves = AdamWState::on(ops_.device(), gradient.numel(), &weight);
+    halves.split(ops_, random(shape));
+    ops_.adamw({0.1, 0.9, 0.99, 1e-3, 0.2, 0.5, 3}, halves, random(shape).view(-1));
+    results_["adamw split master"] = halves.whole_master(ops_);
   }
 
   std::vector<Tensor> inputs_;

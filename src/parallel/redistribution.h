@@ -53,7 +53,8 @@ class Redistribution {
     return values == 0 || more == 0 || values + more <= 4 << 20;
   }
 
-  // Returns this rank's shard of a matrix, and the dtype to send it in.
+  // Returns this rank's shard of a matrix, and the dtype to send it in. A shard that stays in
+  // place may be undefined, and is then left out.
   using Source = std::function<std::pair<Tensor, at::ScalarType>(size_t matrix)>;
 
   Redistribution(RankGroup group, std::span<const Placement> from, std::span<const Placement> to);

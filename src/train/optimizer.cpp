@@ -61,6 +61,12 @@ std::vector<Placement> owners_of(const std::vector<Placement>& held) {
   return owned;
 }
 
+bool can_split_master(const Parameter& parameter, const OptimizerConfig& config,
+                      Precision precision) {
+  return parameter.is_product() && has_gradient(parameter, config) &&
+         parameter.precision_under(precision) == Precision::kBfloat16;
+}
+
 Optimizer::Optimizer(Model& model, OptimizerConfig config)
     : Optimizer(model, std::move(config),
                 placements_of(model.architecture(), model.mesh().place.layout,
@@ -75,58 +81,78 @@ Optimizer::Optimizer(Model& model, OptimizerConfig config, const std::vector<Pla
              held),
       writer_(model.architecture().table, model.mesh().everyone, owned_) {
   for (ParameterId id = 0; id < owned_.size(); ++id) {
-    const auto zeros = [&] {
-      return lasting_on(model.backend().device(), {values_in(own_boxes(id))});
-    };
-    states_.push_back({zeros(), zeros(), zeros()});
+    const bool owns_all = !own_boxes(id).empty() && stores_alike(held[id], owned_[id]);
+    const bool is_split = owns_all && can_split_master(model.architecture().table.parameters[id],
+                                                       config_, model.backend().precision());
+    states_.push_back(AdamWState::on(model.backend().device(), values_in(own_boxes(id)),
+                                     is_split ? &model.weight(id) : nullptr));
   }
 }
 
-void Optimizer::read(Tensor AdamWState::* field, const std::filesystem::path& folder,
-                     const std::string& stem) {
-  const ParameterReader reader(model_.architecture().table.trained(), folder, stem);
-  for (ParameterId id = 0; id < states_.size(); ++id)
-    reader.read(id, own_boxes(id), states_[id].*field);
-  refit_due_ = true;
+Tensor Optimizer::master(ParameterId id) const {
+  return states_[id].whole_master(model_.backend());
 }
 
-void Optimizer::write(Tensor AdamWState::* field, const std::filesystem::path& folder,
-                      const std::string& stem) const {
-  writer_.write(folder, stem, Precision::kFloat32,
-                [&](ParameterId id) { return states_[id].*field; });
+Tensor Optimizer::weight_source(ParameterId id) const {
+  const AdamWState& state = states_[id];
+  return state.is_split() ? model_.backend().unpack(*state.weight).view(-1) : state.master;
+}
+
+void Optimizer::fill_master(ParameterId id, const std::function<void(const Tensor&)>& fill) {
+  const AdamWState& state = states_[id];
+  refit_due_ = true;
+  if (!state.is_split()) return fill(state.master);
+  const Tensor values = recycled_beside(state.mean, state.mean.sizes());
+  fill(values);
+  state.split(model_.backend(), values.view(model_.shard().slices[id].shape));
 }
 
 void Optimizer::load_pretrained(const ModelSource& source) {
   ModelWeights weights(model_.architecture(), source);
-  for (ParameterId id = 0; id < states_.size(); ++id) weights.read(id, own_boxes(id), master(id));
-  refit_due_ = true;
+  for (ParameterId id = 0; id < states_.size(); ++id)
+    fill_master(id, [&](const Tensor& into) { weights.read(id, own_boxes(id), into); });
 }
 
 void Optimizer::start_adapters(const LoraConfig& config) {
   const ParameterTable& table = model_.architecture().table;
   for (const Parameter& parameter : table.parameters) {
     for (const Adapter& adapter : parameter.adapters) {
-      master(adapter.a).copy_(initial_lora_values(config, table, adapter, own_boxes(adapter.a)));
+      fill_master(adapter.a, [&](const Tensor& into) {
+        into.copy_(initial_lora_values(config, table, adapter, own_boxes(adapter.a)));
+      });
+      fill_master(adapter.b, [](const Tensor& into) { into.zero_(); });
     }
   }
-  refit_due_ = true;
 }
 
 void Optimizer::load_state(const std::filesystem::path& folder, int64_t updates) {
-  read(&AdamWState::master, folder, kMasterStem);
+  const auto read_moment = [&](const char* stem, Tensor AdamWState::* moment) {
+    const ParameterReader reader(model_.architecture().table.trained(), folder, stem);
+    for (ParameterId id = 0; id < states_.size(); ++id)
+      reader.read(id, own_boxes(id), states_[id].*moment);
+  };
+  const ParameterReader masters = saved_masters(folder);
+  if (updates > 0) {
+    read_moment(kMeanStem, &AdamWState::mean);
+    read_moment(kMeanSquareStem, &AdamWState::mean_square);
+  }
+  for (ParameterId id = 0; id < states_.size(); ++id)
+    fill_master(id, [&](const Tensor& into) { masters.read(id, own_boxes(id), into); });
   updates_ = updates;
-  if (updates == 0) return;
-  read(&AdamWState::mean, folder, kMeanStem);
-  read(&AdamWState::mean_square, folder, kMeanSquareStem);
 }
 
 void Optimizer::save_state(const std::filesystem::path& folder, int64_t updates) const {
+  const auto write = [&](const char* stem, const ParameterWriter::Values& values_of) {
+    writer_.write(folder, stem, Precision::kFloat32, values_of);
+  };
+  const auto mean = [&](ParameterId id) { return states_[id].mean; };
+  const auto mean_square = [&](ParameterId id) { return states_[id].unsigned_mean_square(); };
   const auto write_moments = [&] {
     if (updates == 0) return;
-    then_in_any_case([&] { write(&AdamWState::mean, folder, kMeanStem); },
-                     [&] { write(&AdamWState::mean_square, folder, kMeanSquareStem); });
+    then_in_any_case([&] { write(kMeanStem, mean); }, [&] { write(kMeanSquareStem, mean_square); });
   };
-  then_in_any_case([&] { write(&AdamWState::master, folder, kMasterStem); }, write_moments);
+  then_in_any_case([&] { write(kMasterStem, std::bind_front(&Optimizer::master, this)); },
+                   write_moments);
 }
 
 ParameterReader Optimizer::saved_masters(const std::filesystem::path& folder) const {
@@ -135,9 +161,8 @@ ParameterReader Optimizer::saved_masters(const std::filesystem::path& folder) co
 
 void Optimizer::export_weights(const std::filesystem::path& folder,
                                const TensorFiles* passengers) const {
-  writer_.write(
-      folder, kModelStem, model_.backend().precision(), [&](ParameterId id) { return master(id); },
-      passengers);
+  writer_.write(folder, kModelStem, model_.backend().precision(),
+                std::bind_front(&Optimizer::weight_source, this), passengers);
 }
 
 double Optimizer::gradient_norm() const {
@@ -188,7 +213,12 @@ void Optimizer::add_to_master(ParameterId id, const Tensor& change) {
 }
 
 void Optimizer::refit() {
-  if (std::exchange(refit_due_, false)) refit_.run(states_, &model_);
+  if (!std::exchange(refit_due_, false)) return;
+  // A split master's weight is never behind.
+  const auto source = [&](ParameterId id) {
+    return states_[id].is_split() ? Tensor() : states_[id].master;
+  };
+  refit_.run(source, model_.backend().device(), &model_);
 }
 
 int64_t Optimizer::state_bytes() const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <vector>
 
 #include "model/files/parameter_reader.h"
@@ -17,12 +18,16 @@ namespace samestep {
 // By parameter, what each rank owns of the masters, given what each holds of the weights.
 std::vector<Placement> owners_of(const std::vector<Placement>& held);
 
+// Whether a rank that alone holds this weight keeps its master split, as AdamWState describes.
+bool can_split_master(const Parameter& parameter, const OptimizerConfig& config,
+                      Precision precision);
+
 // AdamW over FP32 master weights, sharded as in ZeRO: each master, with its moments and gradient,
-// is owned by one of the ranks that hold its weight. The model sees the masters as of its last
-// refit. Ranks load on their own, but must step, refit and save together.
+// is owned by one of the ranks that hold its weight. The model must be refitted after the masters
+// change. Ranks load on their own, but must step, refit and save together.
 class Optimizer {
  public:
-  static constexpr int64_t kMoments = 2;  // Each is as large as the master.
+  static constexpr int64_t kMoments = 2;  // In FP32.
 
   Optimizer(Model& model, OptimizerConfig config);
 
@@ -48,21 +53,19 @@ class Optimizer {
   // Brings the model up to date, if the masters have changed.
   void refit();
 
-  std::span<const AdamWState> states() const { return states_; }
   const Gradients& gradients() const { return gradients_; }
   int64_t updates() const { return updates_; }
-  // Flat: the boxes that this rank owns.
-  const Tensor& master(ParameterId id) const { return states_[id].master; }
+  // Flat FP32, of the boxes that this rank owns. Either may be a copy. The second is quicker, and
+  // only rounds to the same weights.
+  Tensor master(ParameterId id) const;
+  Tensor weight_source(ParameterId id) const;
   int64_t state_bytes() const;
 
  private:
   Optimizer(Model& model, OptimizerConfig config, const std::vector<Placement>& held);
 
   const Boxes& own_boxes(ParameterId id) const { return owned_[id][model_.mesh().place.rank]; }
-  void read(Tensor AdamWState::* field, const std::filesystem::path& folder,
-            const std::string& stem);
-  void write(Tensor AdamWState::* field, const std::filesystem::path& folder,
-             const std::string& stem) const;
+  void fill_master(ParameterId id, const std::function<void(const Tensor&)>& fill);
   double gradient_norm() const;
 
   Model& model_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "model/model.h"
@@ -15,8 +16,12 @@ class Refit {
         std::span<const Placement> owned, std::span<const Placement> held)
       : table_(table), precision_(precision), redistribution_(ranks, owned, held) {}
 
-  // Every rank calls it. `states` is empty without masters, and `target` null without the model.
-  void run(std::span<const AdamWState> states, Model* target) const;
+  // Gives what the rank owns of a master: undefined if that is nothing, or is in the target
+  // already.
+  using Source = std::function<Tensor(ParameterId)>;
+
+  // Every rank calls it. `target` is null on those without the model.
+  void run(const Source& source, at::Device device, Model* target) const;
 
  private:
   const ParameterTable& table_;

@@ -133,8 +133,9 @@ Nothing Worker::export_adapters(const StateFolder& folder) {
 // A trainer that loses a sampler here goes on taking commands, so that the step can be saved.
 void Worker::send_weights_to_samplers() {
   try {
-    refit_->run(training_ ? training_->optimizer.states() : std::span<const AdamWState>(),
-                sampled_model());
+    refit_->run(
+        [&](size_t id) { return training_ ? training_->optimizer.weight_source(id) : Tensor(); },
+        backend_->device(), sampled_model());
   } catch (const LostContact& error) {
     if (!training_ || config_.parallel.is_colocated()) throw;
     meshes_.report_lost_contact(error.what());  // That frees whoever still waits for this rank.

@@ -12,6 +12,7 @@
 #include "ops/backends.h"
 #include "ops/cpu/backend.h"
 #include "ops/self_check.h"
+#include "split_master.h"
 
 namespace samestep {
 namespace {
@@ -38,6 +39,13 @@ class KernelSet : public testing::TestWithParam<std::string> {
     return {{all.data_ptr<float>(), all.data_ptr<float>() + vocab}, counts};
   }
 };
+
+TEST_P(KernelSet, ASplitMasterKeepsEveryBit) {
+  const auto ops = named_backend(GetParam(), Precision::kBfloat16);
+  expect_split_master_is_exact(*ops, {1, 1});
+  expect_split_master_is_exact(*ops, {3, 37, 71});
+  expect_split_master_is_exact(*ops, {260, 577});
+}
 
 TEST_P(KernelSet, MatchesThePortableOpsOnRaggedShapes) {
   for (int64_t seed = 0; seed < 24; ++seed) {

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "cpp/split_master.h"
 #include "emulator/emulator.h"
 #include "kernels/cuda/activation.h"
 #include "kernels/cuda/optimizer.h"
@@ -149,6 +150,11 @@ TEST(CudaAdamW, MatchesThePortableOpOverSeveralSteps) {
     EXPECT_TRUE(close(state, expected, kNormTolerance));
     EXPECT_FALSE(gradient.any().item<bool>());
   }
+}
+
+TEST(CudaAdamW, ASplitMasterKeepsEveryBit) {
+  expect_split_master_is_exact(*card(), {3, 37, 72});
+  expect_split_master_is_exact(*card(), {5, 7});  // Its rows are padded.
 }
 
 }  // namespace

@@ -314,9 +314,10 @@ def test_model_state_falls_with_the_ranks(pool, one_rank, new_workspace, models,
     )
     no_reference = "loss_fn.reference_policy_kl_penalty=0"
     whole = one_rank(model, no_reference).log()[0]["memory/model_state_bytes"]
-    assert whole == pytest.approx(18 * load_oracle(model).num_parameters(), rel=0.02)
+    parameters = load_oracle(model).num_parameters()
+    assert whole == pytest.approx(16 * parameters, rel=0.02)  # Alone, a rank splits its masters.
     metrics = pool.train(new_workspace(model), 4, *COMMON, no_reference, *placement)[0]
-    assert 0.25 <= metrics[0]["memory/model_state_bytes"] / whole <= most
+    assert whole / 4 <= metrics[0]["memory/model_state_bytes"] <= most * 18 * parameters
 
 
 def test_hybridep_sends_fewer_rows_through_buffers_that_never_grow(pool, new_workspace, models):

@@ -6,7 +6,6 @@
 #include "ops/buffers.h"
 #include "rollout/cache_limits.h"
 #include "rollout/scheduler.h"
-#include "train/optimizer.h"
 
 namespace samestep {
 namespace {
@@ -145,12 +144,11 @@ class RankPlanner {
     }
     if (samples_) parts = parts + Parts{{"decode_graphs", decode_graph_bytes(job_, sampler_)}};
     if (!trains_) return parts;
-    const int64_t masters = master_bytes(job_, trainer_);
     const int64_t weights = training_weight_bytes(job_, trainer_);
     return parts + Parts{{"weights", weights},
                          {"reference", job_.config.has_reference_model() ? weights : 0},
-                         {"masters", masters},
-                         {"moments", Optimizer::kMoments * masters},
+                         {"masters", master_bytes(job_, trainer_)},
+                         {"moments", moment_bytes(job_, trainer_)},
                          {"gradients", gradient_bytes(job_, trainer_)},
                          {"dispatch_buffers", dispatch_buffers(trainer_)}};
   }

@@ -53,6 +53,19 @@ int64_t largest_stored_tensor(const Parameter& parameter) {
       .values();
 }
 
+bool is_split(const Job& job, const RankState& trainer, ParameterId id) {
+  return trainer.parameters[id].holders == 1 &&
+         can_split_master(parameter_of(job, id), job.config.learner.optimizer,
+                          job.config.precision);
+}
+
+// A split master is joined, or its weight widened, on its way in or out.
+int64_t joined_bytes(const Job& job, const RankState& trainer) {
+  return most_of_any_parameter(job, [&](ParameterId id) {
+    return is_split(job, trainer, id) ? kFloat * trainer.parameters[id].owned : 0;
+  });
+}
+
 // A Redistribution gathers small parameters into buckets. `cost` gives one's values and its bytes.
 template <class Cost>
 int64_t fullest_bucket(const Job& job, const Cost& cost) {
@@ -127,7 +140,13 @@ int64_t sampling_weight_bytes(const Job& job, const RankState& sampler) {
 }
 
 int64_t master_bytes(const Job& job, const RankState& trainer) {
-  return kFloat *
+  return sum_over_parameters(job, [&](ParameterId id) {
+    return trainer.parameters[id].owned * (is_split(job, trainer, id) ? kFloat / 2 : kFloat);
+  });
+}
+
+int64_t moment_bytes(const Job& job, const RankState& trainer) {
+  return Optimizer::kMoments * kFloat *
          sum_over_parameters(job, [&](ParameterId id) { return trainer.parameters[id].owned; });
 }
 
@@ -187,7 +206,8 @@ int64_t refit_buffer_bytes(const Job& job, const RankState& trainer, const RankS
   const RankState* source = trains ? &trainer : nullptr;
   const bool in_place = trains && samples && trainer.place.layout == sampler.place.layout;
   const RankState* target = in_place ? source : samples ? &sampler : nullptr;
-  return std::max(most, quantising + redistribution_bytes(job, source, target, sampler));
+  const int64_t joined = trains ? joined_bytes(job, trainer) : 0;
+  return std::max(most, joined + quantising + redistribution_bytes(job, source, target, sampler));
 }
 
 // A stored tensor is read whole and widened: into its master, or else into a copy that is packed.
@@ -196,9 +216,10 @@ int64_t load_buffer_bytes(const Job& job, const RankState& rank) {
   int64_t unwritten = training_weight_bytes(job, rank);  // A host has not committed these yet.
   return most_of_any_parameter(job, [&](ParameterId id) {
     const auto [held, owned, holders] = rank.parameters[id];
-    if (!job.on_cpu()) return packs ? held * kFloat : 0;
+    if (!job.on_cpu()) return packs || is_split(job, rank, id) ? held * kFloat : 0;
     if (!job.config.lora) {
-      return std::min(owned, largest_stored_tensor(parameter_of(job, id))) * value_bytes(job, id);
+      return std::min(owned, largest_stored_tensor(parameter_of(job, id))) * value_bytes(job, id) +
+             (is_split(job, rank, id) ? held * kFloat : 0);
     }
     unwritten -= weight_bytes(job, rank, id);
     return held * kFloat - unwritten;
@@ -219,8 +240,8 @@ SaveBuffers save_buffer_bytes(const Job& job, const RankState& trainer) {
     const int64_t bytes = parameter.role == Role::kAdapter ? 2 * kFloat : rounded;
     return parameter.frozen ? 0 : largest_stored_tensor(parameter) * bytes;
   };
-  return {ranks == 1 ? 0 : 2 * kFloat * most_of_any_parameter(job, gathered),
-          most_of_any_parameter(job, exported)};
+  const int64_t messages = ranks == 1 ? 0 : 2 * kFloat * most_of_any_parameter(job, gathered);
+  return {messages + joined_bytes(job, trainer), most_of_any_parameter(job, exported)};
 }
 
 int64_t checkpoint_bytes(const Job& job) {

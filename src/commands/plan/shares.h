@@ -40,6 +40,7 @@ struct ClusterState {
 int64_t training_weight_bytes(const Job& job, const RankState& trainer);
 int64_t sampling_weight_bytes(const Job& job, const RankState& sampler);
 int64_t master_bytes(const Job& job, const RankState& trainer);
+int64_t moment_bytes(const Job& job, const RankState& trainer);
 // Includes the buffers for gradients that other ranks own.
 int64_t gradient_bytes(const Job& job, const RankState& trainer);
 

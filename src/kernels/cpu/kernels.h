@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -54,6 +55,11 @@ struct MatmulKernels {
   // multiply BF16 values, gradients too, and a weight has zeros up to a multiple of this.
   int64_t inputs_per_step;
   void (*pack)(const float* weight, const PackedMatrix& into);
+  void (*unpack)(const PackedMatrix& weight, float* out);
+  // Unpacks a few rows at a time, and packs them again after change(first, count, rows), while they
+  // are still in cache. Several threads call it.
+  void (*rewrite)(const PackedMatrix& weight,
+                  const std::function<void(int64_t, int64_t, float*)>& change);
   void (*gather)(const PackedMatrix& weight, std::span<const int64_t> ids, float* out);
   // y = x w^T + bias + addend. The last two may be null. The addend is laid out as y, and may be y.
   void (*forward)(const float* x, int64_t rows, const PackedMatrix& weight, const float* bias,
@@ -241,11 +247,19 @@ struct ScanKernels {
   void (*backward)(const MambaLayer& layer, const MambaGradient& gradient);
 };
 
+struct AdamWArrays {
+  int64_t size;
+  float* master;  // If it is split: the weight's values, which become the new master's.
+  float* gradient;
+  float* mean;
+  float* mean_square;
+  int16_t* distances = nullptr;  // Of a split master, as in AdamWState.
+};
+
 struct OptimizerKernels {
   double (*sum_of_squares)(const float* values, int64_t size);
-  // Leaves the gradient zeroed.
-  void (*adamw)(const AdamWStep& step, int64_t size, float* master, float* gradient, float* mean,
-                float* mean_square);
+  // Runs on the calling thread. Leaves the gradient zeroed.
+  void (*adamw)(const AdamWStep& step, const AdamWArrays& arrays);
 };
 
 struct Kernels {

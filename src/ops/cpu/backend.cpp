@@ -175,14 +175,4 @@ std::vector<DrawnToken> CpuBackend::draw(const Tensor& logits, std::span<const D
   return drawn;
 }
 
-double CpuBackend::sum_of_squares(const Tensor& values) const {
-  return kernels_.optimizer.sum_of_squares(data(values), values.numel());
-}
-
-void CpuBackend::adamw(const AdamWStep& step, const AdamWState& state,
-                       const Tensor& gradient) const {
-  kernels_.optimizer.adamw(step, gradient.numel(), data(state.master), data(gradient),
-                           data(state.mean), data(state.mean_square));
-}
-
 }  // namespace samestep::cpu

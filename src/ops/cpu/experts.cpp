@@ -40,6 +40,13 @@ struct ExpertPass {
     return adapter ? buffer(adapter->a) : Tensor();
   }
 
+  // Between the passes they are kept in the run's precision, to which most are rounded anyway.
+  void convert_buffers(at::ScalarType type) {
+    for (Tensor* kept : {&gates, &ups, &activations, &outputs}) {
+      if (kept->defined()) *kept = recycled_as(*kept, type);
+    }
+  }
+
   ExpertLayer view(const PackedMatrix& up, const PackedMatrix& down) const {
     return {buckets,
             weights.activation,
@@ -102,12 +109,15 @@ Tensor CpuBackend::experts(const Tensor& x, const Routes& routes, const ExpertWe
   Tensor y = recycled_tensor(x.sizes());
   kernels_.experts.forward(pass.view(packed(weights.up), packed(weights.down)), tiles,
                            data(residual), data(y));
+  if (!c10::GradMode::is_enabled()) return y;
   std::vector inputs{x, routes.weights};
   if (residual.defined()) inputs.push_back(residual);
   pass.x.reset();
+  pass.convert_buffers(stored_type(format_of(precision())));
   auto backward = [this, pass = std::move(pass), input = saved(x),
                    count = inputs.size()](const Tensor& dy) mutable {
     pass.x = input();
+    pass.convert_buffers(at::kFloat);
     Gradients gradients = differentiate_experts(kernels_, pass, dy);
     gradients.resize(count, dy);  // The residual's, if there is one.
     return gradients;

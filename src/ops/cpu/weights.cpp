@@ -1,5 +1,4 @@
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
 
 #include "ops/autograd.h"
 #include "ops/buffers.h"
@@ -84,10 +83,12 @@ Quantised CpuBackend::quantise(const Tensor& master, WeightFormat format) const 
 }
 
 Tensor CpuBackend::unpack(const Weight& weight) const {
-  Tensor values = at::empty(weight.shape, at::kFloat);
+  Tensor values = recycled_tensor(weight.shape);
   const Tensor ids = at::arange(values.size(-2), at::kLong);
   for (int64_t i = 0; i < weight.values.size(0); ++i) {
-    gather(kernels_, packed(weight, i), ids, data(as_stack(values)[i]));
+    float* matrix = data(as_stack(values)[i]);
+    is_quantised(weight.format) ? gather(kernels_, packed(weight, i), ids, matrix)
+                                : kernels_.matmul.unpack(packed(weight, i), matrix);
   }
   return values;
 }

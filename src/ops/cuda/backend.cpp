@@ -68,11 +68,17 @@ std::vector<DrawnToken> CudaBackend::draw(const Tensor& logits, std::span<const 
 
 void CudaBackend::adamw(const AdamWStep& step, const AdamWState& state,
                         const Tensor& gradient) const {
-  if (!platform_.takes(Path::kOptimizer)) return Backend::adamw(step, state, gradient);
-  platform_.kernels.adamw(step,
-                          {gradient.numel(), platform_.data(state.master), platform_.data(gradient),
-                           platform_.data(state.mean), platform_.data(state.mean_square)},
-                          platform_.stream());
+  const bool is_padded = state.is_split() && !state.weight->values.is_contiguous();
+  if (is_padded || !platform_.takes(Path::kOptimizer)) return Backend::adamw(step, state, gradient);
+  AdamWArrays arrays{gradient.numel(), nullptr, platform_.data(gradient),
+                     platform_.data(state.mean), platform_.data(state.mean_square)};
+  if (state.is_split()) {
+    arrays.weight = platform_.data<uint16_t>(state.weight->values);
+    arrays.distances = platform_.data<int16_t>(state.master);
+  } else {
+    arrays.master = platform_.data(state.master);
+  }
+  platform_.kernels.adamw(step, arrays, platform_.stream());
 }
 
 }  // namespace samestep::cuda

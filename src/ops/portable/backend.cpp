@@ -118,7 +118,9 @@ Quantised Backend::quantise(const Tensor& master, WeightFormat format) const {
   return portable::quantise(master, format, scale_block(format).outputs);
 }
 
-Tensor Backend::unpack(const Weight& weight) const { return portable::widened(weight).clone(); }
+Tensor Backend::unpack(const Weight& weight) const {
+  return portable::widened(weight).clone(at::MemoryFormat::Contiguous);
+}
 
 Tensor Backend::embed(const Tensor& ids, const Weight& table) const {
   return read(table).index_select(0, ids);
@@ -262,6 +264,11 @@ double Backend::sum_of_squares(const Tensor& values) const {
 }
 
 void Backend::adamw(const AdamWStep& step, const AdamWState& state, const Tensor& gradient) const {
+  if (state.is_split()) {
+    const Tensor master = state.whole_master(*this);
+    adamw(step, {master, state.mean, state.mean_square.abs_()}, gradient);
+    return state.split(*this, master.view(state.weight->shape));
+  }
   const auto count = static_cast<double>(step.count);
   gradient.mul_(step.gradient_scale);
   state.mean.lerp_(gradient, 1 - step.beta1);

@@ -50,14 +50,23 @@ struct Panels {
     }
   }
 
-  // To [range.size][kPanel] floats.
+  // To [range.size][kPanel] floats, for whole words.
   void widen(int64_t panel, Range range, float* to) const {
     const Stored* from = at(panel, range.begin);
-    for (int64_t k = 0; k < range.size; ++k)
-      store_row(load_row(from + k * kPanel), to + k * kPanel);
+    for (int64_t k = 0; k < range.size; k += kInputsPerWord<Stored>, from += kPanel) {
+      if constexpr (kPaired) {
+        for (const int64_t half : {int64_t{0}, kLanes}) {
+          const Bits words = Bits::loadu(from + half);
+          from_bits(words << Bits(16)).store(to + k * kPanel + half);
+          from_bits(high_halves(words)).store(to + (k + 1) * kPanel + half);
+        }
+      } else {
+        store_row(load_row(from), to + k * kPanel);
+      }
+    }
   }
 
-  // From such floats, for whole words.
+  // From such floats.
   void narrow(int64_t panel, Range range, const float* from) const {
     Stored* to = at(panel, range.begin);
     for (int64_t k = 0; k < range.size; k += kInputsPerWord<Stored>, to += kPanel) {
