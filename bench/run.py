@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import machine, record
 from harness.contest import Contest
-from workloads import dispatch, long, matmul, memory, moe, ranks, rollout, scale, step
+from workloads import dispatch, long, matmul, memory, moe, ranks, rollout, scale, step, step_time
 
 WORKLOADS = {
     "step": step.dense,
@@ -20,9 +20,11 @@ WORKLOADS = {
     "long": long.measure,
     "dispatch": dispatch.measure,
     "dispatch-step": ranks.dispatchers,
+    "dispatch-link": ranks.dispatchers_across_link,
     "shards": ranks.shards,
     "lag": ranks.lag,
     "memory": memory.measure,
+    "step-time": step_time.measure,
 }
 
 

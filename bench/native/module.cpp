@@ -153,7 +153,7 @@ class Dispatched final : public Layer {
     const auto run_experts = [&](const Tensor& rows, const Routes& held) {
       return ops_->experts(rows, held, weights_, {}, {});
     };
-    return dispatcher_->run({x, routes, run_experts, format_});
+    return dispatcher_->run({x, routes, run_experts, format_, x.size(0)});
   }
   std::vector<Weight*> weights() override { return {&router_, &weights_.up, &weights_.down}; }
 

@@ -30,6 +30,9 @@ def main(model: str, prompts: int, prompt_tokens: int, overrides: list[str]) -> 
         "grad_norm": min(row["train/grad_norm"] for row in rows),
         "measured": rows[-1]["memory/peak_bytes"],
         "predicted": plan["peak_bytes_per_rank"],
+        "seconds": rows[-1]["timing/train/total_step_time"],
+        "sampling_seconds": rows[-1]["timing/train/generation"],
+        "predicted_time": plan["predicted_step_time"],
         "parts": role["phases"][role["peak_phase"]],
     }
 

@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -32,7 +33,8 @@ def measure(contest: Contest) -> Result:
     return {"links": results}
 
 
-def _over_link(rate: str | None, repeats: int) -> Result:
+def across_link(side: Side, rate: str | None) -> list[Result]:
+    """Runs a side as each of four ranks, on two hosts that a link of this rate joins."""
     sys.path.append(str(machine.BENCH.parent / "tests/python"))
     try:
         with import_module("hosts").two_hosts() as hosts:
@@ -40,17 +42,21 @@ def _over_link(rate: str | None, repeats: int) -> Result:
                 shaper = "tbf", "rate", rate, "burst", "128kb", "latency", "500ms"
                 host.run("tc", "qdisc", "add", "dev", dispatch.LINK, "root", *shaper)
             with ThreadPoolExecutor(dispatch.RANKS) as threads:
-                sides = [_rank(rank, hosts, repeats) for rank in range(dispatch.RANKS)]
-                ranks = list(threads.map(Side.run, sides))
+                ranks = [_as_rank(side, rank, hosts) for rank in range(dispatch.RANKS)]
+                return list(threads.map(Side.run, ranks))
     except OSError as error:
         raise CannotRun(str(error)) from error
+
+
+def _over_link(rate: str | None, repeats: int) -> Result:
+    ranks = across_link(Side("Dispatch", "dispatch_samestep", task={"repeats": repeats}), rate)
     return {
         case: {name: _combine([rank["cases"][case][name] for rank in ranks]) for name in sides}
         for case, sides in ranks[0]["cases"].items()
     }
 
 
-def _rank(rank: int, hosts: Any, repeats: int) -> Side:
+def _as_rank(side: Side, rank: int, hosts: Any) -> Side:
     variables = {
         "RANK": rank,
         "WORLD_SIZE": dispatch.RANKS,
@@ -59,10 +65,8 @@ def _rank(rank: int, hosts: Any, repeats: int) -> Side:
         "GLOO_SOCKET_IFNAME": dispatch.LINK,
         "OMP_NUM_THREADS": max(1, machine.cores() // dispatch.RANKS),
     }
-    return Side(
-        f"rank {rank}",
-        "dispatch_samestep",
-        task={"repeats": repeats},
+    return replace(
+        side,
         variables={name: str(value) for name, value in variables.items()},
         launcher=hosts[rank // dispatch.RANKS_PER_DOMAIN].command(),
     )

@@ -11,9 +11,9 @@ from workloads.step import SPARSE_MODEL
 
 TOLERANCE = 0.15
 
-_NARROW = SMALL_MODEL | {"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 1536}
-_NARROW |= {"vocab_size": 8192}
-_SPARSE = SPARSE_MODEL | {"num_hidden_layers": 2, "vocab_size": 8192}
+NARROW = SMALL_MODEL | {"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 1536}
+NARROW |= {"vocab_size": 8192}
+SPARSE = SPARSE_MODEL | {"num_hidden_layers": 2, "vocab_size": 8192}
 _HYBRID = {
     "model_type": "nemotron_h",
     "hybrid_override_pattern": "MEM*EM-",
@@ -28,6 +28,7 @@ _HYBRID = {
     "moe_shared_expert_intermediate_size": 1024,
     "vocab_size": 8192,
 }
+_WIDE = NARROW | {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 12}
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _KL = "loss_fn.reference_policy_kl_penalty=0.01"
 _SAVE = "checkpointing.enabled=true"
@@ -35,6 +36,7 @@ _LORA = "policy.dtensor_cfg.lora_cfg.enabled=true"
 _RECOMPUTE = "policy.activation_checkpointing=true"
 _TWO, _FOUR = "cluster.gpus_per_node=2", "cluster.gpus_per_node=4"
 _LONG = "policy.max_total_sequence_length=1024", "policy.train_micro_batch_size=8"
+_VERY_LONG = ("policy.max_total_sequence_length=6144",)
 _APART = (
     "policy.generation.colocated.enabled=false",
     "policy.generation.colocated.resources.gpus_per_node=1",
@@ -52,24 +54,29 @@ class Case(NamedTuple):
 
 CASES = {
     "Dense, with KL and saving": Case(step.MODEL, (_KL, _SAVE)),
-    "Dense, long prompts": Case(_NARROW, _LONG, prompts=8, prompt_tokens=768),
-    "MoE": Case(_SPARSE, prompts=4, prompt_tokens=256),
+    "Dense, long prompts": Case(NARROW, _LONG, prompts=8, prompt_tokens=768),
+    "MoE": Case(SPARSE, prompts=4, prompt_tokens=256),
     "Nemotron-H": Case(_HYBRID, prompts=4, prompt_tokens=256),
     "Dense, LoRA, with KL": Case(step.MODEL, (_LORA, _KL), prompt_tokens=384, sample_tokens=8),
     "Granite MoE, LoRA, saving": Case(_GRANITE, (_LORA, _SAVE), sample_tokens=8),
     "Data 2": Case(step.MODEL, (_TWO,)),
-    "Expert 4, AllToAll": Case(_SPARSE, (_FOUR, "policy.expert_parallel_size=4"), 8, 256),
+    "Expert 4, AllToAll": Case(SPARSE, (_FOUR, "policy.expert_parallel_size=4"), 8, 256),
     "Tensor 2, recomputed": Case(
-        _NARROW, (_TWO, "policy.tensor_parallel_size=2", _RECOMPUTE, *_LONG), 8, 768
+        NARROW, (_TWO, "policy.tensor_parallel_size=2", _RECOMPUTE, *_LONG), 8, 768
     ),
     "Pipeline 2, Nemotron-H": Case(_HYBRID, (_TWO, "policy.pipeline_parallel_size=2"), 4, 256),
     "Expert 2, HybridEP, LoRA": Case(
-        _SPARSE,
+        SPARSE,
         (_TWO, "policy.expert_parallel_size=2", "policy.moe_dispatcher=hybridep", _LORA),
         8,
         256,
     ),
-    "Sampler apart, saving": Case(_SPARSE, (_TWO, *_APART, _SAVE)),
+    "Data 2, sharded weights": Case(step.MODEL, (_TWO, _KL, "policy.shard_weights=true")),
+    "One long sequence": Case(_WIDE, _VERY_LONG, 1, 6000, 2, 8),
+    "The same on 4 context ranks": Case(
+        _WIDE, (*_VERY_LONG, _FOUR, "policy.context_parallel_size=4"), 1, 6000, 2, 8
+    ),
+    "Sampler apart, saving": Case(SPARSE, (_TWO, *_APART, _SAVE)),
 }
 
 

@@ -1,10 +1,12 @@
 """Whole runs on local ranks: the dispatchers by logprob chunk, memory by layout, and lag."""
 
+from collections.abc import Sequence
 from statistics import mean, median
 
 from harness import figures, files
 from harness.contest import Contest
 from harness.side import Result, Side, expect
+from workloads.dispatch import across_link
 from workloads.scale import SMALL_MODEL
 from workloads.step import SPARSE_MODEL
 
@@ -61,6 +63,21 @@ def dispatchers(contest: Contest) -> Result:
     }
 
 
+def dispatchers_across_link(_: Contest) -> Result:
+    """Two hosts of two ranks each, joined at 100 Mbit/s. The first step warms up."""
+    model = str(files.generated("model", **_SKEWED))
+    apart = ["cluster.gpus_per_node=2", "cluster.num_nodes=2", "policy.hybridep.ranks_per_domain=2"]
+    seconds = {}
+    for kind in ("alltoall", "hybridep"):
+        rows = across_link(_dispatching(model, kind, 1024, 4, apart), "100mbit")[0]["rows"][1:]
+        seconds[kind] = figures.spread(row["timing/train/total_step_time"] for row in rows)
+        sent = median(row["moe/cross_domain_bytes"] for row in rows)
+        print(f"{kind}: {figures.show(seconds[kind])} s a step, and {sent / 1e6:.0f} MB of rows")
+    speedup = seconds["alltoall"]["median"] / seconds["hybridep"]["median"]
+    print(f"HybridEP's step is {speedup:.2f}x as fast.")
+    return {"seconds": seconds, "speedup": speedup}
+
+
 def shards(contest: Contest) -> Result:
     model = str(files.generated("model", **SPARSE_MODEL))
     short = ["policy.generation.max_new_tokens=8"]
@@ -109,12 +126,15 @@ def lag(contest: Contest) -> Result:
     return {"sides": compared, "speedup": speedup}
 
 
-def _dispatching(model: str, dispatcher: str, chunk: int) -> Side:
+def _dispatching(
+    model: str, dispatcher: str, chunk: int, steps: int = STEPS, more: Sequence[str] = ()
+) -> Side:
     overrides = [
         *(_FOUR, "policy.expert_parallel_size=4", f"policy.moe_dispatcher={dispatcher}"),
         *(f"policy.logprob_chunk_size={chunk}", "loss_fn.reference_policy_kl_penalty=0.01"),
+        *more,
     ]
-    return _side(f"Samestep, {dispatcher}, {chunk}", model, PROMPTS, STEPS, overrides)
+    return _side(f"Samestep, {dispatcher}, {chunk}", model, PROMPTS, steps, overrides)
 
 
 def _side(name: str, model: str, prompts: int, steps: int, overrides: list[str]) -> Side:

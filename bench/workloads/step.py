@@ -87,7 +87,7 @@ def dense(contest: Contest) -> Result:
 def long(contest: Contest) -> Result:
     work = _Work(size=step.Size(1, 1024, 8, 512), kl=0.01)
     trl = work.best_trl(contest, {"micro_batch": 1}, [])
-    return _compare(contest, work, [work.samestep(), *trl, work.packed(8192)])
+    return _compare(contest, work, [work.samestep(), *trl])
 
 
 def lora(contest: Contest) -> Result:

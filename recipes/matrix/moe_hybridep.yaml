@@ -1,4 +1,4 @@
 defaults: moe_alltoall.yaml
 policy:
   moe_dispatcher: hybridep
-  hybridep: {ranks_per_domain: 2, prepad: true}
+  hybridep: {ranks_per_domain: 2}

@@ -13,9 +13,8 @@ policy:
   lr_schedule: constant
   warmup_steps: 50
   expert_parallel_size: 8
-  defer_grad_sync: true
   moe_dispatcher: hybridep
-  hybridep: {preset: h100, prepad: true}
+  hybridep: {preset: h100}
   # Megatron's conventions: routers are frozen, and norms do not decay.
   megatron_cfg: {enabled: true, defer_fp32_logits: true}
 grpo: {num_prompts_per_step: 64, num_generations_per_prompt: 32}

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "config/layouts.h"
 #include "config/run_config.h"
 #include "core/error.h"
-#include "model/layout_rules.h"
 #include "train/learner.h"
 
 namespace samestep {
@@ -117,9 +117,7 @@ RunConfig fitted(RunConfig config, const ModelFolder& folder, int64_t ranks, con
   warn_of_slow_adapters(model, config, notify);
   say_what_is_trained(folder, config, notify);
   warn_of_settings_beside_adapter(folder, config, notify);
-  const ParallelConfig& parallel = config.parallel;
-  check_layout(model, {parallel.trainer, parallel.trainers(ranks).size}, "policy");
-  check_layout(model, {parallel.sampler, parallel.samplers(ranks).size}, "policy.generation");
+  config.parallel = settle_layouts(model, config, ranks, notify);
   check_length(model, config.generation.limits.max_sequence_tokens);
   return config;
 }

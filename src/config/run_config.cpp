@@ -149,7 +149,6 @@ LearnerConfig read_learner(const JsonFields& policy, const JsonFields& parallel,
       policy.get_or("logprob_chunk_size", on_cpu ? scoring.chunk_size : kChunkSizeOnGpu);
   policy.read("activation_checkpointing", scoring.activation_checkpointing);
   policy.read("train_global_batch_size", config.train_global_batch_size);
-  parallel.read("prepad", config.trainer.prepad);
   parallel.read("defer_grad_sync", config.optimizer.defer_grad_sync);
   return config;
 }
@@ -167,10 +166,13 @@ ParallelConfig read_parallel(const JsonFields& fields) {
   const auto kind = fields.choose<DispatcherKind>(
       "dispatcher",
       {{"alltoall", DispatcherKind::kAllToAll}, {"hybridep", DispatcherKind::kHybridEp}});
-  return {read_keys<Layout>(fields.section("trainer")),
-          read_keys<Layout>(fields.section("sampler")),
-          {kind, fields.get<int64_t>("chunk_tokens")},
-          fields.get<int64_t>("sampler_ranks")};
+  ParallelConfig config{read_keys<Layout>(fields.section("trainer")),
+                        read_keys<Layout>(fields.section("sampler")),
+                        {kind},
+                        fields.get<int64_t>("sampler_ranks")};
+  fields.read("chunk_tokens", config.dispatch.chunk_tokens);
+  fields.read("offload", config.offload);
+  return config;
 }
 
 CheckpointConfig read_checkpointing(const JsonFields& fields) {

@@ -102,7 +102,8 @@ struct ParallelConfig {
   Layout trainer;
   Layout sampler;  // It has no pipeline.
   DispatchConfig dispatch;
-  int64_t sampler_ranks = 0;  // The last N ranks only sample. At 0 every rank does both.
+  int64_t sampler_ranks = 0;         // The last N ranks only sample. At 0 every rank does both.
+  std::optional<bool> offload = {};  // Unset: if it is needed. See workers/residency.h.
 
   bool is_colocated() const { return sampler_ranks == 0; }
   Interval trainers(int64_t ranks) const { return {0, ranks - sampler_ranks}; }
@@ -167,7 +168,7 @@ struct RunConfig {
   bool has_reference_model() const { return objective()->needs_reference() && !lora; }
   // Otherwise the sampler reads the trainer's weights in place.
   bool sampler_has_own_model() const {
-    return !parallel.is_colocated() || parallel.sampler != parallel.trainer ||
+    return !parallel.is_colocated() || parallel.sampler != parallel.trainer.with_whole_rows() ||
            generation.quantisation.format;
   }
 };

@@ -18,6 +18,12 @@ struct Interval {
     const int64_t skipped = size * index / parts;
     return {begin + skipped, size * (index + 1) / parts - skipped};
   }
+  // The same, for collectives: all pieces have one size, but for the last, which may be empty.
+  Interval block(int64_t index, int64_t parts) const {
+    const int64_t each = (size + parts - 1) / parts;
+    const int64_t skipped = std::min(each * index, size);
+    return {begin + skipped, std::min(each, size - skipped)};
+  }
   // In units that are `factor` times smaller.
   Interval times(int64_t factor) const { return {begin * factor, size * factor}; }
   Interval shifted(int64_t distance) const { return {begin + distance, size}; }

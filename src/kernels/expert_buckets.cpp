@@ -14,14 +14,15 @@ ExpertBuckets::ExpertBuckets(std::span<const int64_t> chosen, int64_t top_k, Int
       expert_of_choice(chosen.begin(), chosen.end()),
       row_of_choice(chosen.size(), -1),
       first_row(held.size + 1) {
-  for (const int64_t expert : chosen) {
-    if (expert >= 0) ++first_row.at(expert - held.begin + 1);
+  for (int64_t& expert : expert_of_choice) {
+    if (!held.contains(expert)) expert = -1;
+    if (expert >= 0) ++first_row[expert - held.begin + 1];
   }
   std::partial_sum(first_row.begin(), first_row.end(), first_row.begin());
   token_of_row.resize(rows());
   std::vector<int64_t> next_row = first_row;
   for (int64_t choice = 0; choice < std::ssize(chosen); ++choice) {
-    if (chosen[choice] < 0) continue;
+    if (expert_of_choice[choice] < 0) continue;
     row_of_choice[choice] = next_row[chosen[choice] - held.begin]++;
     token_of_row[row_of_choice[choice]] = choice / top_k;
   }

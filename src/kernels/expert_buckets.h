@@ -9,8 +9,8 @@
 namespace samestep {
 
 // The routers' choices, sorted into one run of rows for each expert. Nothing is dropped or padded.
-// Choice c belongs to token c / top_k. A token's choices ascend by expert, and any -1s, which stand
-// for no choice and get no row, come last.
+// Choice c belongs to token c / top_k. A token's choices ascend by expert. Those of experts that
+// are not held become -1, which stands for no choice and gets no row. They come first or last.
 struct ExpertBuckets {
   // A run of one expert's rows. A crowded expert has several, so that threads can share it.
   struct Block {
@@ -19,7 +19,6 @@ struct ExpertBuckets {
     int64_t rows;
   };
 
-  // Every chosen expert must be in `held`, the experts that this rank has.
   ExpertBuckets(std::span<const int64_t> chosen, int64_t top_k, Interval held, int64_t all_experts);
   ExpertBuckets(std::span<const int64_t> chosen, int64_t top_k, int64_t experts)
       : ExpertBuckets(chosen, top_k, {0, experts}, experts) {}

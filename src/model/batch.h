@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "model/model.h"
@@ -19,11 +18,22 @@ struct Batch {
   Tensor head_rows;  // The rows whose next token is wanted. Undefined for all of them.
   std::vector<Tensor> rope_tables;  // For each of Architecture::ropes, as Backend::rope takes it.
   std::shared_ptr<const SequenceOps> sequences;
-  std::optional<int64_t> padded_rows = {};  // As in RoutedTokens.
+  int64_t padded_rows = 0;       // No rank of the expert group has more rows.
+  bool splits_residual = false;  // Each tensor rank has an Interval::block of the residual stream.
 };
 
-// The layout must outlive the batch.
+// The layout must outlive the batch. The ranks of an expert group call it together.
 Batch upload_batch(const Model& model, const BatchLayout& layout);
+// The same for the trainer, whose ranks may split the rows: it takes this context rank's.
+Batch upload_own_rows(const Model& model, const BatchLayout& layout);
+
+// Of a micro-batch of so many rows: those that a rank's layers compute, and how many its residual
+// stream has.
+Interval context_rows(const Place& place, int64_t rows);
+int64_t residual_rows(const Place& place, int64_t rows);
+
+// Batch::padded_rows. The ranks of an expert group call it together.
+int64_t agree_on_rows(const Model& model, int64_t own);
 
 // Batch::rope_tables, made on the device.
 std::vector<Tensor> rope_tables(const Model& model, const Tensor& positions);

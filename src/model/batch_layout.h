@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,7 +18,7 @@ struct BatchLayout {
   AttentionLayout attention;
   RecurrentLayout recurrence;
   std::vector<int64_t> head_rows;  // The rows whose next token is wanted. A row may repeat.
-  std::optional<int64_t> padded_rows = {};  // As in RoutedTokens.
+  int64_t padded_rows = 0;         // In training, the most that any replica has at the same time.
 
   int64_t rows() const { return std::ssize(tokens); }
   void add_tokens(std::span<const Token> more) {

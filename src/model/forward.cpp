@@ -1,31 +1,35 @@
 #include "model/forward.h"
 
+#include <bit>
+
 #include "model/pass.h"
 #include "model/vocabulary.h"
 #include "ops/autograd.h"
-#include "parallel/collectives.h"
 
 namespace samestep {
 namespace {
 
-// Each tensor rank computes a term of the layer's output, and only the first adds the residual.
 Tensor run_block(const Pass& pass, const Block& block, const Tensor& x, const Tensor& cache) {
   const Architecture& model = pass.model().architecture();
   const Branch branch = pass.ops().branch(x, pass.weight(block.norm), model.norm_eps);
-  const auto run_layer = [&](const Tensor& residual) {
-    return sum_over(pass.model().mesh().tensor,
-                    block.layer->forward(pass, branch.normalised, residual, cache));
-  };
-  if (model.branch_scale != 1) return branch.residual.add(run_layer({}).mul(model.branch_scale));
-  return run_layer(pass.place().tensor_rank() == 0 ? branch.residual : Tensor());
+  // A card that runs the portable norm must still send what the others expect.
+  const Tensor input = pass.batch().splits_residual
+                           ? pass.all_rows(branch.normalised.to(pass.ops().activation_type()))
+                           : branch.normalised;
+  if (model.branch_scale == 1) return block.layer->forward(pass, input, branch.residual, cache);
+  return branch.residual.add(block.layer->forward(pass, input, {}, cache).mul(model.branch_scale));
 }
 
-// Backward reaches this only after everything that the unit computed from `x`.
-Tensor begin_unit(const Tensor& x, size_t unit, const PassSettings& settings) {
+// Backward gets here after everything that the unit computed from `x`, and before the unit before.
+// The embedding's backward pass reads no weight.
+Tensor begin_unit(const Model& model, const Tensor& x, size_t unit, const PassSettings& settings) {
+  const bool is_last = unit + 1 == model.shard().units.size();
+  model.use_unit(unit, is_last ? std::nullopt : std::optional(unit + 1));
   if (!settings.on_unit_done) return x;
-  return record(x.detach(), {x}, [unit, done = settings.on_unit_done](const Tensor& gradient) {
+  return record(x.detach(), {x}, [&model, unit, done = settings.on_unit_done](const Tensor& dy) {
     done(unit);
-    return std::vector{gradient};
+    if (unit > 1) model.use_unit(unit - 1, unit > 2 ? std::optional(unit - 2) : std::nullopt);
+    return std::vector{dy};
   });
 }
 
@@ -41,6 +45,19 @@ Cost adapters_cost(const Architecture& model, const Shard& shard, size_t unit, c
   return cost;
 }
 
+// For each value of the residual stream. A sum has terms to send and to receive, and a product
+// keeps the rows that were gathered or traded for it.
+Cost exchange_cost(const Layer& layer, const CostQuery& query) {
+  const Layout& layout = query.place.layout;
+  const double terms = layout.tensor == 1 ? 0 : layout.tensor == 2 ? 4 : 3;
+  const double copies =
+      terms + std::bit_width(static_cast<uint64_t>(layout.segments_per_rank() - 1));
+  Cost cost{residual_share(layout) < 1 ? query.ops.product_input() : 0, copies, copies};
+  const auto [keys_and_values, state_values] = layer.cache_entry(query.place);
+  if (layout.context == 1 || (!keys_and_values && state_values == 0)) return cost;
+  return cost.then(Cost{1, 6, 6}.times(query.ops.product_input() / layout.tensor));
+}
+
 }  // namespace
 
 Tensor forward(const Model& model, const Batch& batch, const PassSettings& settings) {
@@ -49,8 +66,9 @@ Tensor forward(const Model& model, const Batch& batch, const PassSettings& setti
   if (settings.trace != nullptr) settings.trace->resize(architecture.routed_layers());
   const Pass pass(model, batch, settings.trace, settings.as_reference);
 
+  model.use_unit(0, 1);
   Tensor x = place.is_first_stage()
-                 ? scaled(embed(model, batch.tokens), architecture.embedding_scale)
+                 ? scaled(pass.sum(embed(model, batch.tokens)), architecture.embedding_scale)
                  : settings.residual;
   size_t unit = 0;
   const Interval blocks = model.shard().blocks;
@@ -59,23 +77,21 @@ Tensor forward(const Model& model, const Batch& batch, const PassSettings& setti
     const auto run = [pass, &block = architecture.blocks[index], cache](const Tensor& input) {
       return run_block(pass, block, input, cache);
     };
-    x = begin_unit(x, ++unit, settings);
+    x = begin_unit(model, x, ++unit, settings);
     x = settings.checkpointing ? checkpoint(run, x) : run(x);
   }
+  x = begin_unit(model, x, ++unit, settings);
   if (!place.is_last_stage()) return x;
-  if (batch.head_rows.defined()) x = take_rows(begin_unit(x, ++unit, settings), batch.head_rows);
+  if (batch.head_rows.defined()) x = take_rows(pass.all_rows(x), batch.head_rows);
   return scaled(pass.norm(x, architecture.final_norm), architecture.logit_scale);
 }
 
-// A sum over tensor ranks has copies to send and to receive.
 Cost block_cost(const Architecture& model, const Shard& shard, size_t unit,
                 const CostQuery& query) {
-  const double residual = query.rows * model.hidden();
-  const int64_t ranks = query.place.layout.tensor;
-  const double copies = ranks == 1 ? 0 : ranks == 2 ? 4 : 3;
-  const Cost layer = model.blocks[shard.blocks.begin + unit - 1].layer->cost(query);
-  return (query.ops.rms_norm() + Cost{0, 1, 2}).times(residual) +
-         layer.then(Cost{0, copies, copies}.times(residual)) +
+  const Layer& layer = *model.blocks[shard.blocks.begin + unit - 1].layer;
+  const double stream = query.rows * model.hidden();
+  return (query.ops.rms_norm() + Cost{0, 1, 2}).times(stream * residual_share(query.place.layout)) +
+         layer.cost(query).then(exchange_cost(layer, query).times(stream)) +
          adapters_cost(model, shard, unit, query.ops).times(query.rows);
 }
 

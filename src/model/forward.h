@@ -22,6 +22,11 @@ struct PassSettings {
 // batch's head rows. A pipeline stage before the last returns the residual stream.
 Tensor forward(const Model& model, const Batch& batch, const PassSettings& settings);
 
+// The part of the residual stream that a tensor rank has in training.
+inline double residual_share(const Layout& layout) {
+  return layout.sequence_parallel ? 1.0 / static_cast<double>(layout.tensor) : 1;
+}
+
 // The memory that `forward` takes for one of Shard::units that is a block.
 Cost block_cost(const Architecture& model, const Shard& shard, size_t unit, const CostQuery& query);
 

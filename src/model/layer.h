@@ -46,8 +46,8 @@ struct CacheEntry {
 struct CostQuery {
   OpCosts ops;
   Place place;
-  double rows = 0;
-  DispatcherKind dispatcher = {};
+  double rows = 0;  // Those of one context rank.
+  DispatchConfig dispatch = {};
   Spread spread = {};
   bool has_balance_loss = false;
 };
@@ -59,8 +59,9 @@ class Layer {
  public:
   virtual ~Layer() = default;
 
-  // This tensor rank's term of the output for the normalised input `x`, plus `residual` if that is
-  // defined. `cache` is the store of its cache_entry, and is undefined in training.
+  // The output for the normalised input `x`, plus `residual` if that is defined. Pass::project_out
+  // makes it from the tensor ranks' terms. `cache` is the store of its cache_entry, and is
+  // undefined in training.
   virtual at::Tensor forward(const Pass& pass, const at::Tensor& x, const at::Tensor& residual,
                              const at::Tensor& cache) const = 0;
 

@@ -23,6 +23,11 @@ void check_ranks(const Place& place, const LayoutCheck& check) {
     check.refuse("tensor", layout.tensor, "with ", layout.pipeline,
                  " pipeline stages that does not divide the ", place.ranks, " ranks");
   }
+  if (place.stage_ranks() % place.replica_ranks() != 0) {
+    check.refuse("context", layout.context, "with ", layout.tensor,
+                 " tensor ranks that does not divide the ", place.stage_ranks(),
+                 " ranks of a stage");
+  }
   if (layout.tensor % layout.expert_tensor != 0)
     check.refuse("expert_tensor", layout.expert_tensor, "must divide tensor_parallel_size");
   if (place.stage_ranks() % (layout.expert * layout.expert_tensor) != 0 ||

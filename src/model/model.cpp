@@ -33,41 +33,114 @@ Model::Model(std::shared_ptr<const Architecture> architecture,
       mesh_(std::move(mesh)),
       shard_(*architecture_, mesh_.place),
       dispatcher_(std::move(dispatcher)),
+      domain_shares_(
+          std::make_shared<DomainShares>(architecture_->table, shard_, mesh_, *backend_)),
       weights_(architecture_->table.parameters.size()),
       formats_(weights_.size()) {
   for (const std::vector<float>& rope : architecture_->ropes)
     rope_frequencies_.push_back(backend_->upload(at::tensor(rope)));
+  for (const Slice& slice : shard_.slices) {
+    later_segments_.push_back(weights_.size());
+    weights_.resize(weights_.size() + slice.segments - 1);
+  }
+  if (mesh_.place.layout.shard_weights) sharded_ = std::make_shared<ShardedWeights>(*this);
+}
+
+std::vector<Tensor> Model::segments_of(ParameterId id, const Tensor& values) const {
+  const Slice& slice = shard_.slices[id];
+  if (slice.segments == 1) return {values.view(slice.shape)};
+  std::vector<Tensor> matrices;
+  for (int64_t used = 0; const Box& box : slice.boxes) {
+    matrices.push_back(values.view(-1)
+                           .narrow(0, std::exchange(used, used + box.values()), box.values())
+                           .view({box.rows.size, box.columns.size}));
+  }
+  return matrices;
+}
+
+void Model::set_gradient(ParameterId id, const Tensor& gradient) {
+  for (int64_t segment = 0; const Tensor& matrix : segments_of(id, gradient))
+    weights_[index_of(id, segment++)].gradient = matrix;
 }
 
 void Model::load(const ModelSource& source, EightBit eight_bit) {
   ModelWeights weights(*architecture_, source);
   const ParameterReader& reader = weights.unadapted();
   begin_version();
-  for (ParameterId id = 0; id < weights_.size(); ++id) {
+  for (ParameterId id = 0; id < shard_.slices.size(); ++id) {
     const Parameter& parameter = architecture_->table.parameters[id];
     const bool is_adapter = parameter.role == Role::kAdapter;
     if (is_adapter && !parameter.frozen) continue;
     if (eight_bit == EightBit::kKeep && !is_adapter && reader.is_quantised(id)) {
       backend_->pack(reader.read_quantised(id).to(backend_->device()), weights_[id]);
     } else if (const Slice& slice = shard_.slices[id]; slice.is_held()) {
-      const Tensor values = at::empty(slice.shape, at::kFloat);
-      weights.read(id, slice.boxes, values);
-      set(id, values.to(backend_->device()));
+      const Boxes& boxes = is_sharded(id) ? domain_shares_->share(id) : slice.boxes;
+      const Tensor values = at::empty({values_in(boxes)}, at::kFloat);
+      weights.read(id, boxes, values);
+      is_sharded(id) ? keep_share(id, values) : set(id, values.to(backend_->device()));
     }
   }
 }
 
-void Model::set(ParameterId id, const Tensor& values) {
+void Model::pack(ParameterId id, const Tensor& master, Weight& weight) const {
   const Parameter& parameter = architecture_->table.parameters[id];
   const Precision precision = parameter.precision_under(backend_->precision());
-  const Tensor master = values.view(shard_.slices[id].shape);
   if (formats_[id]) {
-    backend_->pack(quantised(id, master), weights_[id]);
+    backend_->pack(quantised(id, master), weight);
   } else if (parameter.is_product()) {
-    backend_->pack(master, precision, weights_[id]);
+    backend_->pack(master, precision, weight);
   } else {
-    hold(master, precision, weights_[id]);
+    hold(master, precision, weight);
   }
+}
+
+void Model::set(ParameterId id, const Tensor& values) {
+  for (int64_t segment = 0; const Tensor& matrix : segments_of(id, values))
+    pack(id, matrix, weights_[index_of(id, segment++)]);
+}
+
+void Model::set_shares(const ParameterValues& shares) {
+  ParameterValues partial;
+  for (const auto& [id, values] : shares) {
+    if (architecture_->table.parameters[id].frozen || !shard_.slices[id].is_held()) continue;
+    if (is_sharded(id)) {
+      keep_share(id, values);
+    } else if (domain_shares_->is_shared(id)) {
+      partial.emplace_back(id, values);
+    } else {
+      set(id, values);
+    }
+  }
+  for (const auto& [id, values] : domain_shares_->gather(partial)) set(id, values);
+}
+
+// The weight is packed once, for its shape and layout. From then on it only borrows memory.
+void Model::keep_share(ParameterId id, const Tensor& values) {
+  sharded_->shares()[id].copy_(values);
+  if (weights_[id].values.defined()) return;
+  set(id, recycled_on(backend_->device(), shard_.slices[id].shape).zero_());
+  release(id);
+}
+
+void Model::release(ParameterId id) const {
+  for (int64_t segment = 0; segment < shard_.slices[id].segments; ++segment)
+    release_storage(weight(id, segment).values);
+}
+
+void Model::refill(ParameterId id, const Tensor& values) const {
+  for (int64_t segment = 0; const Tensor& matrix : segments_of(id, values)) {
+    Weight handles = weight(id, segment++);
+    reclaim_storage(handles.values);
+    pack(id, matrix, handles);
+  }
+}
+
+void Model::use_unit(size_t unit, std::optional<size_t> next) const {
+  if (sharded_) sharded_->use(*this, unit, next);
+}
+
+void Model::end_pass() const {
+  if (sharded_) sharded_->release(*this);
 }
 
 // From the values that the trainer computes with. As in a checkpoint, no block spans two tensors.
@@ -89,14 +162,21 @@ Quantised Model::quantised(ParameterId id, const Tensor& master) const {
   return {*formats_[id], at::cat(codes), at::cat(scales)};
 }
 
-int64_t Model::weight_bytes() const {
-  return bytes_in(weights_, &Weight::values) + bytes_in(weights_, &Weight::scales);
+std::vector<Tensor> Model::tensors() const {
+  std::vector<Tensor> all;
+  for (ParameterId id = 0; id < shard_.slices.size(); ++id) {
+    if (is_sharded(id)) all.push_back(sharded_->shares()[id]);
+    for (int64_t i = 0; !is_sharded(id) && i < shard_.slices[id].segments; ++i)
+      all.insert(all.end(), {weight(id, i).values, weight(id, i).scales});
+  }
+  return all;
 }
 
 int64_t Model::bytes_to_load() const {
   int64_t values = 0;
-  for (ParameterId id = 0; id < weights_.size(); ++id) {
-    if (!weights_[id].values.defined()) values += values_in(shard_.slices[id].boxes);
+  for (ParameterId id = 0; id < shard_.slices.size(); ++id) {
+    if (!is_sharded(id) && !weights_[id].values.defined())
+      values += values_in(shard_.slices[id].boxes);
   }
   return values * bytes_per_value(backend_->precision());
 }

@@ -10,6 +10,7 @@
 #include "model/files/model_source.h"
 #include "model/quantisation.h"
 #include "model/shard.h"
+#include "model/sharded_weights.h"
 #include "moe/dispatcher.h"
 #include "moe/router.h"
 #include "ops/backend.h"
@@ -44,7 +45,12 @@ class Model {
   const Architecture& architecture() const { return *architecture_; }
   const Backend& backend() const { return *backend_; }
   Weight& weight(ParameterId id) { return weights_[id]; }
-  const Weight& weight(ParameterId id) const { return weights_[id]; }
+  const Weight& weight(ParameterId id, int64_t segment = 0) const {
+    return weights_[index_of(id, segment)];
+  }
+  // Has backward add to these flat values.
+  void set_gradient(ParameterId id, const Tensor& gradient);
+  const DomainShares& domain_shares() const { return *domain_shares_; }
 
   // Architecture::ropes, on the device.
   const std::vector<Tensor>& rope_frequencies() const { return rope_frequencies_; }
@@ -56,14 +62,26 @@ class Model {
   void begin_version() { ++version_; }
   // From the FP32 values of its slice.
   void set(ParameterId id, const Tensor& values);
+  // From those of its shares. The ranks of a domain call it together. Frozen weights are skipped.
+  void set_shares(const ParameterValues& shares);
   // Has `set` keep some weights in 8 bits, which cannot be trained.
   void quantise(const QuantisationConfig& config) {
     formats_ = quantised_formats(*architecture_, config);
   }
   std::span<const Weight> weights() const { return weights_; }
-  int64_t weight_bytes() const;
+  // Those that hold its weights between passes.
+  std::vector<Tensor> tensors() const;
+  int64_t weight_bytes() const { return bytes_in(tensors()); }
   // About what the weights that it still lacks will take.
   int64_t bytes_to_load() const;
+
+  // With sharded weights, a pass calls this before it reads one of Shard::units, and `end_pass`
+  // when it is done. See ShardedWeights::use.
+  void use_unit(size_t unit, std::optional<size_t> next) const;
+  void end_pass() const;
+  // Takes away a sharded weight's memory, and gives it back with these values.
+  void release(ParameterId id) const;
+  void refill(ParameterId id, const Tensor& values) const;
 
   // Looks up the tuned config of the experts' weights. Until then they run on default tiles.
   void find_tuned_tiles(const Notify& notify);
@@ -76,6 +94,14 @@ class Model {
                                  std::span<const Draw> draws, RoutingTrace* trace = nullptr) const;
 
  private:
+  size_t index_of(ParameterId id, int64_t segment) const {
+    return segment == 0 ? id : later_segments_[id] + segment - 1;
+  }
+  // Flat values as the matrices of the parameter's segments.
+  std::vector<Tensor> segments_of(ParameterId id, const Tensor& values) const;
+  bool is_sharded(ParameterId id) const { return sharded_ && sharded_->shares()[id].defined(); }
+  void keep_share(ParameterId id, const Tensor& values);
+  void pack(ParameterId id, const Tensor& master, Weight& weight) const;
   ExpertShape own_experts() const { return held_experts(architecture_->experts, mesh_.place); }
   Quantised quantised(ParameterId id, const Tensor& master) const;
 
@@ -84,7 +110,10 @@ class Model {
   Mesh mesh_;
   Shard shard_;
   std::shared_ptr<Dispatcher> dispatcher_;
-  std::vector<Weight> weights_;
+  std::shared_ptr<const DomainShares> domain_shares_;
+  std::shared_ptr<ShardedWeights> sharded_;
+  std::vector<Weight> weights_;  // By parameter, and then the segments after each one's first.
+  std::vector<size_t> later_segments_;
   std::vector<Tensor> rope_frequencies_;
   std::vector<std::optional<WeightFormat>> formats_;
   std::map<WeightFormat, TileTable> tile_tables_;

@@ -71,6 +71,7 @@ struct Parameter {
 
   bool is_vector() const { return columns == 0; }
   bool is_product() const { return !is_vector() && role != Role::kConvolution; }
+  bool is_of_experts() const { return is_product() && stack > 0; }
   Precision precision_under(Precision run) const { return unrounded ? Precision::kFloat32 : run; }
 
   std::vector<int64_t> shape_of(const StoredTensor& part) const {

@@ -33,14 +33,24 @@ class Pass {
   Tensor project(const Tensor& x, const Projection& projection,
                  std::optional<Activation> activation = {}) const;
   Tensor logits(const Tensor& x, const Projection& projection) const;
-  // A layer's last projection, plus the residual if it is defined. Tensor ranks' results are
-  // summed, so only the first adds a bias.
-  Tensor project_out(const Tensor& x, Projection projection, const Tensor& residual) const;
+  // A layer's last projection, plus the residual if it is defined. If tensor ranks split its
+  // inputs, this sums their terms. Otherwise `x` has the residual's rows.
+  Tensor project_out(const Tensor& x, const Projection& projection, const Tensor& residual) const;
   std::optional<AdapterWeights> expert_adapter(ParameterId id) const;
+
+  // A layer's input has all of the batch's rows. The residual stream has them too, or under
+  // sequence parallelism this tensor rank's block. This turns the second into the first.
+  Tensor all_rows(const Tensor& x) const;
+  // These two give the residual's rows: from a term of all rows on each tensor rank, and from a
+  // block of them on each.
+  Tensor sum(const Tensor& term) const;
+  Tensor join(const Tensor& block) const;
 
  private:
   std::span<const Adapter> adapters_of(ParameterId id) const;
-  Linear layer_of(const Projection& projection, std::optional<Activation> activation = {}) const;
+  Linear layer_of(const Projection& projection, std::optional<Activation> activation = {},
+                  int64_t segment = 0) const;
+  Tensor project_segment(const Tensor& x, Projection projection, int64_t segment) const;
 
   const Model& model_;
   const Batch& batch_;

@@ -5,6 +5,23 @@
 namespace samestep {
 namespace {
 
+Boxes share_of(const Boxes& slice, int64_t index, int64_t sharers) {
+  Boxes share;
+  for (const auto& [rows, columns] : slice) share.push_back({rows.part(index, sharers), columns});
+  return share;
+}
+
+void cut_into_segments(const Band& inputs, const Place& place, Slice& slice) {
+  slice.segments = place.layout.segments_per_rank();
+  if (slice.segments == 1) return;
+  const Interval rows = slice.boxes[0].rows;
+  slice.boxes.clear();
+  for (int64_t i = 0; i < slice.segments; ++i) {
+    const int64_t index = place.tensor_rank() * slice.segments + i;
+    slice.boxes.push_back({rows, inputs.part(index, place.layout.segments)});
+  }
+}
+
 Slice slice_of(const Parameter& parameter, const Place& place) {
   const auto& [row_bands, column_band, experts] = parameter.sharding;
   const auto own_part = [&, of_experts = experts > 0](const Band& band) {
@@ -32,6 +49,7 @@ Slice slice_of(const Parameter& parameter, const Place& place) {
   } else {
     slice.shape[0] = own_height;
     if (column_band) slice.shape[1] = columns.size;
+    if (column_band) cut_into_segments(*column_band, place, slice);
   }
   return slice;
 }
@@ -41,14 +59,16 @@ void cut_adapter(const ParameterTable& table, const Adapter& adapter, const Slic
                  const Place& place, std::vector<Slice>& slices) {
   const int64_t rank = table.parameters[adapter.b].columns;
   const Interval inputs = base.boxes[0].columns;
-  Slice& a = slices[adapter.a] = {{{{0, rank}, inputs}}, {rank, inputs.size}};
+  Slice& a = slices[adapter.a] = {{}, {rank, base.shape.back()}, base.segments};
+  for (const Box& box : std::span(base.boxes).first(base.segments))
+    a.boxes.push_back({{0, rank}, box.columns});
   Slice& b = slices[adapter.b] = {{}, {base.rows_within(adapter.rows), rank}};
   if (const int64_t all = table.parameters[adapter.a].stack; all > 0) {
     const Interval experts = expert_ids(all, place);
     a = {{{experts.times(rank), inputs}}, {experts.size, rank, inputs.size}};
     b.shape = {base.shape[0], base.shape[1], rank};
   }
-  for (const Box& box : base.boxes) {
+  for (const Box& box : std::span(base.boxes).first(base.boxes.size() / base.segments)) {
     const Interval rows = box.rows.overlap(adapter.rows);
     if (rows.size > 0) b.boxes.push_back({rows.shifted(-adapter.rows.begin), {0, rank}});
   }
@@ -70,7 +90,7 @@ ExpertShape held_experts(ExpertShape shape, const Place& place) {
 int64_t Slice::rows_within(Interval rows) const {
   int64_t count = 0;
   for (const Box& box : boxes) count += box.rows.overlap(rows).size;
-  return count;
+  return count / segments;
 }
 
 Shard::Shard(const Architecture& model, const Place& place)
@@ -109,6 +129,26 @@ std::vector<Placement> placements_of(const Architecture& model, const Layout& la
     }
   }
   return placements;
+}
+
+Axis sharers_of(const Parameter& parameter, const Place& place) {
+  return parameter.is_product() ? place.copies(parameter.is_of_experts()).in_domain : Axis{};
+}
+
+Placement shares_among(const Boxes& slice, int64_t sharers) {
+  Placement shares;
+  for (int64_t i = 0; i < sharers; ++i) shares.push_back(share_of(slice, i, sharers));
+  return shares;
+}
+
+std::vector<Placement> shares_of(const Architecture& model, const Layout& layout,
+                                 std::vector<Placement> held) {
+  for (ParameterId id = 0; id < held.size(); ++id) {
+    const Axis sharers = sharers_of(model.table.parameters[id], {layout, std::ssize(held[id])});
+    for (int64_t rank = 0; Boxes& boxes : held[id])
+      boxes = share_of(boxes, sharers.index_of(rank++), sharers.size);
+  }
+  return held;
 }
 
 }  // namespace samestep

@@ -13,6 +13,8 @@ namespace samestep {
 struct Slice {
   Boxes boxes;  // None if the parameter is another stage's.
   std::vector<int64_t> shape;
+  // If more than 1, each box is a matrix of its own, with some of the inputs: see Layout::segments.
+  int64_t segments = 1;
 
   bool is_held() const { return !boxes.empty(); }
   // How many of these rows of the parameter it holds.
@@ -39,5 +41,14 @@ struct Shard {
 // By parameter, what each rank holds. Frozen parameters never move, and are left empty.
 std::vector<Placement> placements_of(const Architecture& model, const Layout& layout,
                                      int64_t ranks);
+
+// The ranks of a domain that hold the same slice of a product each have a share of it. Weights
+// enter the domain, and gradients leave it, as these shares, so each value crosses the network
+// once.
+Axis sharers_of(const Parameter& parameter, const Place& place);
+Placement shares_among(const Boxes& slice, int64_t sharers);
+// Every rank's shares, given placements_of.
+std::vector<Placement> shares_of(const Architecture& model, const Layout& layout,
+                                 std::vector<Placement> held);
 
 }  // namespace samestep

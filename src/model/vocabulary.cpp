@@ -81,7 +81,7 @@ Tensor embed(const Model& model, const Tensor& ids) {
   const Interval own = model.shard().vocab;
   const Tensor elsewhere = (ids < own.begin) | (ids >= own.end());
   const Tensor rows = model.backend().embed((ids - own.begin).masked_fill(elsewhere, 0), table);
-  return sum_over(model.mesh().tensor, rows.masked_fill(elsewhere.unsqueeze(1), 0));
+  return rows.masked_fill(elsewhere.unsqueeze(1), 0);
 }
 
 Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& targets,

@@ -9,6 +9,7 @@
 // results, with the bits that one rank would give.
 namespace samestep {
 
+// This tensor rank's term, which is zero for other ranks' ids.
 Tensor embed(const Model& model, const Tensor& ids);
 
 // As Backend::score. Logits exist for a chunk of rows at a time, in backward too.

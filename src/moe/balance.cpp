@@ -5,6 +5,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "ops/autograd.h"
+#include "parallel/collectives.h"
 
 namespace samestep {
 namespace {
@@ -58,8 +59,9 @@ Tensor BalanceLoss::coefficients(int64_t layer, const Tensor& logits, const Tens
     return ops_.upload(at::tensor(
         at::ArrayRef<double>(terms_.router_choices.of_layer(layer).data(), shape_.experts)));
   };
-  const Tensor counts = whole_batch ? of_batch().expand({members.size(0), -1})
-                                    : members.matmul(choices(logits)).to(at::kDouble);
+  const Tensor counts =
+      whole_batch ? of_batch().expand({members.size(0), -1})
+                  : sum_over(context_, members.matmul(choices(logits))).detach().to(at::kDouble);
   const Tensor tokens = counts.sum(1, /*keepdim=*/true) / shape_.routing.top_k;
   const Tensor by_sample = counts * logits.size(1) / (tokens.square() * shape_.routing.top_k);
   return members.t().matmul((by_sample / (whole_batch ? 1 : terms_.samples)).to(at::kFloat));

@@ -5,6 +5,7 @@
 #include "moe/balance_config.h"
 #include "moe/expert_load.h"
 #include "moe/router.h"
+#include "parallel/rank_group.h"
 
 // Measures the experts' load, and computes the load-balancing loss. src/moe/README.md has the
 // formulas. Throughout, `members` is [samples, rows], with a 1 where a sample reads a row: a shared
@@ -17,8 +18,10 @@ ExpertLoad load_of(const RoutingTrace& trace, const Tensor& members, int64_t exp
 // The auxiliary loss of one optimizer batch. Its gradient does not depend on the micro-batching.
 class BalanceLoss {
  public:
-  BalanceLoss(const Backend& ops, const ExpertShape& shape, const BalanceTerms& terms)
-      : ops_(ops), shape_(shape), terms_(terms) {}
+  // The ranks of `context` each have some of the rows, and make every call together.
+  BalanceLoss(const Backend& ops, const ExpertShape& shape, const BalanceTerms& terms,
+              RankGroup context = {})
+      : ops_(ops), shape_(shape), terms_(terms), context_(std::move(context)) {}
 
   // A micro-batch's part of BalanceTerms::router_choices.
   ExpertLoad router_choices(const RoutingTrace& trace, const Tensor& members) const;
@@ -33,6 +36,7 @@ class BalanceLoss {
   const Backend& ops_;
   const ExpertShape& shape_;
   const BalanceTerms& terms_;
+  RankGroup context_;
 };
 
 }  // namespace samestep

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 namespace samestep {
 
@@ -9,7 +10,12 @@ enum class DispatcherKind : uint8_t { kAllToAll, kHybridEp };
 
 struct DispatchConfig {
   DispatcherKind kind = DispatcherKind::kAllToAll;
-  int64_t chunk_tokens = 128;  // A rank's tokens in one HybridEP message.
+  std::optional<int64_t> chunk_tokens = {};  // A rank's tokens in one HybridEP message.
+
+  // By default the experts take so many rows at once, which is enough for large products.
+  int64_t chunk_tokens_among(int64_t ranks) const {
+    return chunk_tokens.value_or(std::max<int64_t>(32768 / ranks, 1));
+  }
 };
 
 // What a dispatcher has sent to other ranks, out and back, forward and backward.

@@ -1,60 +1,71 @@
 #include "moe/dispatch_costs.h"
 
-#include "moe/hybrid_ep.h"
+#include <cmath>
 
 namespace samestep {
 namespace {
 
-// The chance that a token takes any expert of one of so many equal groups, under even routing.
-double chance_of_visit(const ExpertShape& shape, int64_t groups) {
-  const int64_t elsewhere = shape.experts - shape.experts / groups;
-  double none = 1;
-  for (int64_t i = 0; i < shape.routing.top_k; ++i) {
-    none *= std::max<double>(elsewhere - i, 0) / static_cast<double>(shape.experts - i);
-  }
-  return 1 - none;
+constexpr double kFloatBytes = sizeof(float);
+
+// Of held experts, among the choices of so many tokens.
+double held_choices(const ExpertLayerLoad& load, double tokens) {
+  const int64_t top_k = load.whole.routing.top_k;
+  return load.spread == Spread::kEven ? tokens * top_k / load.layout.expert
+                                      : tokens * std::min(top_k, load.held.experts);
+}
+
+// A row arrives for each choice, and one returns for each that was sent.
+Cost all_to_all_cost(const OpCosts& ops, const ExpertLayerLoad& load) {
+  const double sent = load.own_rows() * load.whole.routing.top_k;
+  const double choices = held_choices(load, load.own_rows() * load.layout.expert);
+  const Cost messages{ops.product_input() * choices + sent,
+                      (1 + 2 * ops.rounded_copy()) * choices + Cost::kHalf * (choices + sent),
+                      2 * choices - sent};
+  return ops.experts(load.held, choices) + messages.times(load.whole.hidden);
+}
+
+// Every token arrives and is kept. Two chunks are in flight, each with sums that leave and arrive.
+Cost hybrid_cost(const OpCosts& ops, const DispatchConfig& config, const ExpertLayerLoad& load) {
+  const int64_t ranks = load.layout.expert;
+  const double all = load.own_rows() * ranks;
+  const double chunks = std::ceil(load.own_rows() / config.chunk_tokens_among(ranks));
+  const double chunk = all / std::max(chunks, 1.0);
+  Cost experts = ops.some_experts(load.held, chunk, held_choices(load, chunk));
+  experts.kept *= chunks;
+  const double in_flight = (chunks > 1 ? 2 : 1) * (2 + Cost::kHalf) * chunk;
+  const double choices = all * load.whole.routing.top_k;
+  return experts + Cost{ops.product_input() * all, in_flight, 3 * chunk}.times(load.whole.hidden) +
+         Cost{1 + Cost::kIndex, 2, 4}.times(choices);
 }
 
 }  // namespace
 
-Cost dispatch_cost(const OpCosts& ops, DispatcherKind kind, const ExpertLayerLoad& load) {
-  const auto& [whole, held, layout, rows, spread] = load;
-  const int64_t top_k = whole.routing.top_k;
-  const double sent = load.own_rows() * top_k;
-  const double everyone = load.own_rows() * layout.expert;
-  const bool even = spread == Spread::kEven;
-  const double choices = even ? sent : everyone * std::min(top_k, held.experts);
-  if (kind == DispatcherKind::kAllToAll) {
-    // A row arrives for each choice, and one returns for each that was sent.
-    const Cost messages{ops.product_input() * choices + sent,
-                        (1 + 2 * ops.rounded_copy()) * choices + Cost::kHalf * (choices + sent),
-                        2 * choices - sent};
-    return ops.experts(held, choices) + messages.times(whole.hidden);
-  }
-  const double arrivals = everyone * (even ? chance_of_visit(whole, layout.expert) : 1);
-  const double map = 2 * rows * layout.expert * top_k;
-  return ops.experts(held, choices) +
-         Cost{ops.product_input(), 1 + 2 * ops.rounded_copy(), 2}.times(arrivals * whole.hidden) +
-         Cost{0, 2 * map, 2 * map};
+Cost experts_cost(const OpCosts& ops, const DispatchConfig& config, const ExpertLayerLoad& load) {
+  if (load.layout.expert == 1)
+    return ops.experts(load.held, load.own_rows() * load.whole.routing.top_k);
+  if (!load.layout.sends_tokens())
+    return ops.some_experts(load.held, load.rows, held_choices(load, load.rows));
+  return config.kind == DispatcherKind::kAllToAll ? all_to_all_cost(ops, load)
+                                                  : hybrid_cost(ops, config, load);
 }
 
-int64_t dispatcher_bytes(const DispatchConfig& config, const ExpertShape& shape,
-                         const Layout& layout) {
-  if (layout.expert == 1 || config.kind == DispatcherKind::kAllToAll) return 0;
-  return HybridEp::buffer_bytes(shape, {shape.experts, layout.expert / layout.ranks_per_domain,
-                                        layout.ranks_per_domain, 0, config.chunk_tokens});
-}
-
-double cross_domain_bytes_per_token(DispatcherKind kind, const ExpertShape& shape,
-                                    const Layout& layout, double there, double back) {
-  const double domains = ceil_div(layout.expert, layout.ranks_per_domain);
+Messages dispatch_messages(const DispatchConfig& config, const ExpertShape& shape,
+                           const Layout& layout, double rows, double value_bytes) {
+  if (!layout.sends_tokens()) return {};
+  const double tokens = rows / layout.token_parts();
+  const double near = layout.ranks_per_domain;
+  const double domains = layout.expert / near;
   const double top_k = shape.routing.top_k;
-  if (kind == DispatcherKind::kAllToAll)
-    return layout.expert_tensor * top_k * (1 - 1 / domains) * shape.hidden * (there + back);
-  const double visits = (domains - 1) * chance_of_visit(shape, domains);
-  const double map = 2 * sizeof(float) * top_k * (layout.expert - layout.ranks_per_domain);
-  return layout.expert_tensor * visits * shape.hidden * (there + sizeof(float)) +
-         layout.tensor * map;
+  if (config.kind == DispatcherKind::kAllToAll) {
+    const double to_each = tokens * top_k / layout.expert * shape.hidden * 2 * value_bytes;
+    return {(near - 1) * to_each, (layout.expert - near) * to_each, 3};
+  }
+  const double there_and_back = tokens * shape.hidden * (value_bytes + kFloatBytes);
+  const double map = tokens * 2 * top_k * kFloatBytes;
+  const double hops = (near > 1 ? 1 : 0) + (domains > 1 ? 1 : 0);
+  return {(near - 1) * (domains * there_and_back + map),
+          (domains - 1) * (there_and_back + near * map),
+          1 + 2 * hops * std::ceil(tokens / config.chunk_tokens_among(layout.expert))};
 }
 
 }  // namespace samestep

@@ -4,7 +4,7 @@
 
 #include "moe/dispatch_config.h"
 #include "ops/costs.h"
-#include "parallel/layout.h"
+#include "parallel/messages.h"
 
 // What the dispatchers allocate and send, for `samestep plan`.
 namespace samestep {
@@ -23,20 +23,14 @@ struct ExpertLayerLoad {
   double rows;
   Spread spread;
 
-  // Tensor ranks that do not split the experts split the tokens.
-  double own_rows() const { return rows * layout.expert_tensor / layout.tensor; }
+  double own_rows() const { return rows / layout.token_parts(); }
 };
 
-// The memory to dispatch tokens, run this rank's experts and combine their outputs.
-Cost dispatch_cost(const OpCosts& ops, DispatcherKind kind, const ExpertLayerLoad& load);
+// The memory to run this rank's experts, and to dispatch tokens and combine outputs if it must.
+Cost experts_cost(const OpCosts& ops, const DispatchConfig& config, const ExpertLayerLoad& load);
 
-// What the dispatcher allocates once.
-int64_t dispatcher_bytes(const DispatchConfig& config, const ExpertShape& shape,
-                         const Layout& layout);
-
-// The bytes that cross between domains for one token in one layer, under even routing. `there` and
-// `back` are the bytes of a value each way.
-double cross_domain_bytes_per_token(DispatcherKind kind, const ExpertShape& shape,
-                                    const Layout& layout, double there, double back);
+// What a rank sends in one layer for a batch of so many rows, there and back, under even routing.
+Messages dispatch_messages(const DispatchConfig& config, const ExpertShape& shape,
+                           const Layout& layout, double rows, double value_bytes);
 
 }  // namespace samestep

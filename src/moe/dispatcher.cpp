@@ -32,11 +32,12 @@ Tensor Dispatcher::upload(const std::vector<int64_t>& indices) const {
 std::shared_ptr<Dispatcher> make_dispatcher(const DispatchConfig& config, const Mesh& mesh,
                                             std::shared_ptr<const Backend> ops,
                                             const ExpertShape& shape) {
-  if (mesh.experts.size() == 1) return nullptr;
+  if (!mesh.place.layout.sends_tokens()) return nullptr;
   if (config.kind == DispatcherKind::kAllToAll) {
     return std::make_shared<AllToAll>(mesh, std::move(ops), shape);
   }
-  return std::make_shared<HybridEp>(mesh, std::move(ops), shape, config.chunk_tokens);
+  return std::make_shared<HybridEp>(mesh, std::move(ops), shape,
+                                    config.chunk_tokens_among(mesh.experts.size()));
 }
 
 }  // namespace samestep

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "moe/dispatch_config.h"
 #include "ops/backend.h"
@@ -16,9 +15,8 @@ struct RoutedTokens {
   Routes routes;
   // Backend::experts on the experts that this rank holds.
   std::function<Tensor(const Tensor& rows, const Routes& routes)> run_experts;
-  WeightFormat format;  // Of their weights.
-  // A row count, agreed by the expert group for this pass, that no rank's batch exceeds.
-  std::optional<int64_t> padded_rows = {};
+  WeightFormat format;      // Of their weights.
+  int64_t padded_rows = 0;  // The same on all ranks, and none has more rows.
 
   // Rows travel in 16 bits where the experts would round them to that anyway.
   at::ScalarType input_type() const {
@@ -37,6 +35,8 @@ class Dispatcher {
   virtual ~Dispatcher() = default;
 
   virtual Tensor run(const RoutedTokens& layer) = 0;
+  // A bound on every rank's rows, if `run` needs one. Ranks call it together, once for a pass.
+  virtual int64_t agree_on_rows(int64_t own) const { return own; }
 
   // The traffic since the last call.
   Traffic take_traffic() { return std::exchange(traffic_, {}); }
@@ -59,7 +59,7 @@ class Dispatcher {
   Traffic traffic_;
 };
 
-// Null if this rank holds every expert.
+// Null if no token has to travel.
 std::shared_ptr<Dispatcher> make_dispatcher(const DispatchConfig& config, const Mesh& mesh,
                                             std::shared_ptr<const Backend> ops,
                                             const ExpertShape& shape);

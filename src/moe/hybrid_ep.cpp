@@ -2,10 +2,10 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/index_select.h>
+#include <ATen/ops/stack.h>
 
 #include <algorithm>
-#include <set>
+#include <map>
 
 #include "ops/autograd.h"
 #include "ops/buffers.h"
@@ -14,193 +14,197 @@
 namespace samestep {
 namespace {
 
-// The most sums that one token can need from shares of this size, within one of `scopes` equal
-// runs.
-int64_t most_sums(const ExpertShape& shape, int64_t share, int64_t scopes) {
-  const std::vector<int64_t> leaders = subtree_leaders(shape.experts, share);
-  const int64_t scope = shape.experts / scopes;
-  int64_t most = 0;
-  for (auto first = leaders.begin(); first != leaders.end(); first += scope) {
-    most = std::max(most, std::ssize(std::set(first, first + scope)));
-  }
-  return std::min(most, shape.routing.top_k);
+// With fewer rows for each expert, reading the weights twice costs more than the overlap gains.
+constexpr int64_t kRowsToRunAhead = 64;
+
+// The largest nodes within `share`, of the tree that halves `node`. There is only one if the ranks
+// are a power of two.
+std::vector<Interval> subtrees(Interval node, Interval share) {
+  const Interval common = node.overlap(share);
+  if (common.size == 0) return {};
+  if (common == node) return {node};
+  std::vector<Interval> nodes = subtrees(node.part(0, 2), share);
+  std::ranges::copy(subtrees(node.part(1, 2), share), std::back_inserter(nodes));
+  return nodes;
 }
 
-// The rows that one token of a chunk can need in each of the links' buffers.
-struct RowsPerToken {
-  RowsPerToken(const ExpertShape& shape, const Topology& topology) {
-    const int64_t domains = topology.domains;
-    const int64_t per_domain = shape.experts / domains;
-    if (domains > 1) rail_near = most_sums(shape, per_domain, 1);
-    if (topology.ranks_per_domain == 1) return;
-    if (domains > 1) rail_far = domains * most_sums(shape, per_domain, domains);
-    domain_near = domains * most_sums(shape, per_domain / topology.ranks_per_domain, domains);
-  }
-
-  int64_t rail_near = 0;
-  int64_t rail_far = 0;
-  int64_t domain_near = 0;
-};
-
-// The start of a buffer, as rows like those of `like`.
-Tensor rows_in(const Tensor& buffer, int64_t rows, const Tensor& like) {
-  return buffer.view(like.scalar_type())
-      .narrow(0, 0, rows * like.size(1))
-      .view({rows, like.size(1)});
+// Overwrites the sums that are known.
+Tensor sum_of(Interval node, const std::map<Interval, Tensor>& known) {
+  if (const auto found = known.find(node); found != known.end()) return found->second;
+  return sum_of(node.part(0, 2), known).add_(sum_of(node.part(1, 2), known));
 }
 
-// Hands out a tensor's rows from first to last.
-struct RowCursor {
-  Tensor rows;
-  int64_t taken = 0;
-
-  Tensor next(int64_t count) { return rows.narrow(0, std::exchange(taken, taken + count), count); }
-};
-
-// An all-to-all that has been started, and the tensor that it will fill.
-struct PendingExchange {
-  RankGroup::Wait wait = [] {};
-  Tensor arriving;
-};
-
-Tensor finish(PendingExchange& pending) {
-  const PendingExchange done = std::exchange(pending, {});
-  done.wait();
-  return done.arriving;
+Routes routes_in(const Tensor& map) {
+  const Tensor rows = map.flatten(0, -3);
+  return {rows.detach().select(1, 1).to(at::kLong), rows.select(1, 0).contiguous()};
 }
 
-// Runs chunks through a double-buffered pipeline, with each stage one chunk behind the one before.
-// start(stage, chunk, received) starts an exchange, given what the previous stage has received.
-void run_pipeline(int64_t stages, int64_t chunks, const auto& start) {
-  std::vector<std::array<PendingExchange, 2>> pending(stages);
-  for (int64_t tick = 0; tick < chunks + stages - 1; ++tick) {
-    for (int64_t stage = 0; stage < stages; ++stage) {
-      const int64_t chunk = tick - stage;
-      if (chunk < 0 || chunk >= chunks) continue;
-      PendingExchange& slot = pending[stage][chunk % 2];
-      finish(slot);  // So that its buffers are free.
-      slot = start(stage, chunk, stage > 0 ? finish(pending[stage - 1][chunk % 2]) : Tensor());
+// Writes `part` over rows of `whole` that are zero and depend on nothing.
+Tensor with_rows(const Tensor& whole, int64_t first, const Tensor& part) {
+  const int64_t rows = part.size(0);
+  Tensor values = whole.variable_data();
+  values.narrow(0, first, rows).copy_(part.detach());
+  return record(std::move(values), {whole, part},
+                [=](const Tensor& dy) { return std::vector{dy, dy.narrow(0, first, rows)}; });
+}
+
+// Each stage starts on a chunk when the one before has started on the next, so that one chunk's
+// rows travel while another's experts run. start(stage, chunk, input) returns what waits for it.
+template <class Start>
+std::vector<Tensor> run_in_stages(int64_t stages, int64_t chunks, const Start& start) {
+  std::vector<std::function<std::vector<Tensor>()>> pending(chunks);
+  std::vector<Tensor> results;
+  for (int64_t tick = 0; tick < chunks + stages; ++tick) {
+    for (int64_t chunk = std::min(tick, chunks - 1); chunk >= std::max<int64_t>(tick - stages, 0);
+         --chunk) {
+      const auto wait = std::exchange(pending[chunk], nullptr);
+      const std::vector<Tensor> input = wait ? wait() : std::vector<Tensor>();
+      if (tick - chunk == stages) {
+        results.push_back(input[0]);
+      } else {
+        pending[chunk] = start(tick - chunk, chunk, input);
+      }
     }
   }
-  for (PendingExchange& slot : pending.back()) finish(slot);
+  return results;
 }
 
 }  // namespace
 
 HybridEp::HybridEp(const Mesh& mesh, std::shared_ptr<const Backend> ops, const ExpertShape& shape,
                    int64_t chunk_tokens)
-    : Dispatcher(mesh, std::move(ops), shape),
-      topology_{shape.experts, mesh.rail.size(), mesh.domain.size(), mesh.experts.rank(),
-                chunk_tokens},
-      buffer_bytes_(buffer_bytes(shape, topology_)) {
-  const auto room = [&](int64_t rows_per_token) {
-    const int64_t values = chunk_tokens * rows_per_token * shape.hidden;
-    return std::array{lasting_on(ops_->device(), {values}), lasting_on(ops_->device(), {values})};
-  };
-  const RowsPerToken rows(shape, topology_);
-  if (rows.rail_near > 0)
-    links_.push_back({mesh.rail, 1, room(rows.rail_near), room(rows.rail_far)});
-  if (rows.domain_near > 0)
-    links_.push_back({mesh.domain, mesh.domain.size(), room(rows.domain_near), {}});
+    : Dispatcher(mesh, std::move(ops), shape), chunk_tokens_(chunk_tokens) {
+  const Hop rail{mesh.rail, true, {0, shape.experts}};
+  if (mesh.rail.size() > 1) hops_.push_back(rail);
+  if (mesh.domain.size() > 1) hops_.push_back({mesh.domain, false, rail.share(mesh.rail.rank())});
 }
 
-int64_t HybridEp::buffer_bytes(const ExpertShape& shape, const Topology& topology) {
-  const auto [rail_near, rail_far, domain_near] = RowsPerToken(shape, topology);
-  return 2 * topology.chunk_tokens * (rail_near + rail_far + domain_near) * shape.hidden *
-         bytes_per_value(Precision::kFloat32);
+int64_t HybridEp::agree_on_rows(int64_t own) const {
+  return std::ranges::max(mesh_.experts.gather(own));
 }
 
-// [ranks, tokens, 2, top_k]: every rank's weights and ids. Padding has no route, and no row of its
-// own anywhere else.
+void HybridEp::count(const Hop& hop, const Tensor& rows, int64_t rows_to_each) {
+  const int64_t ranks = hop.group.size();
+  count_rows(hop.group, hop.leaves_domain ? 1 : ranks, Counts(ranks, rows_to_each), rows);
+}
+
+// [ranks of a domain, domains, tokens, 2, top_k]: every rank's weights and ids, in the order in
+// which their rows arrive. Padding has no route.
 Tensor HybridEp::gather_routes(const RoutedTokens& layer) {
-  const int64_t own = layer.x.size(0);
-  if (!layer.padded_rows) count_routing_data(sizeof own);
-  const int64_t tokens =
-      layer.padded_rows ? *layer.padded_rows : std::ranges::max(mesh_.experts.gather(own));
-  const Tensor routes = at::constant_pad_nd(
-      at::cat({layer.routes.weights.unsqueeze(1), layer.routes.ids.to(at::kFloat).unsqueeze(1)}, 1),
-      {0, 0, 0, 0, 0, tokens - own}, -1);
+  const Tensor routes =
+      at::constant_pad_nd(at::stack({layer.routes.weights, layer.routes.ids.to(at::kFloat)}, 1),
+                          {0, 0, 0, 0, 0, layer.padded_rows - layer.x.size(0)}, -1);
   const auto bytes = static_cast<int64_t>(routes.nbytes());
   count_routing_data(bytes);
   const Tensor all = gather_over(mesh_.experts, routes);
-  return record(all.detach(), {all}, [this, bytes](const Tensor& dy) {
+  const Tensor counted = record(all.detach(), {all}, [this, bytes](const Tensor& dy) {
     count_routing_data(bytes);
     return std::vector{dy};
   });
+  return counted.unflatten(0, {mesh_.rail.size(), mesh_.domain.size()}).transpose(0, 1);
 }
 
-Tensor HybridEp::dispatch(const HybridPlan& plan, const Tensor& x) {
-  RowCursor arrivals{recycled_beside(x, {plan.arrivals, x.size(1)}, x.scalar_type())};
-  const auto start = [&](int64_t stage, int64_t chunk, const Tensor& received) {
-    const Link& link = links_[stage];
-    const Hop& hop = plan.chunks[chunk][stage];
-    const Tensor source = stage > 0 ? received : x.slice(0, chunk * topology_.chunk_tokens);
-    Tensor leaving = rows_in(link.near[chunk % 2], std::ssize(hop.rows), x);
-    at::index_select_out(leaving, source, 0, upload(hop.rows));
-    const Tensor into = &link == &links_.back()
-                            ? arrivals.next(total(hop.received))
-                            : rows_in(link.far[chunk % 2], total(hop.received), x);
-    count_rows(link.group, link.ranks_per_domain, hop.sent, x);
-    return PendingExchange{link.group.start_exchange(leaving, hop.sent, into, hop.received), into};
-  };
-  run_pipeline(std::ssize(links_), std::ssize(plan.chunks), start);
-  return recycled_as(arrivals.rows, at::kFloat);
+HybridEp::Sums HybridEp::run_held(const RoutedTokens& layer, const Tensor& rows,
+                                  const Routes& routes) const {
+  const Interval held = hops_.back().share(hops_.back().group.rank());
+  Sums sums;
+  for (const Interval node : subtrees({0, shape_.experts}, held)) {
+    const Tensor ids = node == held ? routes.ids
+                                    : routes.ids.masked_fill(routes.ids.lt(node.begin), -1)
+                                          .masked_fill_(routes.ids.ge(node.end()), -1);
+    sums.push_back(layer.run_experts(rows, {ids, routes.weights}));
+  }
+  return sums;
 }
 
-Tensor HybridEp::combine(const HybridPlan& plan, CombinePlan Hop::* way, const Tensor& rows) {
-  const int64_t top_k = shape_.routing.top_k;
-  RowCursor computed{rows};
-  RowCursor sums{recycled_beside(rows, {plan.tokens, rows.size(1)})};
-  // A stage sums the rows from the previous link, and sends the sums on. The last only sums.
-  const auto start = [&](int64_t stage, int64_t chunk, const Tensor& received) {
-    const int64_t index = std::ssize(links_) - 1 - stage;
-    Tensor leaving;
-    if (stage > 0) {
-      const CombinePlan& before = plan.chunks[chunk][index + 1].*way;
-      const int64_t count = std::ssize(before.ids) / top_k;
-      leaving = index < 0 ? sums.next(count) : rows_in(links_[index].far[chunk % 2], count, rows);
-      const RowTerms terms{upload(before.rows).view({count, top_k}),
-                           upload(before.ids).view({count, top_k})};
-      ops_->sum_rows(received, terms, shape_.experts, leaving);
-    }
-    if (index < 0) return PendingExchange{};
-    const Link& link = links_[index];
-    const CombinePlan& back = plan.chunks[chunk][index].*way;
-    if (stage == 0) leaving = computed.next(total(back.sent));
-    const Tensor into = rows_in(link.near[chunk % 2], total(back.received), rows);
-    count_rows(link.group, link.ranks_per_domain, back.sent, rows);
-    return PendingExchange{link.group.start_exchange(leaving, back.sent, into, back.received),
-                           into};
+HybridEp::Pending HybridEp::start_dispatch(const Hop& hop, const Tensor& rows,
+                                           at::ScalarType wire) {
+  const Tensor leaving = recycled_as(rows, wire);
+  const Tensor all = recycled_beside(rows, {hop.group.size() * rows.size(0), rows.size(1)}, wire);
+  count(hop, leaving, rows.size(0));
+  auto backward = [this, &hop](const Tensor& dy) {
+    const Tensor blocks = dy.unflatten(0, {hop.group.size(), dy.size(0) / hop.group.size()});
+    Tensor sum = hop.group.reduce_scatter(blocks);
+    count(hop, sum, sum.size(0));
+    return std::vector{sum};
   };
-  run_pipeline(std::ssize(links_) + 1, std::ssize(plan.chunks), start);
-  return sums.rows;
+  return [=, this, wait = hop.group.start_gather(leaving, all)] {
+    wait();
+    // Autograd would round a gradient to its value's type, which a CPU's must not be.
+    const at::ScalarType type = wire == at::kFloat ? wire : ops_->activation_type();
+    return Sums{record(recycled_as(all, type), {rows}, backward)};
+  };
+}
+
+HybridEp::Pending HybridEp::start_combine(const Hop& hop, const Sums& sums) {
+  const Interval root{0, shape_.experts};
+  const int64_t ranks = hop.group.size();
+  const int64_t rows = sums[0].size(0) / ranks;
+  Sums by_peer;
+  for (const Tensor& sum : sums) by_peer.push_back(sum.detach().unflatten(0, {ranks, rows}));
+  const Tensor leaving = (sums.size() == 1 ? by_peer[0] : at::cat(by_peer, 1)).flatten(0, 1);
+  std::vector<Interval> nodes;
+  Counts received;
+  for (int64_t peer = 0; peer < ranks; ++peer) {
+    const std::vector<Interval> own = subtrees(root, hop.share(peer));
+    nodes.insert(nodes.end(), own.begin(), own.end());
+    received.push_back(std::ssize(own) * rows);
+  }
+  const Tensor terms = recycled_beside(leaving, {total(received), leaving.size(1)});
+  const Counts sent(ranks, received[hop.group.rank()]);
+  count(hop, leaving, sent[0]);
+  note_buffers(static_cast<int64_t>(leaving.nbytes() + terms.nbytes()));
+  return [=, this, &hop, wait = hop.group.start_exchange(leaving, sent, terms, received)] {
+    wait();
+    std::map<Interval, Tensor> known;
+    for (int64_t i = 0; i < std::ssize(nodes); ++i)
+      known[nodes[i]] = terms.narrow(0, i * rows, rows);
+    Sums results;
+    for (const Interval node : subtrees(root, hop.scope)) results.push_back(sum_of(node, known));
+    // They all end in one sum, and so have one gradient, which the first carries for the others.
+    const Tensor first = recycled_beside(terms, results[0].sizes()).copy_(results[0]);
+    results[0] = record(first, sums, [this, &hop, inputs = sums.size()](const Tensor& dy) {
+      count(hop, dy, dy.size(0));
+      return Sums(inputs, hop.group.gather(dy).flatten(0, 1));
+    });
+    return results;
+  };
 }
 
 Tensor HybridEp::run(const RoutedTokens& layer) {
-  note_buffers(buffer_bytes_);
-  const int64_t top_k = shape_.routing.top_k;
-  const Tensor routes = gather_routes(layer);
-  const Tensor ids = routes.detach().select(2, 1).to(at::kCPU, at::kLong).contiguous();
-  const RoutingMap map{
-      {ids.data_ptr<int64_t>(), static_cast<size_t>(ids.numel())}, ids.size(1), top_k};
-  const auto plan =
-      std::make_shared<const HybridPlan>(plan_hybrid(map, topology_, layer.x.size(0)));
-
-  const int64_t outputs = std::ssize(plan->arrival_of_output);
-  const auto for_each_output = [this, plan, outputs](const Tensor& arrivals) {
-    if (outputs == plan->arrivals) return arrivals;
-    return take_rows(arrivals, upload(plan->arrival_of_output));
+  const int64_t tokens = layer.padded_rows;
+  const int64_t own_tokens = layer.x.size(0);
+  const int64_t chunks = std::max<int64_t>(ceil_div(tokens, chunk_tokens_), 1);
+  const int64_t hops = std::ssize(hops_);
+  const int64_t own_first_row =
+      (mesh_.domain.rank() * mesh_.rail.size() + mesh_.rail.rank()) * tokens;
+  const Tensor map = gather_routes(layer);
+  const Tensor x =
+      own_tokens == tokens ? layer.x : at::constant_pad_nd(layer.x, {0, 0, 0, tokens - own_tokens});
+  // A lone chunk has no other to overlap with, so this rank's own tokens run while it travels.
+  const bool runs_ahead =
+      chunks == 1 && own_tokens * shape_.routing.top_k >= kRowsToRunAhead * shape_.experts;
+  Sums ahead;
+  const auto run_arrivals = [&](const Tensor& rows, Interval chunk) {
+    const Routes routes = routes_in(map.narrow(2, chunk.begin, chunk.size));
+    if (runs_ahead) routes.ids.narrow(0, own_first_row, own_tokens).fill_(-1);
+    Sums sums = run_held(layer, rows, routes);
+    for (size_t i = 0; i < ahead.size(); ++i) sums[i] = with_rows(sums[i], own_first_row, ahead[i]);
+    return sums;
   };
-  const Tensor weights = take_rows(routes.select(2, 0).flatten(), upload(plan->choices));
-  const Tensor arrivals = record(
-      dispatch(*plan, recycled_as(layer.x, layer.input_type())), {layer.x},
-      [this, plan](const Tensor& dy) { return std::vector{combine(*plan, &Hop::gradients, dy)}; });
-  const Routes held{upload(plan->ids).view({outputs, top_k}), weights.view({outputs, top_k}),
-                    std::ssize(plan->ids) - std::ranges::count(plan->ids, -1)};
-  const Tensor sums = layer.run_experts(for_each_output(arrivals), held);
-  return record(combine(*plan, &Hop::outputs, sums.detach()), {sums}, [=, this](const Tensor& dy) {
-    return std::vector{for_each_output(dispatch(*plan, dy))};
-  });
+  const auto start = [&](int64_t stage, int64_t index, const Sums& input) {
+    const Interval chunk = Interval{0, tokens}.part(index, chunks);
+    if (stage >= hops) {
+      return start_combine(hops_[2 * hops - 1 - stage],
+                           stage == hops ? run_arrivals(input[0], chunk) : input);
+    }
+    const Tensor rows = stage > 0 ? input[0] : x.narrow(0, chunk.begin, chunk.size);
+    Pending pending = start_dispatch(hops_[stage], rows, layer.input_type());
+    if (stage == 0 && runs_ahead) ahead = run_held(layer, layer.x, layer.routes);
+    return pending;
+  };
+  const std::vector<Tensor> sums = run_in_stages(2 * hops, chunks, start);
+  return (chunks == 1 ? sums[0] : at::cat(sums)).narrow(0, 0, own_tokens);
 }
 
 }  // namespace samestep

@@ -1,44 +1,48 @@
 #pragma once
 
-#include <array>
+#include <functional>
 #include <vector>
 
 #include "moe/dispatcher.h"
-#include "moe/hybrid_plan.h"
 
 namespace samestep {
 
-// Sends a token once to each domain that needs it, and there once to each rank. Outputs are weighed
-// and summed before they return. While one chunk of tokens crosses between domains, the one before
-// spreads inside them.
+// Sends a token once to each domain, and there once to each rank. A rank weighs and sums its own
+// experts' outputs, and the sums return the same way, adding up as they go.
+//
+// c10d needs each message's size on the host, so every message has room for every token. Sizes then
+// depend on the number of rows alone: no routing can overflow them, and the host never reads a
+// route. The experts' kernel picks its tokens on the device, from one exchange of the routing map.
 class HybridEp final : public Dispatcher {
  public:
   HybridEp(const Mesh& mesh, std::shared_ptr<const Backend> ops, const ExpertShape& shape,
            int64_t chunk_tokens);
 
   Tensor run(const RoutedTokens& layer) override;
-
-  // The bytes of buffers that the constructor allocates.
-  static int64_t buffer_bytes(const ExpertShape& shape, const Topology& topology);
+  int64_t agree_on_rows(int64_t own) const override;
 
  private:
-  // The group of one hop. At most two chunks are in flight, each with a worst-case buffer.
-  struct Link {
+  // Ranks that hold equal shares of the experts in `scope`. A rail is the ranks at one index of
+  // each domain. Tokens go along their rail first, and then within each domain.
+  struct Hop {
     RankGroup group;
-    int64_t ranks_per_domain;
-    std::array<Tensor, 2> near;  // On the side of the token's own rank.
-    std::array<Tensor, 2> far;   // On the experts' side, unless the rows end there.
+    bool leaves_domain;
+    Interval scope;
+
+    Interval share(int64_t peer) const { return scope.part(peer, group.size()); }
   };
+  // A rank's sums, for each of the largest subtrees of ids within its share.
+  using Sums = std::vector<Tensor>;
+  using Pending = std::function<Sums()>;
 
   Tensor gather_routes(const RoutedTokens& layer);
-  // Dispatch: sends this rank's tokens, and returns the rows that arrive for its experts.
-  Tensor dispatch(const HybridPlan& plan, const Tensor& x);
-  // Combine: sends rows back along the same hops, summing them on the way.
-  Tensor combine(const HybridPlan& plan, CombinePlan Hop::* way, const Tensor& rows);
+  Sums run_held(const RoutedTokens& layer, const Tensor& rows, const Routes& routes) const;
+  Pending start_dispatch(const Hop& hop, const Tensor& rows, at::ScalarType wire);
+  Pending start_combine(const Hop& hop, const Sums& sums);
+  void count(const Hop& hop, const Tensor& rows, int64_t rows_to_each);
 
-  Topology topology_;
-  std::vector<Link> links_;
-  int64_t buffer_bytes_;
+  std::vector<Hop> hops_;
+  int64_t chunk_tokens_;
 };
 
 }  // namespace samestep

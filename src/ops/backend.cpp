@@ -7,6 +7,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "core/processor.h"
+#include "ops/buffers.h"
 #include "ops/decode_buffers.h"
 #include "ops/tuning/tile_table.h"
 
@@ -63,16 +64,9 @@ Tensor Backend::new_store(at::IntArrayRef shape, at::ScalarType type) const {
   return at::empty(shape, at::device(device_).dtype(type));
 }
 
-void Backend::release_store(const Tensor& store) const {
-  store.storage().set_data_ptr_noswap({nullptr, device_});
-}
+void Backend::release_store(const Tensor& store) const { release_storage(store); }
 
-void Backend::reclaim_store(const Tensor& store) const {
-  const c10::Storage& storage = store.storage();
-  if (storage.data() != nullptr) return;
-  const c10::DeviceGuard on_device(device_);
-  storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
-}
+void Backend::reclaim_store(const Tensor& store) const { reclaim_storage(store); }
 
 void Backend::release_cached_memory() const {
   if (device_.is_cpu()) return;

@@ -24,15 +24,11 @@ namespace samestep {
 class DecodeBuffers;
 struct DecodeLimits;
 
-// Each token's experts, ascending, and their weights. Both are [tokens, top_k]. A row may end in
-// ids of -1, which stand for no choice.
+// Each token's experts, ascending, and their weights. Both are [tokens, top_k]. A row may begin or
+// end with ids of -1, which stand for no choice.
 struct Routes {
   Tensor ids;
   Tensor weights;
-  // How many ids are not -1, if the host knows. A GPU then allocates rows for those alone.
-  std::optional<int64_t> present = {};
-
-  int64_t most_choices() const { return present.value_or(ids.numel()); }
 };
 
 // Optional inputs of a router. Either tensor may be undefined.
@@ -142,7 +138,8 @@ class Backend {
     return {};
   }
 
-  // Store a matrix in the backend's layout, reusing `weight`'s memory. The first also rounds.
+  // Store a matrix in the backend's layout, reusing `weight`'s memory. The first also rounds, from
+  // FP32 or the activation type.
   virtual void pack(const Tensor& master, Precision precision, Weight& weight) const;
   virtual void pack(const Quantised& matrix, Weight& weight) const;
   virtual Quantised quantise(const Tensor& master, WeightFormat format) const;
@@ -175,7 +172,8 @@ class Backend {
 
   virtual Routes route(const Tensor& logits, const Routing& routing,
                        const RouterHints& hints) const;
-  // The weighted sum of each token's experts, plus the residual if it is defined.
+  // The weighted sum of those of each token's experts that are held, plus the residual if it is
+  // defined.
   virtual Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
                          const ExpertTiles& tiles, const Tensor& residual) const;
   // Only the weighted sum of `experts`, in the same order, for rows that other ranks computed.

@@ -4,11 +4,14 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/Allocator.h>
+#include <c10/core/DeviceGuard.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <new>
 
@@ -133,8 +136,8 @@ class Arena final : public c10::Allocator {
       used_ = 0;
     }
     void* data = static_cast<std::byte*>(block->data()) + std::exchange(used_, used_ + size);
-    const auto release = [](void* held) { delete static_cast<std::shared_ptr<Block>*>(held); };
-    return {data, new std::shared_ptr(std::move(block)), release, c10::Device(c10::kCPU)};
+    const auto release = [](void* held) { delete static_cast<Lease*>(held); };
+    return {data, new Lease{std::move(block), data, size}, release, c10::Device(c10::kCPU)};
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -142,6 +145,20 @@ class Arena final : public c10::Allocator {
   }
 
  private:
+  // Its whole pages go back to the system with it, though the block may live on.
+  struct Lease {
+    ~Lease() {
+      const auto page = static_cast<size_t>(getpagesize());
+      auto bytes = static_cast<size_t>(size);
+      if (std::align(page, page, data, bytes) != nullptr)
+        madvise(data, bytes / page * page, MADV_DONTNEED);
+    }
+
+    std::shared_ptr<Block> block;
+    void* data;
+    int64_t size;
+  };
+
   std::mutex mutex_;
   std::weak_ptr<Block> current_;
   int64_t used_ = 0;
@@ -174,6 +191,24 @@ at::Tensor recycled_as(const at::Tensor& values, at::ScalarType type) {
 }
 
 void release_recycled_memory() { Pool::instance().release_idle(); }
+
+void release_storage(const at::Tensor& tensor) {
+  tensor.storage().set_data_ptr_noswap({nullptr, tensor.device()});
+}
+
+void reclaim_storage(const at::Tensor& tensor) {
+  if (has_storage(tensor)) return;
+  const c10::Storage& storage = tensor.storage();
+  const c10::DeviceGuard on_device(tensor.device());
+  c10::Allocator* allocator = tensor.is_cpu() ? &Pool::instance() : storage.allocator();
+  storage.set_data_ptr_noswap(allocator->allocate(storage.nbytes()));
+  if (!tensor.is_contiguous()) whole_storage(tensor).zero_();
+}
+
+at::Tensor whole_storage(const at::Tensor& tensor) {
+  const auto values = static_cast<int64_t>(tensor.storage().nbytes()) / tensor.element_size();
+  return tensor.variable_data().as_strided({values}, {1}, 0);
+}
 
 at::Tensor lasting_tensor(at::IntArrayRef shape, at::ScalarType type) {
   return tensor_from(Arena::instance(), shape, type);

@@ -20,6 +20,16 @@ inline int64_t recycled_bytes_limit(int64_t peak_bytes) { return peak_bytes * 9 
 // Returns the pool's idle blocks to the system.
 void release_recycled_memory();
 
+// Frees a tensor's memory, and gives it other memory of any contents. It and its views stay valid
+// in between, but may not be read. Either may be repeated. Padding between rows reads as zeros.
+void release_storage(const at::Tensor& tensor);
+void reclaim_storage(const at::Tensor& tensor);
+inline bool has_storage(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.storage().data() != nullptr;
+}
+// All of its memory, flat.
+at::Tensor whole_storage(const at::Tensor& tensor);
+
 // A zeroed CPU tensor for weights and optimizer state. Many share one block of huge pages, which
 // the processor streams faster. A block is freed with its last tensor.
 at::Tensor lasting_tensor(at::IntArrayRef shape, at::ScalarType type = at::kFloat);

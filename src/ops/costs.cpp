@@ -67,9 +67,11 @@ Cost OpCosts::experts(const ExpertShape& held, double choices) const {
   return Cost{up, inner + hidden, up + std::max(2 * inner, hidden)}.times(Cost::kHalf * choices);
 }
 
-// On CUDA, the choices of other ranks' tokens are blanked on the card, and so still have rows.
-Cost OpCosts::local_experts(const ExpertShape& held, double rows, double own_rows) const {
-  return experts(held, (on_cpu_ ? own_rows : rows) * held.routing.top_k);
+// CUDA has rows for every choice that could be of a held expert, and keeps none of them.
+Cost OpCosts::some_experts(const ExpertShape& held, double tokens, double choices) const {
+  if (on_cpu_) return experts(held, choices);
+  const Cost most = experts(held, tokens * std::min(held.routing.top_k, held.experts));
+  return {0, most.forward, most.kept + most.backward};
 }
 
 // Adapters keep their narrow values, but for experts' on CUDA.

@@ -43,6 +43,7 @@ class OpCosts {
  public:
   OpCosts(bool on_cpu, Precision precision) : on_cpu_(on_cpu), precision_(precision) {}
 
+  double activation_bytes() const { return on_cpu_ ? 4 : 2; }
   // For each value of a product's input: what backward keeps, and how much of that is a copy.
   double product_input() const { return on_cpu_ ? 1 : Cost::kHalf; }
   double rounded_copy() const { return on_cpu_ ? 0 : Cost::kHalf; }
@@ -55,8 +56,8 @@ class OpCosts {
   Cost mamba(const MambaShape& shape, double rows) const;
   static Cost route(const ExpertShape& shape, bool has_balance_loss);
   Cost experts(const ExpertShape& held, double choices) const;
-  // Without a dispatcher. Only `own_rows` of the rows are routed on this tensor rank.
-  Cost local_experts(const ExpertShape& held, double rows, double own_rows) const;
+  // Where only `choices` of the tokens' choices are of held experts, and the host has not counted.
+  Cost some_experts(const ExpertShape& held, double tokens, double choices) const;
   // Of one weight. `choices` is 0 unless it is a stack of experts.
   Cost adapters(int64_t all_ranks, int64_t choices) const;
 

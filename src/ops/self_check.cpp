@@ -223,8 +223,8 @@ class Trial : CheckInputs {
   void all_experts() {
     experts(Activation::kSwiGlu, "experts with SwiGLU");
     experts(Activation::kSquaredRelu, "experts with squared ReLU");
-    held_experts(/*counted=*/false);
-    held_experts(/*counted=*/true);
+    held_experts("experts of one rank", on_second_rank(random_choices()));
+    held_experts("experts among another rank's", random_choices().add(sizes_.experts / 2));
     adapted_experts();
   }
 
@@ -240,14 +240,12 @@ class Trial : CheckInputs {
         name, ops_.experts(activation_input(sizes_.inputs, 0.5), routes, weights, {}, residual));
   }
 
-  void held_experts(bool counted) {
-    Routes routes{on_second_rank(random_choices()), input(sizes_.top_k)};
-    if (counted) routes.present = routes.ids.cpu().ge(0).sum().item<int64_t>();
+  void held_experts(const std::string& name, const Tensor& ids) {
+    const Routes routes{ids, input(sizes_.top_k)};
     const ExpertWeights weights{
         Activation::kSquaredRelu, matrix({sizes_.experts, sizes_.expert_width, sizes_.inputs}),
         matrix({sizes_.experts, sizes_.inputs, sizes_.expert_width}), sizes_.experts, 2};
-    differentiate(concat("experts of one rank", counted ? ", counted" : ""),
-                  ops_.experts(input(sizes_.inputs) * 0.5, routes, weights, {}, {}));
+    differentiate(name, ops_.experts(input(sizes_.inputs) * 0.5, routes, weights, {}, {}));
   }
 
   void adapted_experts() {

@@ -14,7 +14,8 @@ at::ScalarType stored_type(WeightFormat format) {
 void overwrite(Tensor& held, const Tensor& values, at::ScalarType type) {
   const bool fits = held.defined() && held.sizes() == values.sizes() && held.scalar_type() == type;
   if (!fits) held = at::empty(values.sizes(), values.options().dtype(type));
-  held.copy_(values);
+  held.variable_data().copy_(
+      values);  // A sharded weight is written again before its backward pass.
 }
 
 void hold(const Tensor& master, Precision precision, Weight& weight) {

@@ -2,6 +2,24 @@
 
 namespace samestep {
 
+std::array<Axis, 11> axes_of(const Place& place) {
+  const Layout& layout = place.layout;
+  const int64_t near = layout.ranks_per_domain;
+  const Copies dense = place.copies(/*of_experts=*/false);
+  const Copies experts = place.copies(/*of_experts=*/true);
+  return {{{place.ranks, 1},
+           {layout.tensor, 1},
+           {layout.context, layout.tensor},
+           {layout.pipeline, place.stage_ranks()},
+           {layout.expert, layout.expert_tensor},
+           {near, layout.expert_tensor},
+           {layout.expert / near, near * layout.expert_tensor},
+           dense.in_domain,
+           dense.across,
+           experts.in_domain,
+           experts.across}};
+}
+
 RankGroup MeshMaker::group_by(const std::function<std::optional<int64_t>(int64_t)>& colour_of) {
   Partition partition;
   std::map<int64_t, size_t> index_of;
@@ -22,23 +40,19 @@ RankGroup MeshMaker::group_of(const std::function<bool(int64_t)>& is_member) {
 
 std::optional<Mesh> MeshMaker::mesh(const Layout& layout, Interval ranks) {
   const Place place{layout, ranks.size, cluster_.rank - ranks.begin};
-  // The group of `size` ranks that lie `stride` apart, coloured by its first.
-  const auto axis = [&](int64_t size, int64_t stride) {
+  // A group is coloured by its first rank.
+  const auto group_along = [&](const Axis& axis) {
     return group_by([=](int64_t rank) {
       const int64_t index = rank - ranks.begin;
-      return ranks.contains(rank) ? std::optional(index - index / stride % size * stride)
+      return ranks.contains(rank) ? std::optional(index - axis.index_of(index) * axis.stride)
                                   : std::nullopt;
     });
   };
-  const int64_t domains = layout.expert / layout.ranks_per_domain;
-  const Mesh mesh{place,
-                  axis(ranks.size, 1),
-                  axis(place.stage_ranks(), 1),
-                  axis(layout.tensor, 1),
-                  axis(layout.pipeline, place.stage_ranks()),
-                  axis(layout.expert, layout.expert_tensor),
-                  axis(layout.ranks_per_domain, layout.expert_tensor),
-                  axis(domains, layout.ranks_per_domain * layout.expert_tensor)};
+  const auto axes = axes_of(place);
+  size_t made = 0;
+  const auto next = [&] { return group_along(axes.at(made++)); };
+  const Mesh mesh{place,  next(), next(), next(),           next(),
+                  next(), next(), next(), {next(), next()}, {next(), next()}};
   return ranks.contains(cluster_.rank) ? std::optional(mesh) : std::nullopt;
 }
 

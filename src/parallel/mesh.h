@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 
@@ -10,17 +11,32 @@
 
 namespace samestep {
 
+// The groups of a Place's Copies.
+struct CopyGroups {
+  RankGroup in_domain;
+  RankGroup across;
+};
+
 // A rank's place in a layout, and its process groups. The default is a single rank.
 struct Mesh {
+  const CopyGroups& copies(bool of_experts) const {
+    return of_experts ? expert_copies : dense_copies;
+  }
+
   Place place;
   RankGroup everyone;  // All the ranks of this layout.
-  RankGroup stage;     // All the ranks of its pipeline stage.
   RankGroup tensor;    // Its tensor-parallel group.
+  RankGroup context;   // Its context-parallel group.
   RankGroup pipeline;  // Its pipeline-parallel group: one rank of each stage.
   RankGroup experts;   // Its expert-parallel group.
   RankGroup domain;    // The ranks of `experts` that share a fast link with it, as in a node.
   RankGroup rail;      // The ranks of `experts` that have its index within their domains.
+  CopyGroups dense_copies;
+  CopyGroups expert_copies;
 };
+
+// Of a Mesh's groups, in their order.
+std::array<Axis, 11> axes_of(const Place& place);
 
 // Creates process groups. Every rank must make every call, in the same order. Groups with the same
 // members share one process group, within a mesh and between meshes.

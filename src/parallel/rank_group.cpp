@@ -32,6 +32,11 @@ struct RankGroup::Handle {
            std::ranges::count(group->getDeviceTypes(), device.type(), &at::Device::type) > 0;
   }
 
+  bool is_gloo_for(at::Device device) const {
+    return group->getBackendType() == c10d::ProcessGroup::BackendType::GLOO &&
+           (device.is_cpu() || !has_backend_for(device));
+  }
+
   c10::intrusive_ptr<c10d::ProcessGroup> group;
 };
 
@@ -40,32 +45,65 @@ RankGroup::RankGroup(const std::string& registered_name)
       rank_(handle_->group->getRank()),
       size_(handle_->group->getSize()) {}
 
-RankGroup::Wait RankGroup::start_exchange(const Tensor& rows, const Counts& sent,
-                                          const Tensor& into, const Counts& received) const {
-  TORCH_INTERNAL_ASSERT(rows.is_contiguous() && into.is_contiguous());
-  Tensor input = rows.detach();
+template <class Call>
+RankGroup::Wait RankGroup::start(const Tensor& from, const Tensor& into, const Call& call) const {
+  TORCH_INTERNAL_ASSERT(from.is_contiguous() && into.is_contiguous());
+  Tensor input = from.detach();
   Tensor output = into.detach();
   if (size_ == 1) {
-    output.copy_(input);
+    output.copy_(input.view(output.sizes()));
     return [] {};
   }
   if (!handle_->has_backend_for(input.device())) {
     const Tensor staged = recycled_tensor(output.sizes(), output.scalar_type());
-    return [wait = start_exchange(input.cpu(), sent, staged, received), staged, output] {
+    return [wait = start(input.cpu(), staged, call), staged, output] {
       wait();
       output.copy_(staged);
     };
   }
-  Counts input_sizes = sent;
-  Counts output_sizes = received;
-  const auto work = unless_lost([&] {
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wdeprecated-declarations"  // Older torches lack the new name.
-    return handle_->group->alltoall_base(output, input, output_sizes, input_sizes);
-#pragma GCC diagnostic pop
-  });
-  return [work] { unless_lost([&] { return work->wait(); }); };
+  const auto work = unless_lost([&] { return call(*handle_->group, output, input); });
+  return [work, input, output] { unless_lost([&] { return work->wait(); }); };
 }
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"  // Older torches lack the new names.
+
+RankGroup::Wait RankGroup::start_exchange(const Tensor& rows, const Counts& sent,
+                                          const Tensor& into, const Counts& received) const {
+  return start(rows, into, [&](c10d::ProcessGroup& group, Tensor& output, Tensor& input) {
+    Counts input_sizes = sent;
+    Counts output_sizes = received;
+    return group.alltoall_base(output, input, output_sizes, input_sizes);
+  });
+}
+
+RankGroup::Wait RankGroup::start_gather(const Tensor& own, const Tensor& into) const {
+  if (own.numel() == 0) return [] {};
+  return start(own.view(-1), into.view(-1),
+               [](c10d::ProcessGroup& group, Tensor& all, Tensor& one) {
+                 return group._allgather_base(all, one);
+               });
+}
+
+RankGroup::Wait RankGroup::start_reduce_scatter(const Tensor& blocks, const Tensor& into) const {
+  if (into.numel() == 0) return [] {};
+  if (size_ > 1 && handle_->is_gloo_for(blocks.device())) {
+    // Gloo's own is an all-reduce of the whole, which sends twice as much.
+    const Tensor terms = recycled_beside(blocks, {size_, into.numel()}, blocks.scalar_type());
+    const Counts one(size_, 1);
+    return [wait = start_exchange(blocks.view(terms.sizes()), one, terms, one), terms, into] {
+      wait();
+      const Tensor sum = into.view(-1).copy_(terms[0]);
+      for (int64_t i = 1; i < terms.size(0); ++i) sum.add_(terms[i]);
+    };
+  }
+  return start(blocks.view(-1), into.view(-1),
+               [](c10d::ProcessGroup& group, Tensor& own, Tensor& all) {
+                 return group._reduce_scatter_base(own, all);
+               });
+}
+
+#pragma GCC diagnostic pop
 
 Tensor RankGroup::exchange(const Tensor& rows, const Counts& sent, const Counts& received) const {
   std::vector<int64_t> shape = rows.sizes().vec();
@@ -98,11 +136,17 @@ std::vector<std::string> RankGroup::exchange(const std::vector<std::string>& mes
 Tensor RankGroup::gather(const Tensor& own) const {
   std::vector<int64_t> shape = own.sizes().vec();
   shape.insert(shape.begin(), size_);
-  return exchange(recycled_as(own.unsqueeze(0).expand(shape), own.scalar_type()));
+  Tensor all = recycled_beside(own, shape, own.scalar_type());
+  start_gather(recycled_as(own, own.scalar_type()), all)();
+  return all;
 }
 
-Counts RankGroup::gather(int64_t own) const {
-  return to_vector<int64_t>(exchange(at::tensor(Counts(size_, own))));
+Counts RankGroup::gather(int64_t own) const { return to_vector<int64_t>(gather(at::tensor(own))); }
+
+Tensor RankGroup::reduce_scatter(const Tensor& blocks) const {
+  Tensor sum = recycled_beside(blocks, blocks.sizes().slice(1));
+  start_reduce_scatter(recycled_as(blocks, at::kFloat), sum)();
+  return sum;
 }
 
 }  // namespace samestep

@@ -13,9 +13,8 @@ namespace samestep {
 
 using at::Tensor;
 
-// A process group, and the engine's only use of torch.distributed. Every collective is built on an
-// uneven all-to-all, so that we choose the order of sums, which NCCL's and Gloo's reductions would
-// not allow. Any call that waits throws LostContact if a rank has gone.
+// A process group, and the engine's only use of torch.distributed. Any call that waits throws
+// LostContact if a rank has gone.
 //
 // A tensor is sent by the group's backend for its device, or through the host if there is none. One
 // thread at a time may use a group, and NCCL needs a rank to send all device tensors from one
@@ -41,12 +40,22 @@ class RankGroup {
   // Sends one message to each rank, and returns one from each.
   std::vector<std::string> exchange(const std::vector<std::string>& messages) const;
 
-  // Every rank's tensor, along a new first dimension.
+  // An all-gather: every rank's tensor, along a new first dimension.
+  Wait start_gather(const Tensor& own, const Tensor& into) const;
   Tensor gather(const Tensor& own) const;
   Counts gather(int64_t own) const;
 
+  // Rank i gets the sum of every rank's blocks[i]. The order of addition is the library's, which
+  // suits gradients. A forward pass needs the fixed one of collectives.h.
+  Wait start_reduce_scatter(const Tensor& blocks, const Tensor& into) const;
+  Tensor reduce_scatter(const Tensor& blocks) const;
+
  private:
   struct Handle;
+
+  // Handles a lone rank and tensors that go through the host. The rest is left to `call`.
+  template <class Call>
+  Wait start(const Tensor& from, const Tensor& into, const Call& call) const;
 
   std::shared_ptr<const Handle> handle_;
   int64_t rank_ = 0;

@@ -64,8 +64,12 @@ void Decoder::launch(const Cache& cache) const {
   const c10::NoGradGuard no_gradients;
   const Tensor tokens = buffers_->tokens();
   const int64_t rows = tokens.size(0);
-  const Batch batch{rows, tokens, /*head_rows=*/{}, rope_tables(model_, buffers_->positions()),
-                    buffers_};
+  const Batch batch{rows,
+                    tokens,
+                    /*head_rows=*/{},
+                    rope_tables(model_, buffers_->positions()),
+                    buffers_,
+                    agree_on_rows(model_, rows)};
   RoutingTrace trace;
   const Tensor hidden = forward(model_, batch, {&cache, records_routes_ ? &trace : nullptr});
   buffers_->draw(own_logits(model_, hidden), records_routes_ ? routes_by_row(trace) : Tensor());

@@ -102,6 +102,7 @@ struct SamplerOptions {
   bool keeps_cache_after_update = false;
   int64_t ranks_on_host = 1;   // They share its memory.
   int64_t promised_bytes = 0;  // Device memory reserved for weights that are not loaded yet.
+  std::function<void()> before_step = [] {};  // May bring the weights back to the device.
 };
 
 }  // namespace samestep

@@ -41,6 +41,7 @@ Cache new_cache(const Model& model, const Scheduler& scheduler) {
 
 Sampler::Sampler(const Model& model, const SamplerLimits& limits, const SamplerOptions& options)
     : model_(model),
+      before_step_(options.before_step),
       max_prompt_tokens_(limits.max_sequence_tokens - 1),
       scheduler_(fitted_limits(limits, model, options), extras_of(model, options)),
       decoder_(model, limits, scheduler_.routes().width()),
@@ -82,6 +83,7 @@ Sampled Sampler::run(const Work& work) {
 
 std::vector<Completion> Sampler::step() {
   try {
+    before_step_();
     reclaim_cache();
     const Work work = scheduler_.plan(version_.value_or(model_.version()));
     const auto [drawn, routes] = run(work);

@@ -33,6 +33,7 @@ class Sampler final : public Generator {
   Sampled run(const Work& work);
 
   const Model& model_;
+  std::function<void()> before_step_;
   int64_t max_prompt_tokens_;
   Scheduler scheduler_;
   Decoder decoder_;

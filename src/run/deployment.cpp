@@ -24,7 +24,7 @@ TrainerGroup Deployment::trainers() {
   const auto run = [this, place](std::vector<PassCommand> by_replica) {
     std::vector<PassCommand> by_rank(place.ranks);
     for (int64_t replica = 0; replica < place.replicas(); ++replica) {
-      by_rank[replica * place.layout.tensor] = std::move(by_replica[replica]);
+      by_rank[replica * place.replica_ranks()] = std::move(by_replica[replica]);
     }
     return run_pass(std::move(by_rank));
   };

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -23,9 +22,10 @@ enum class PassKind : uint8_t {
 struct PassCommand {
   PassKind kind = PassKind::kOldLogprobs;
   std::vector<std::vector<Group>> batches;
-  std::vector<std::optional<int64_t>> padded_rows;  // For each.
+  std::vector<int64_t> padded_rows;  // For each, as in BatchLayout.
   BalanceTerms balance;
   std::vector<uint64_t> digests = {};  // Of the columns that wait in the data plane.
+  bool ends_update = false;            // No gradient pass follows before the update.
 };
 
 // Only one rank returns each figure, so the ranks' results can be summed.
@@ -43,8 +43,8 @@ struct UpdateCommand {
 };
 
 inline auto fields(PassCommand& command) {
-  auto& [kind, batches, padded_rows, balance, digests] = command;
-  return std::tie(kind, batches, padded_rows, balance, digests);
+  auto& [kind, batches, padded_rows, balance, digests, ends_update] = command;
+  return std::tie(kind, batches, padded_rows, balance, digests, ends_update);
 }
 
 inline auto fields(PassResult& result) {

@@ -29,7 +29,6 @@ struct TrainerConfig {
   ScoringOptions scoring;
   int64_t train_mb_tokens = 2048;
   int64_t logprob_mb_tokens = 2048;
-  bool prepad = false;  // Agree on BatchLayout::padded_rows before each pass.
 
   SAMESTEP_RECIPE_KEYS(train_mb_tokens, logprob_mb_tokens)
 };

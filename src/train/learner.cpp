@@ -49,12 +49,13 @@ void Learner::train(std::span<Group> groups, const Heartbeat& heartbeat) {
   const std::vector<SampleRef> samples = all_samples(groups);
   for (std::span rest(samples); !rest.empty();) {
     const int64_t count = std::min(std::ssize(rest), batch_size_ - trained_ % batch_size_);
-    batch_ +=
-        accumulate_gradient(trainers_, rest.first(count), config_.trainer, *objective_,
-                            [&](int64_t done, int64_t) { heartbeat(trained_ + done, samples_); });
+    const bool ends_update = (trained_ + count) % batch_size_ == 0 || trained_ + count == samples_;
+    batch_ += accumulate_gradient(
+        trainers_, rest.first(count), config_.trainer, *objective_,
+        [&](int64_t done, int64_t) { heartbeat(trained_ + done, samples_); }, ends_update);
     rest = rest.subspan(count);
     trained_ += count;
-    if (trained_ % batch_size_ == 0 || trained_ == samples_) update();
+    if (ends_update) update();
   }
 }
 

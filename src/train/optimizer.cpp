@@ -55,35 +55,30 @@ Tensor initial_lora_values(const LoraConfig& config, const ParameterTable& table
 
 }  // namespace
 
-std::vector<Placement> owners_of(const std::vector<Placement>& held) {
-  std::vector<Placement> owned(held.size());
-  std::ranges::transform(held, owned.begin(), share_out);
-  return owned;
-}
-
-bool can_split_master(const Parameter& parameter, const OptimizerConfig& config,
+bool can_split_master(const Parameter& parameter, const Slice& slice, const OptimizerConfig& config,
                       Precision precision) {
-  return parameter.is_product() && has_gradient(parameter, config) &&
+  return parameter.is_product() && slice.segments == 1 && has_gradient(parameter, config) &&
          parameter.precision_under(precision) == Precision::kBfloat16;
 }
 
 Optimizer::Optimizer(Model& model, OptimizerConfig config)
-    : Optimizer(model, std::move(config),
-                placements_of(model.architecture(), model.mesh().place.layout,
-                              model.mesh().place.ranks)) {}
+    : Optimizer(
+          model, std::move(config),
+          Placements(model.architecture(), model.mesh().place.layout, model.mesh().place.ranks)) {}
 
-Optimizer::Optimizer(Model& model, OptimizerConfig config, const std::vector<Placement>& held)
+Optimizer::Optimizer(Model& model, OptimizerConfig config, const Placements& placements)
     : model_(model),
       config_(std::move(config)),
-      owned_(owners_of(held)),
-      gradients_(model, config_, held, owned_),
+      owned_(placements.owned),
+      gradients_(model, config_, placements),
       refit_(model.mesh().everyone, model.architecture().table, model.backend().precision(), owned_,
-             held),
+             placements.shares),
       writer_(model.architecture().table, model.mesh().everyone, owned_) {
   for (ParameterId id = 0; id < owned_.size(); ++id) {
-    const bool owns_all = !own_boxes(id).empty() && stores_alike(held[id], owned_[id]);
+    const bool owns_all = !own_boxes(id).empty() && stores_alike(placements.held[id], owned_[id]);
     const bool is_split = owns_all && can_split_master(model.architecture().table.parameters[id],
-                                                       config_, model.backend().precision());
+                                                       model.shard().slices[id], config_,
+                                                       model.backend().precision());
     states_.push_back(AdamWState::on(model.backend().device(), values_in(own_boxes(id)),
                                      is_split ? &model.weight(id) : nullptr));
   }
@@ -178,7 +173,7 @@ double Optimizer::gradient_norm() const {
 }
 
 double Optimizer::step(double denominator, int64_t rollout) {
-  gradients_.reduce_deferred();
+  gradients_.reduce_rest();
   const double norm = gradient_norm() / denominator;
   if (!std::isfinite(norm)) {
     throw RunError("The gradient of step ", rollout + 1, " is not finite, so it was not applied");
@@ -221,9 +216,11 @@ void Optimizer::refit() {
   refit_.run(source, model_.backend().device(), &model_);
 }
 
-int64_t Optimizer::state_bytes() const {
-  return gradients_.bytes() + bytes_in(states_, &AdamWState::master) +
-         bytes_in(states_, &AdamWState::mean) + bytes_in(states_, &AdamWState::mean_square);
+std::vector<Tensor> Optimizer::tensors() const {
+  std::vector<Tensor> all;
+  for (const AdamWState& state : states_)
+    all.insert(all.end(), {state.master, state.mean, state.mean_square});
+  return all;
 }
 
 }  // namespace samestep

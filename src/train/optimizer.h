@@ -15,11 +15,8 @@
 
 namespace samestep {
 
-// By parameter, what each rank owns of the masters, given what each holds of the weights.
-std::vector<Placement> owners_of(const std::vector<Placement>& held);
-
 // Whether a rank that alone holds this weight keeps its master split, as AdamWState describes.
-bool can_split_master(const Parameter& parameter, const OptimizerConfig& config,
+bool can_split_master(const Parameter& parameter, const Slice& slice, const OptimizerConfig& config,
                       Precision precision);
 
 // AdamW over FP32 master weights, sharded as in ZeRO: each master, with its moments and gradient,
@@ -52,17 +49,20 @@ class Optimizer {
 
   // Brings the model up to date, if the masters have changed.
   void refit();
+  bool is_refit_due() const { return refit_due_; }
 
-  const Gradients& gradients() const { return gradients_; }
+  Gradients& gradients() { return gradients_; }
+  // Of the masters and moments.
+  std::vector<Tensor> tensors() const;
   int64_t updates() const { return updates_; }
   // Flat FP32, of the boxes that this rank owns. Either may be a copy. The second is quicker, and
   // only rounds to the same weights.
   Tensor master(ParameterId id) const;
   Tensor weight_source(ParameterId id) const;
-  int64_t state_bytes() const;
+  int64_t state_bytes() const { return bytes_in(tensors()) + bytes_in(gradients_.tensors()); }
 
  private:
-  Optimizer(Model& model, OptimizerConfig config, const std::vector<Placement>& held);
+  Optimizer(Model& model, OptimizerConfig config, const Placements& placements);
 
   const Boxes& own_boxes(ParameterId id) const { return owned_[id][model_.mesh().place.rank]; }
   void fill_master(ParameterId id, const std::function<void(const Tensor&)>& fill);

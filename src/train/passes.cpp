@@ -7,8 +7,6 @@
 namespace samestep {
 namespace {
 
-constexpr int64_t kPrepadMultiple = 128;
-
 // A pipeline drains after each round. With this many batches, stages idle for under 1/9 of it.
 int64_t batches_per_round(const Layout& layout) {
   return layout.pipeline == 1 ? 1 : 8 * layout.pipeline;
@@ -46,7 +44,7 @@ class PassRunner {
 
   const BatchTotals& totals() const { return totals_; }
 
-  void run(PassKind kind, std::vector<SampleRef> samples) {
+  void run(PassKind kind, std::vector<SampleRef> samples, bool ends_update = false) {
     std::erase_if(samples, [](const SampleRef& ref) { return ref.sample->tokens.empty(); });
     const Place& place = trainers_.place;
     const int64_t budget =
@@ -56,22 +54,21 @@ class PassRunner {
     const size_t round = place.replicas() * batches_per_round(place.layout);
     for (size_t first = 0; first < batches.size(); first += round) {
       heartbeat_(done_, samples_);
-      run_round(kind, std::span(batches).subspan(first, std::min(round, batches.size() - first)));
+      run_round(kind, std::span(batches).subspan(first, std::min(round, batches.size() - first)),
+                ends_update && first + round >= batches.size());
     }
   }
 
  private:
   // Batch i goes to replica i % replicas, so those that run together are alike in size.
-  void run_round(PassKind kind, std::span<const MicroBatch> batches) {
+  void run_round(PassKind kind, std::span<const MicroBatch> batches, bool ends_update) {
     const int64_t replicas = trainers_.place.replicas();
-    std::vector<PassCommand> commands(replicas, {kind, {}, {}, balance_});
+    std::vector<PassCommand> commands(replicas, {kind, {}, {}, balance_, {}, ends_update});
     std::vector<MicroBatch> by_replica(replicas);
     for (int64_t i = 0; i < std::ssize(batches); ++i) {
       PassCommand& command = commands[i % replicas];
       command.batches.push_back(copy_of(batches[i]));
-      const int64_t longest = rows_of(batches[i - i % replicas]);
-      command.padded_rows.push_back(
-          config_.prepad ? std::optional(round_up(longest, kPrepadMultiple)) : std::nullopt);
+      command.padded_rows.push_back(rows_of(batches[i - i % replicas]));  // They descend.
       std::ranges::copy(batches[i], std::back_inserter(by_replica[i % replicas]));
       done_ += std::ssize(batches[i]);
     }
@@ -152,7 +149,7 @@ void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
 
 BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,
                                 const TrainerConfig& config, const Objective& objective,
-                                const Heartbeat& heartbeat) {
+                                const Heartbeat& heartbeat, bool ends_update) {
   std::vector<SampleRef> with_gradient;
   std::vector<SampleRef> without;  // They still run forward, for the denominators and the metrics.
   for (const SampleRef& ref : samples) {
@@ -162,7 +159,7 @@ BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const Sa
   }
   PassRunner passes(trainers, config, std::ssize(samples), heartbeat,
                     balance_terms(trainers, samples, config, objective, heartbeat));
-  passes.run(PassKind::kGradient, with_gradient);
+  passes.run(PassKind::kGradient, with_gradient, ends_update);
   passes.run(PassKind::kLoss, without);
   return passes.totals();
 }

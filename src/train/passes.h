@@ -40,10 +40,10 @@ void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
                       std::span<const SampleRef> samples, const TrainerConfig& config,
                       const Heartbeat& heartbeat);
 
-// Accumulates the gradient of one optimizer batch, and gives old logprobs to samples that lack
-// them.
+// Accumulates the gradient of one optimizer batch, or of a part that may end it, and gives old
+// logprobs to samples that lack them.
 BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,
                                 const TrainerConfig& config, const Objective& objective,
-                                const Heartbeat& heartbeat);
+                                const Heartbeat& heartbeat, bool ends_update = true);
 
 }  // namespace samestep

@@ -9,8 +9,8 @@ void Refit::run(const Source& source, at::Device device, Model* target) const {
   };
   if (target != nullptr) target->begin_version();
   for (size_t bucket = 0; bucket < redistribution_.buckets(); ++bucket) {
-    for (const auto& [id, values] : redistribution_.fetch(bucket, master_of, device))
-      target->set(id, values);
+    const ParameterValues shares = redistribution_.fetch(bucket, master_of, device);
+    if (target != nullptr) target->set_shares(shares);
   }
 }
 

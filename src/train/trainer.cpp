@@ -11,6 +11,7 @@
 #include "model/vocabulary.h"
 #include "moe/balance.h"
 #include "ops/autograd.h"
+#include "parallel/collectives.h"
 #include "train/optimizer.h"
 #include "train/packing.h"
 #include "train/pipeline.h"
@@ -38,19 +39,32 @@ Tensor members_of(const MicroBatch& samples, const BatchLayout& batch) {
   return members;
 }
 
+// The indices of the targets that these rows predict.
+Tensor targets_within(const BatchLayout& batch, Interval rows) {
+  std::vector<int64_t> indices;
+  for (int64_t i = 0; i < std::ssize(batch.head_rows); ++i) {
+    if (rows.contains(batch.head_rows[i])) indices.push_back(i);
+  }
+  return at::tensor(indices);
+}
+
 // Empty, unless the pass replays the routes that the sampler recorded.
-RoutingTrace new_trace(const Model& model, const MicroBatch& samples,
+RoutingTrace new_trace(const Model& model, const MicroBatch& samples, Interval rows,
                        const ScoringOptions& options) {
   const auto recorded = [](const SampleRef& ref) { return !ref.group->prompt_routes.empty(); };
   if (!options.replay_routes || std::ranges::none_of(samples, recorded)) return {};
   const int64_t layers = model.architecture().routed_layers();
   const int64_t top_k = model.architecture().experts.routing.top_k;
-  return replay_routes(model.backend(), recorded_routes(samples, layers * top_k), layers, top_k);
+  const RouteRecord all = recorded_routes(samples, layers * top_k);
+  const Interval own = rows.times(layers * top_k);
+  return replay_routes(model.backend(), {all.begin() + own.begin, all.begin() + own.end()}, layers,
+                       top_k);
 }
 
 // A micro-batch between its forward pass and its backward pass.
 struct InFlightBatch {
   ScoringBatch scored;
+  Interval rows;  // Those of this context rank.
   RoutingTrace trace;
   Batch batch = {};
   Tensor input = {};
@@ -61,7 +75,7 @@ struct InFlightBatch {
 // Runs one PassCommand on one rank.
 class Stage {
  public:
-  Stage(const Model& model, const Gradients* gradients, const Objective* objective,
+  Stage(const Model& model, Gradients* gradients, const Objective* objective,
         const ScoringOptions& options, PassCommand& command)
       : model_(model),
         gradients_(gradients),
@@ -76,8 +90,14 @@ class Stage {
     work.device = model_.backend().device();
     if (differentiates) work.backward = std::bind_front(&Stage::run_backward, this);
     for (std::vector<Group>& groups : command_.batches)
-      work.rows.push_back(rows_of(all_samples(groups)));
+      work.rows.push_back(residual_rows(place(), rows_of(all_samples(groups))));
     run_pipeline(model_.mesh().pipeline, work);
+    if (differentiates) gradients_->wait();
+    model_.end_pass();
+    if (place().context_rank() != 0) {  // They differ only in what they saw of the routers.
+      result_.logprobs.clear();
+      result_.losses.clear();
+    }
     return leads() ? std::move(result_) : PassResult{};
   }
 
@@ -86,14 +106,18 @@ class Stage {
   Tensor upload(const Tensor& host) const { return model_.backend().upload(host); }
   // Tensor ranks compute the same results, so only the first returns them.
   bool leads() const { return place().tensor_rank() == 0; }
+  bool is_last(int64_t index) const {
+    return command_.ends_update && index + 1 == std::ssize(command_.batches);
+  }
   bool has_loss() const {
     return command_.kind == PassKind::kLoss || command_.kind == PassKind::kGradient;
   }
 
   Tensor run_forward(int64_t index, const Tensor& residual) {
     const MicroBatch samples = all_samples(command_.batches[index]);
+    const Interval rows = context_rows(place(), rows_of(samples));
     InFlightBatch& current =
-        in_flight_.emplace_back(lay_out(samples), new_trace(model_, samples, options_));
+        in_flight_.emplace_back(lay_out(samples), rows, new_trace(model_, samples, rows, options_));
     current.scored.batch.padded_rows = command_.padded_rows[index];
     if (!place().is_first_stage())
       current.input = residual.detach().requires_grad_(c10::GradMode::is_enabled());
@@ -103,9 +127,11 @@ class Stage {
                           options_.activation_checkpointing, current.input};
     settings.as_reference = options_.as_reference;
     if (command_.kind == PassKind::kGradient) {
-      settings.on_unit_done = [this](size_t unit) { gradients_->reduce_unit(unit); };
+      settings.on_unit_done = [this, index](size_t unit) {
+        gradients_->reduce_unit(unit, is_last(index));
+      };
     }
-    current.batch = upload_batch(model_, current.scored.batch);
+    current.batch = upload_own_rows(model_, current.scored.batch);
     current.output = forward(model_, current.batch, settings);
     if (leads()) follow_routers(samples, current);
     if (place().is_last_stage() && command_.kind != PassKind::kRouterChoices)
@@ -115,10 +141,10 @@ class Stage {
     return output;
   }
 
-  Tensor run_backward(int64_t /*index*/, const Tensor& gradient) {
+  Tensor run_backward(int64_t index, const Tensor& gradient) {
     InFlightBatch& current = in_flight_.front();
     backpropagate(current.output, place().is_last_stage() ? current.gradient : gradient);
-    gradients_->reduce_unit(0);
+    gradients_->reduce_unit(0, is_last(index));
     Tensor input_gradient = current.input.defined() ? current.input.grad() : Tensor();
     in_flight_.pop_front();
     return input_gradient;
@@ -127,10 +153,12 @@ class Stage {
   void follow_routers(const MicroBatch& samples, InFlightBatch& current) {
     const bool counting = command_.kind == PassKind::kRouterChoices;
     if (current.trace.empty() || !(counting || has_loss())) return;
-    const Tensor members = upload(members_of(samples, current.scored.batch));
+    const Tensor members = upload(members_of(samples, current.scored.batch)
+                                      .narrow(1, current.rows.begin, current.rows.size)
+                                      .contiguous());
     if (members.size(0) == 0) return;
     const ExpertShape& shape = model_.architecture().experts;
-    const BalanceLoss loss(model_.backend(), shape, command_.balance);
+    const BalanceLoss loss(model_.backend(), shape, command_.balance, model_.mesh().context);
     result_.load += counting ? loss.router_choices(current.trace, members)
                              : load_of(current.trace, members, shape.experts);
     if (has_loss() && command_.balance.scope != BalanceScope::kNone) {
@@ -139,10 +167,14 @@ class Stage {
   }
 
   void score(const MicroBatch& samples, InFlightBatch& current) {
+    const Tensor own = targets_within(current.scored.batch, current.rows);
+    const Tensor targets = at::tensor(current.scored.targets);
     current.output =
-        score_targets(model_, current.output, upload(at::tensor(current.scored.targets)), options_);
-    // The filtered logprobs, then the unfiltered ones.
-    const Tensor columns = current.output.detach().t().cpu().contiguous();
+        score_targets(model_, current.output, upload(targets.index_select(0, own)), options_);
+    const Tensor scores =
+        at::zeros({targets.size(0), 2}).index_copy_(0, own, current.output.detach().cpu());
+    // The filtered logprobs, then the unfiltered ones. Every context rank needs them all.
+    const Tensor columns = sum_over(model_.mesh().context, scores).detach().t().contiguous();
     const float* next = columns.data_ptr<float>();
     std::vector<ScoredSample> scored;
     for (const auto& [group, sample] : samples) {
@@ -153,7 +185,7 @@ class Stage {
         sample->old_logprobs = result_.logprobs.back();
       next += count;
     }
-    if (has_loss()) current.gradient = loss_gradient(scored);
+    if (has_loss()) current.gradient = upload(loss_gradient(scored).index_select(0, own));
   }
 
   Tensor loss_gradient(std::span<const ScoredSample> samples) {
@@ -165,11 +197,11 @@ class Stage {
       std::ranges::copy(loss.gradient, std::back_inserter(d_filtered));
       std::ranges::copy(loss.unfiltered_gradient, std::back_inserter(d_unfiltered));
     }
-    return upload(at::stack({at::tensor(d_filtered), at::tensor(d_unfiltered)}, 1));
+    return at::stack({at::tensor(d_filtered), at::tensor(d_unfiltered)}, 1);
   }
 
   const Model& model_;
-  const Gradients* gradients_;
+  Gradients* gradients_;
   const Objective* objective_;
   const ScoringOptions& options_;
   PassCommand& command_;
@@ -194,7 +226,7 @@ PassResult Trainer::run(PassCommand command) const {
     return Stage(*reference_, nullptr, nullptr, unfiltered, command).run();
   }
   if (optimizer_ != nullptr) optimizer_->refit();
-  const Gradients* gradients = optimizer_ != nullptr ? &optimizer_->gradients() : nullptr;
+  Gradients* gradients = optimizer_ != nullptr ? &optimizer_->gradients() : nullptr;
   return Stage(policy_, gradients, objective_, config_.scoring, command).run();
 }
 

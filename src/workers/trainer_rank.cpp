@@ -42,11 +42,13 @@ void TrainerRank::load(const std::filesystem::path& checkpoint, int64_t updates)
   }
 }
 
-PassResult TrainerRank::run_pass(PassCommand command) const {
+void TrainerRank::share(PassCommand& command) const {
   const Mesh& mesh = policy.mesh();
-  if (mesh.place.tensor_rank() == 0) share_from_first(mesh.pipeline, command);
+  if (mesh.place.tensor_rank() == 0) {
+    if (mesh.place.context_rank() == 0) share_from_first(mesh.pipeline, command);
+    share_from_first(mesh.context, command);
+  }
   share_from_first(mesh.tensor, command);
-  return trainer.run(std::move(command));
 }
 
 void TrainerRank::save(const std::filesystem::path& checkpoint, int64_t updates) const {

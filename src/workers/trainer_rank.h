@@ -22,8 +22,8 @@ struct TrainerRank {
   // Under LoRA, writes the adapter into model/, once every rank has saved.
   void export_adapters(const std::filesystem::path& checkpoint) const;
 
-  // Only a replica's first rank is sent the command, and it forwards it to the others.
-  PassResult run_pass(PassCommand command) const;
+  // Only a replica's first rank is sent a command, and this gives it to the others.
+  void share(PassCommand& command) const;
 
   const ModelFolder& folder;
   const std::optional<LoraConfig>& lora;

@@ -62,7 +62,9 @@ Worker::Worker(const RunConfig& config, const ModelFolder& folder, const Cluster
   if (policy) {
     training_ = std::make_unique<TrainerRank>(std::move(*policy), folder, config);
   }
-  set_up_sampler(cluster.ranks_on_host);
+  set_up_own_model();
+  residency_.emplace(config, training_.get(), own_model_ ? &*own_model_ : nullptr);
+  if (sampled_model() != nullptr) set_up_sampler(cluster.ranks_on_host);
 }
 
 std::optional<Model> Worker::new_model(const Layout& layout, Interval ranks) {
@@ -73,7 +75,7 @@ std::optional<Model> Worker::new_model(const Layout& layout, Interval ranks) {
                make_dispatcher(config_.parallel.dispatch, *mesh, backend_, architecture->experts));
 }
 
-void Worker::set_up_sampler(int64_t ranks_on_host) {
+void Worker::set_up_own_model() {
   const ParallelConfig& parallel = config_.parallel;
   const GenerationConfig& generation = config_.generation;
   const int64_t all = everyone_.size();
@@ -86,19 +88,35 @@ void Worker::set_up_sampler(int64_t ranks_on_host) {
     const Interval trainers = parallel.trainers(all);
     refit_.emplace(
         everyone_, architecture.table, config_.precision,
-        among(all, trainers,
-              owners_of(placements_of(architecture, parallel.trainer, trainers.size))),
-        among(all, samplers, placements_of(architecture, parallel.sampler, samplers.size)));
+        among(all, trainers, Placements(architecture, parallel.trainer, trainers.size).owned),
+        among(all, samplers,
+              shares_of(architecture, parallel.sampler,
+                        placements_of(architecture, parallel.sampler, samplers.size))));
   }
-  if (sampled_model() == nullptr) return;
+}
+
+void Worker::set_up_sampler(int64_t ranks_on_host) {
+  const GenerationConfig& generation = config_.generation;
   const AsyncConfig& async = config_.async_grpo;
   const bool keeps_cache =
       async.in_flight_weight_updates && !async.recompute_kv_cache_after_weight_updates;
   int64_t promised_bytes = 0;
-  for (const Model* model : models()) promised_bytes += model->bytes_to_load();
-  sampler_.emplace(
-      *sampled_model(), generation.limits,
-      SamplerOptions{generation.router_replay, keeps_cache, ranks_on_host, promised_bytes});
+  for (const Model* model : models()) {
+    if (model == sampled_model() || !residency_->offloads())
+      promised_bytes += model->bytes_to_load();
+  }
+  const auto make_room = [this] { residency_->begin(Activity::kSampling); };
+  make_room();  // The cache is sized by what is free then.
+  sampler_.emplace(*sampled_model(), generation.limits,
+                   SamplerOptions{generation.router_replay, keeps_cache, ranks_on_host,
+                                  promised_bytes, make_room});
+}
+
+void Worker::begin(Activity activity) {
+  const bool has_room = !residency_->offloads() && activity != Activity::kLoading &&
+                        activity != Activity::kReference && activity != Activity::kTraining;
+  if (sampler_ && !has_room) sampler_->release_cache();
+  residency_->begin(activity);
 }
 
 Model* Worker::sampled_model() {
@@ -115,12 +133,13 @@ std::vector<Model*> Worker::models() {
 }
 
 Nothing Worker::load(const StateFolder& folder) {
-  if (sampler_) sampler_->release_cache();
+  begin(Activity::kLoading);
   training_->load(folder.path, folder.updates);
   return {};
 }
 
 Nothing Worker::save(const StateFolder& folder) {
+  begin(Activity::kSaving);
   training_->save(folder.path, folder.updates);
   return {};
 }
@@ -144,12 +163,14 @@ void Worker::send_weights_to_samplers() {
 }
 
 Nothing Worker::refit(int64_t step) {
+  begin(Activity::kRefit);
   if (training_) training_->optimizer.refit();  // First, as no lost sampler can interrupt it.
   if (refit_) send_weights_to_samplers();
   // Frozen weights are read from files. That follows the exchange, so a failure blocks no rank.
   if ((config_.lora || config_.samples_only) && own_model_ && own_model_->bytes_to_load() > 0) {
     own_model_->load(folder_.source(), EightBit::kWiden);
   }
+  residency_->note_refit();
   if (sampler_) sampler_->set_version(step);
   backend_->synchronise();  // So that the time is counted as the refit's.
   if (std::exchange(has_tiles_, true)) return {};
@@ -166,7 +187,7 @@ std::vector<Completion> Worker::sample(SampleCommand command) {
   if (!sampler_) return {};  // Rank 0 is in the group only as its controller.
   if (command.abandon_all) sampler_->abandon_all();
   for (const int64_t id : command.cancelled) sampler_->cancel(id);
-  const bool in_step = config_.parallel.sampler.expert > 1;
+  const bool in_step = config_.parallel.sampler.sends_tokens();
   int64_t passes = 0;
   std::vector<Completion> finished;
   const auto run_passes = [&] {
@@ -190,8 +211,20 @@ std::vector<Completion> Worker::sample(SampleCommand command) {
 }
 
 PassResult Worker::run_pass(PassCommand command) {
-  if (sampler_) sampler_->release_cache();
-  return training_->run_pass(std::move(command));
+  if (training_->optimizer.is_refit_due()) {  // Between two updates of one step.
+    begin(Activity::kUpdate);
+    training_->optimizer.refit();
+  }
+  training_->share(command);
+  begin(command.kind == PassKind::kReferenceLogprobs ? Activity::kReference : Activity::kTraining);
+  return training_->trainer.run(std::move(command));
+}
+
+double Worker::update(const UpdateCommand& command) {
+  begin(Activity::kUpdate);
+  const double norm = training_->trainer.update(command);
+  residency_->note_update();
+  return norm;
 }
 
 Nothing Worker::fetch(PassCommand command) {

@@ -11,6 +11,7 @@
 #include "config/run_config.h"
 #include "model/files/model_folder.h"
 #include "rollout/sampler.h"
+#include "workers/residency.h"
 #include "workers/trainer_rank.h"
 
 namespace samestep {
@@ -75,7 +76,7 @@ class Worker {
   // then leaves no other rank waiting in a collective.
   Nothing fetch(PassCommand command);
   PassResult run_fetched(Nothing) { return run_pass(std::exchange(fetched_, {})); }
-  double update(const UpdateCommand& command) { return training_->trainer.update(command); }
+  double update(const UpdateCommand& command);
   std::vector<uint64_t> checksums(const std::vector<std::string>& paths) {
     return checksums_of(paths);
   }
@@ -84,7 +85,9 @@ class Worker {
 
  private:
   std::optional<Model> new_model(const Layout& layout, Interval ranks);
+  void set_up_own_model();
   void set_up_sampler(int64_t ranks_on_host);
+  void begin(Activity activity);
   void send_weights_to_samplers();
   Model* sampled_model();
   std::vector<Model*> models();
@@ -102,6 +105,7 @@ class Worker {
   std::unique_ptr<TrainerRank> training_;
   std::optional<Model> own_model_;  // The sampler's, unless it shares the trainer's.
   std::optional<Refit> refit_;      // Copies the masters into own_model_.
+  std::optional<Residency> residency_;
   std::optional<Sampler> sampler_;
   PassCommand fetched_;
   bool has_tiles_ = false;

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
@@ -15,6 +16,8 @@ namespace samestep {
 namespace {
 
 using Ranks = std::vector<int64_t>;
+
+thread_local CollectiveCalls calls;
 
 // One for each group, because a lock that all shared would order their threads, and hide races.
 class Mailbox {
@@ -62,18 +65,59 @@ class Receiving final : public c10d::Work {
 
 class ThreadGroup final : public c10d::ProcessGroup {
  public:
-  ThreadGroup(int rank, int size, Mailbox& mailbox) : ProcessGroup(rank, size), mailbox_(mailbox) {}
+  // Like NCCL, it takes a device's tensors as they are.
+  ThreadGroup(int rank, int size, Mailbox& mailbox) : ProcessGroup(rank, size), mailbox_(mailbox) {
+    deviceTypes_.insert(c10::DeviceType::PrivateUse1);
+  }
 
   c10::intrusive_ptr<c10d::Work> alltoall_base(at::Tensor& output, at::Tensor& input,
                                                Ranks& /*received*/, Ranks& sent,
                                                const c10d::AllToAllOptions& /*options*/) override {
+    ++calls.all_to_all;
+    return join_in(output, post(input, sent));
+  }
+
+  c10::intrusive_ptr<c10d::Work> _allgather_base(
+      at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& /*options*/) override {
+    ++calls.all_gather;
+    const int64_t number = exchanges_++;
+    const auto* first = static_cast<const char*>(input.data_ptr());
+    for (int64_t to = 0; to < getSize(); ++to)
+      mailbox_.post({number, getRank(), to}, {first, first + input.nbytes()});
+    return join_in(output, number);
+  }
+
+  // It adds in an order of its own, as a ring does.
+  c10::intrusive_ptr<c10d::Work> _reduce_scatter_base(
+      at::Tensor& output, at::Tensor& input,
+      const c10d::ReduceScatterOptions& /*options*/) override {
+    ++calls.reduce_scatter;
+    const int64_t number = post(input, Ranks(getSize(), output.numel()));
+    return c10::make_intrusive<Receiving>([this, number, output] {
+      const std::span sums(output.data_ptr<float>(), output.numel());
+      std::ranges::fill(sums, 0);
+      std::vector<float> terms(sums.size());
+      for (int64_t i = 1; i <= getSize(); ++i) {
+        const std::string bytes = mailbox_.take({number, (getRank() + i) % getSize(), getRank()});
+        std::memcpy(terms.data(), bytes.data(), sums.size_bytes());
+        std::ranges::transform(sums, terms, sums.begin(), std::plus());
+      }
+    });
+  }
+
+ private:
+  int64_t post(const at::Tensor& input, const Ranks& rows) {
     const int64_t number = exchanges_++;
     const size_t row_bytes = input.nbytes() / std::max<int64_t>(input.size(0), 1);
     const auto* next = static_cast<const char*>(input.data_ptr());
     for (int64_t to = 0; to < getSize(); ++to) {
-      const char* first = std::exchange(next, next + sent[to] * row_bytes);
+      const char* first = std::exchange(next, next + rows[to] * row_bytes);
       mailbox_.post({number, getRank(), to}, {first, next});
     }
+    return number;
+  }
+
+  c10::intrusive_ptr<c10d::Work> join_in(const at::Tensor& output, int64_t number) {
     return c10::make_intrusive<Receiving>([this, number, output] {
       auto* end = static_cast<char*>(output.data_ptr());
       for (int64_t from = 0; from < getSize(); ++from)
@@ -81,7 +125,6 @@ class ThreadGroup final : public c10d::ProcessGroup {
     });
   }
 
- private:
   Mailbox& mailbox_;
   int64_t exchanges_ = 0;
 };
@@ -120,6 +163,8 @@ class World {
 };
 
 }  // namespace
+
+CollectiveCalls take_collective_calls() { return std::exchange(calls, {}); }
 
 void run_ranks_as_threads(int64_t ranks, const std::function<void(Cluster)>& run_rank) {
   const StopSignals signals;  // Each rank sets handlers, and they may restore them in any order.

@@ -28,8 +28,8 @@ TEST(CudaBackend, AStackIsQuantisedInPartsAsItWouldBeWhole) {
 }
 
 // Under HybridEP most of a token's choices are other ranks'.
-TEST(CudaBackend, ExpertsBackwardHasRowsOnlyForChoicesThatAreCounted) {
-  constexpr int64_t kTokens = 10, kTopK = 4, kExperts = 4, kWidth = 16;
+TEST(CudaBackend, ExpertsBackwardHasRowsOnlyForChoicesThatCouldBeHeld) {
+  constexpr int64_t kTokens = 10, kTopK = 4, kExperts = 2, kWidth = 16;
   static int64_t most_rows = 0;
   Platform platform = emulated_platform();
   platform.kernels.activate_backward = [](const ActivationGradient& args, Stream stream) {
@@ -37,16 +37,16 @@ TEST(CudaBackend, ExpertsBackwardHasRowsOnlyForChoicesThatAreCounted) {
     activate_backward(args, stream);
   };
   const auto ops = make_backend(platform, EnabledPaths::all());
-  ExpertWeights weights{Activation::kSquaredRelu, {}, {}};
+  ExpertWeights weights{Activation::kSquaredRelu, {}, {}, 2, 4};
   for (Weight* weight : {&weights.up, &weights.down}) {
     ops->pack(platform.empty({kExperts, kWidth, kWidth}).fill_(0.5), Precision::kBfloat16, *weight);
   }
-  Routes routes{platform.empty({kTokens, kTopK}, at::kLong).fill_(-1),
-                platform.empty({kTokens, kTopK}).fill_(1), kTokens};
+  const Routes routes{platform.empty({kTokens, kTopK}, at::kLong).fill_(-1),
+                      platform.empty({kTokens, kTopK}).fill_(1)};
   routes.ids.select(1, 0).fill_(2);
   const Tensor x = platform.empty({kTokens, kWidth}).fill_(1).requires_grad_();
   backpropagate(ops->experts(x, routes, weights, {}, {}), x.detach());
-  EXPECT_EQ(most_rows, kTokens);
+  EXPECT_EQ(most_rows, kTokens * kExperts);
 }
 
 TEST(CudaBackend, ThePeakOfMemoryCountsTheCacheOnlyWhileItIsHeld) {

@@ -4,11 +4,14 @@
 
 #include "commands/tune.h"
 #include "core/files.h"
+#include "cpp/dispatched_layer.h"
+#include "cpp/thread_ranks.h"
 #include "cuda/sabotage.h"
 #include "cuda/stand_ins.h"
 #include "emulator/emulator.h"
 #include "host_device.h"
 #include "model/files/model_folder.h"
+#include "ops/autograd.h"
 #include "ops/backends.h"
 #include "ops/cuda/backend.h"
 #include "ops/tuning/tile_table.h"
@@ -91,6 +94,7 @@ struct TwoRanks {
   Layout layout;
   DispatcherKind dispatcher = DispatcherKind::kAllToAll;
   bool has_adapters = false;
+  std::optional<Layout> sampler = {};  // If it is not the trainer's.
 };
 
 class EmulatedRanks : public EmulatedCuda, public testing::WithParamInterface<TwoRanks> {};
@@ -101,7 +105,8 @@ TEST_P(EmulatedRanks, TrainAsOneCpuDoes) {
   TinyRun run(GetParam().family, R"("moe_latent_size": 32,)");
   if (GetParam().has_adapters) run.config.lora.emplace();
   ParallelConfig& parallel = run.config.parallel;
-  parallel.trainer = parallel.sampler = GetParam().layout;
+  parallel.trainer = GetParam().layout;
+  parallel.sampler = GetParam().sampler.value_or(parallel.trainer.with_whole_rows());
   parallel.sampler.pipeline = 1;
   parallel.dispatch.kind = GetParam().dispatcher;
   expect_to_train_as_the_cpu_does(run, 2);
@@ -109,12 +114,40 @@ TEST_P(EmulatedRanks, TrainAsOneCpuDoes) {
 
 INSTANTIATE_TEST_SUITE_P(
     , EmulatedRanks,
-    testing::Values(TwoRanks{"Tensor", "nemotron_h", {.tensor = 2}},
-                    TwoRanks{"TensorWithAdapters", "qwen2", {.tensor = 2}, {}, true},
-                    TwoRanks{"Pipeline", "qwen3", {.pipeline = 2}},
-                    TwoRanks{"AllToAll", "qwen3_moe", {.expert = 2}},
-                    TwoRanks{"HybridEp", "nemotron_h", {.expert = 2}, DispatcherKind::kHybridEp}),
+    testing::Values(
+        TwoRanks{"Tensor", "nemotron_h", {.tensor = 2}},
+        TwoRanks{"TensorWithAdapters", "qwen2", {.tensor = 2}, {}, true},
+        TwoRanks{"SampledWithoutTensorRanks",
+                 "nemotron_h",
+                 {.tensor = 2, .expert_tensor = 2, .sequence_parallel = true},
+                 {},
+                 false,
+                 Layout{}},
+        TwoRanks{
+            "TrainedWithoutThem", "qwen2", {.shard_weights = true}, {}, true, Layout{.tensor = 2}},
+        TwoRanks{"Context", "nemotron_h", {.context = 2}},
+        TwoRanks{"Pipeline", "qwen3", {.pipeline = 2}},
+        TwoRanks{"AllToAll", "qwen3_moe", {.expert = 2}},
+        TwoRanks{"HybridEp", "nemotron_h", {.expert = 2}, DispatcherKind::kHybridEp}),
     [](const auto& test) { return test.param.name; });
+
+// The device counts all threads' waits together.
+TEST_F(EmulatedCuda, TheHostNeverWaitsInAHybridEpLayer) {
+  const ExpertShape shape = DispatchedLayer::shape_of(8, 3);
+  const auto ops = backend_on(kDevice.str(), Precision::kBfloat16);
+  const auto waits_under = [&](DispatcherKind kind) {
+    const int64_t before = counts().synchronisations;
+    run_ranks_as_threads(4, [&](const Cluster& cluster) {
+      const Mesh mesh = *MeshMaker(cluster).mesh({.expert = 4, .ranks_per_domain = 2}, {0, 4});
+      const auto dispatcher = make_dispatcher({kind}, mesh, ops, shape);
+      const DispatchedLayer layer(*ops, shape, {2 * cluster.rank, 2}, cluster.rank, cluster.rank);
+      backpropagate(layer.run(*dispatcher, 3), layer.gradient);
+    });
+    return counts().synchronisations - before;
+  };
+  EXPECT_EQ(waits_under(DispatcherKind::kHybridEp), 0);
+  EXPECT_GT(waits_under(DispatcherKind::kAllToAll), 0);
+}
 
 // One prompt's samples cross into a second span, and the other's into a third. The cache is too
 // small for the samples of the second, and prefill takes several passes.

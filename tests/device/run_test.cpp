@@ -3,6 +3,8 @@
 #include <map>
 
 #include "commands/inference.h"
+#include "core/files.h"
+#include "cpp/thread_ranks.h"
 #include "host_device.h"
 #include "ops/backends.h"
 #include "rollout/sampler.h"
@@ -26,6 +28,71 @@ TEST(OnADevice, TheCacheFillsItsMemoryExceptWhileTraining) {
   run.train();
   EXPECT_GT(last_bytes.at("sampling"), kMemoryBytes / 2);
   EXPECT_LT(last_bytes.at("training"), kMemoryBytes / 20);
+}
+
+// A quantised sampler has weights of its own, and a step has three updates.
+TEST(OnADevice, OffloadingFreesWhatAPhaseDoesNotUseAndChangesNoResult) {
+  for (const bool has_adapters : {false, true}) {
+    const auto train = [&](bool offloads) {
+      TinyRun run;
+      run.config.parallel.offload = offloads;
+      if (has_adapters) run.config.lora.emplace();
+      run.config.generation.quantisation.format = WeightFormat::kMxFp8;
+      run.config.generation.limits.cache_tokens = 256;
+      run.config.learner.train_global_batch_size = 2;
+      run.config.learner.trainer.train_mb_tokens = 1;
+      run.config.checkpointing.checkpoint_dir = run.folder / "checkpoints";
+      std::map<std::string, int64_t> least;
+      run.at_progress = [&](const std::string& phase) {
+        if (run.rollouts.empty()) return;  // Not all weights are there yet.
+        const auto entry = least.try_emplace(phase, INT64_MAX).first;
+        entry->second = std::min(entry->second, counts().allocated_bytes);
+      };
+      const Metrics last = run.train().back();
+      const double held =
+          last.at("memory/model_state_bytes") - last.at("memory/sampler_weight_bytes");
+      const auto state = run.folder / "checkpoints" / "step_2" / "state";
+      return std::tuple(
+          least, held,
+          read_file(state / "master.safetensors") + read_file(state / "exp_avg_sq.safetensors"));
+    };
+    const auto [resident, held, expected] = train(false);
+    const auto [offloaded, also_held, state] = train(true);
+    EXPECT_TRUE(state == expected);
+    EXPECT_GT(resident.at("sampling") - offloaded.at("sampling"), 0.95 * held);
+    EXPECT_GT(resident.at("training") - offloaded.at("training"), 0.5 * held);
+  }
+}
+
+TEST(OnADevice, AReferenceThatIsShardedAndOffloadedKeepsItsWeights) {
+  const auto penalties = [](bool saves_memory) {
+    TinyRun run;
+    run.config.parallel.offload = run.config.parallel.trainer.shard_weights = saves_memory;
+    run.config.generation.limits.cache_tokens = 256;
+    std::vector<double> found;
+    for (const Metrics& step : run.train(2)) found.push_back(step.at("train/kl_penalty"));
+    return found;
+  };
+  const std::vector<double> expected = penalties(false);
+  EXPECT_GT(expected.at(1), 0);
+  EXPECT_EQ(penalties(true), expected);
+}
+
+TEST(OnADevice, GradientsCrossBetweenDomainsOnceAnUpdateInReduceScatters) {
+  const auto reductions = [](int64_t micro_batch_tokens, int64_t domain_ranks) {
+    TinyRun run("qwen3");
+    run.config.max_num_steps = 1;
+    run.config.parallel.trainer.domain_ranks = run.config.parallel.sampler.domain_ranks =
+        domain_ranks;
+    run.config.learner.trainer.train_mb_tokens = micro_batch_tokens;
+    take_collective_calls();
+    run.train(2);
+    return take_collective_calls().reduce_scatter;
+  };
+  constexpr int64_t kUnits = 6;  // The embedding, four blocks and the head.
+  EXPECT_EQ(reductions(1, /*domain_ranks=*/2), 3 * kUnits);
+  EXPECT_EQ(reductions(1, /*domain_ranks=*/1), kUnits);
+  EXPECT_EQ(reductions(99, /*domain_ranks=*/1), kUnits);
 }
 
 TEST(OnADevice, SamplesInFlightOutliveTheCache) {

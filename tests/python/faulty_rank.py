@@ -24,7 +24,10 @@ class Tapped(c10d.ProcessGroup):
         self._tap(arrived)
         return work
 
-    alltoall_base = all_to_all_single  # Its name in older torches.
+    def all_gather_single(self, *arguments):
+        return self._group._allgather_base(*arguments)
+
+    alltoall_base, _allgather_base = all_to_all_single, all_gather_single  # In older torches.
 
 
 def tap_the_sampler(tap):

@@ -28,6 +28,8 @@ FP32 = "policy.precision=float32"
 UNROUNDED = (FP32,) if rounds_gradients() else ()
 HYBRID = "policy.moe_dispatcher=hybridep", "policy.hybridep.chunk_tokens=16"
 EIGHT_EXPERTS = {"num_local_experts": 8}
+SHARDED = "policy.shard_weights=true"
+TWO_NODES = "cluster.gpus_per_node=2", "cluster.num_nodes=2"
 MANY_EXPERTS = {"num_local_experts": 24, "num_experts_per_tok": 8}
 
 
@@ -59,11 +61,12 @@ def compare(pool, one_rank, new_workspace):
 
     def train(model, ranks, placement, settings, exact):
         expected, work = one_rank(model, *settings), new_workspace(model)
-        answers = pool.train(work, ranks, *COMMON, *settings, *placement)
+        on_one_host = {rank: {"LOCAL_WORLD_SIZE": ranks} for rank in range(ranks)}
+        answers = pool.train(work, ranks, *COMMON, *settings, *placement, env=on_one_host)
         assert isinstance(answers[0], list), answers[0]
         assert all(answer == answers[0] for answer in answers)
         assert_same_rollouts(work, expected, exact)
-        if exact:
+        if exact or "policy.train_global_batch_size=6" not in settings:
             assert answers[0][0]["train/max_logprob_gap"] == 0
         return work, expected, answers[0]
 
@@ -127,7 +130,9 @@ EXPERT_LAYOUTS = {
     "one domain": (4, (*layout(expert=4), *domains_of(4))),
     "two domains": (4, (*layout(expert=4), *domains_of(2))),
     "four domains": (4, (*layout(expert=4), *domains_of(1))),
-    "prepadded": (4, (*layout(expert=4), *domains_of(2), "policy.hybridep.prepad=true")),
+    "one chunk": (4, (*layout(expert=4), *domains_of(2), "policy.hybridep.chunk_tokens=null")),
+    "context ranks": (4, (*layout(expert=4, context=2), *domains_of(2))),
+    "sharded, on two nodes": (4, (*layout(expert=2), *HYBRID, SHARDED, *TWO_NODES)),
     "three ranks": (3, (*layout(expert=3), *domains_of(3))),
     "three domains": (3, (*layout(expert=3), *domains_of(1))),
     "replicated experts": (4, (*layout(expert=2), *HYBRID)),
@@ -178,6 +183,14 @@ MIXED_LAYOUTS = {
         (*layout(tensor=2), *layout("policy.generation", tensor=1)),
     ),
     "trained without them": ("nemotron_nano_moe", {}, 2, layout("policy.generation", tensor=2)),
+    "whole rows between layers": (
+        "nemotron_super_moe_stacked",
+        {},
+        4,
+        (*layout(tensor=2, expert=2), "policy.sequence_parallel=false"),
+    ),
+    "tensor and context": ("nemotron_nano_moe", {}, 4, layout(tensor=2, context=2)),
+    "copied heads on two nodes": ("qwen3", {}, 4, (*layout(tensor=2), SHARDED, *TWO_NODES)),
 }
 
 
@@ -185,6 +198,56 @@ MIXED_LAYOUTS = {
 def test_layouts_combine(compare, models, name):
     family, changes, ranks, placement = MIXED_LAYOUTS[name]
     compare(models(family, **changes), ranks, placement, (FP32,), exact=False)
+
+
+KINDS = "llama_biases", "qwen3_moe", "nemotron_super_moe_stacked"
+DATA_LAYOUTS = {
+    "context": layout(context=4),
+    "context and pipeline": (*layout(context=2, pipeline=2), SHARDED),
+    "sharded": (SHARDED, "policy.activation_checkpointing=true"),
+    "two nodes": TWO_NODES,
+    "deferred on two nodes": (*TWO_NODES, "policy.defer_grad_sync=true", "policy.offload=true"),
+}
+
+
+@pytest.mark.parametrize("name", DATA_LAYOUTS)
+@pytest.mark.parametrize("family", KINDS)
+def test_split_sequences_and_sharded_weights_give_one_ranks_bits(compare, models, family, name):
+    compare(models(family), 4, DATA_LAYOUTS[name])
+
+
+def test_context_ranks_beyond_the_heads_wait(compare, models):
+    compare(models("qwen2", num_attention_heads=2, num_key_value_heads=1), 3, layout(context=3))
+
+
+ODD_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+LORA = "policy.dtensor_cfg.lora_cfg.enabled=true"
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "ranks", "trainer", "sampler", "more"),
+    [
+        ("llama_biases", ODD_HEADS, 2, 2, 1, ()),
+        ("llama_biases", ODD_HEADS, 3, 1, 3, (SHARDED,)),
+        ("qwen3", {}, 4, 1, 4, (LORA,)),
+        ("qwen2", {}, 4, 4, 2, ()),
+        ("granite_moe", {}, 2, 2, 1, ()),
+        ("qwen3_moe", EIGHT_EXPERTS, 4, 2, 4, ()),
+        ("qwen3_moe", EIGHT_EXPERTS, 4, 1, 2, (*layout(expert=4), *domains_of(2), LORA)),
+        ("nemotron_super_moe_stacked", {}, 4, 2, 1, layout(context=2)),
+        ("nemotron_nano_moe", {}, 4, 1, 2, layout(pipeline=2)),
+    ],
+)
+def test_a_sampler_of_another_tensor_size_has_no_gap(
+    pool, new_workspace, models, family, changes, ranks, trainer, sampler, more
+):
+    """In BF16, and after a refit, when adapters are no longer zero."""
+    sizes = *layout(tensor=trainer), *layout("policy.generation", tensor=sampler)
+    work = new_workspace(models(family, **changes))
+    metrics = pool.train(work, ranks, *COMMON, *sizes, *more, "grpo.max_num_steps=2")[0]
+    assert isinstance(metrics, list), metrics
+    assert series(metrics, "train/max_logprob_gap") == [0, 0]
+    assert all(series(metrics, "train/grad_norm"))
 
 
 def test_in_bf16_tensor_ranks_agree_with_themselves(pool, work):
@@ -210,7 +273,12 @@ def test_uneven_stages(compare, models, stages):
 
 @pytest.mark.parametrize("balance", ["aux_loss", "seq_aux_loss"])
 @pytest.mark.parametrize(
-    "placement", [layout(expert=2, pipeline=2), (*layout(tensor=2, expert=2), *HYBRID)]
+    "placement",
+    [
+        layout(expert=2, pipeline=2),
+        (*layout(tensor=2, expert=2), *HYBRID),
+        (*layout(context=2, expert=2), SHARDED, *HYBRID),
+    ],
 )
 def test_two_rollouts_of_two_updates_with_all_that_steers_routers(
     compare, models, balance, placement
@@ -225,7 +293,13 @@ def test_two_rollouts_of_two_updates_with_all_that_steers_routers(
 
 
 @pytest.mark.parametrize(
-    "placement", [layout(expert=4), (*layout(expert=4), *domains_of(2)), layout(pipeline=2)]
+    "placement",
+    [
+        layout(expert=4),
+        (*layout(expert=4), *domains_of(2)),
+        layout(pipeline=2),
+        (*layout(context=2), SHARDED),
+    ],
 )
 def test_fault_ranks_with_no_sample_and_experts_with_no_token_join_every_exchange(
     compare, models, placement
@@ -276,7 +350,7 @@ def test_a_checkpoint_resumes_under_any_layout(pool, one_rank, new_workspace, mo
         (4, layout(tensor=2, pipeline=2)),
         (3, layout(expert=3)),
         (1, ()),
-        (2, layout(tensor=2)),
+        (4, (*layout(context=2), *layout("policy.generation", tensor=2), SHARDED)),
     ]
     for step, (ranks, placement) in enumerate(journey, 1):
         overrides = *COMMON, *settings, f"grpo.max_num_steps={step}", *placement
@@ -320,11 +394,13 @@ def test_model_state_falls_with_the_ranks(pool, one_rank, new_workspace, models,
     assert whole / 4 <= metrics[0]["memory/model_state_bytes"] <= most * 18 * parameters
 
 
-def test_hybridep_sends_fewer_rows_through_buffers_that_never_grow(pool, new_workspace, models):
+def test_hybridep_sends_fewer_rows_through_buffers_that_no_routing_grows(
+    pool, new_workspace, models
+):
     model = models(
         "qwen3_moe", num_local_experts=128, num_experts_per_tok=8, moe_intermediate_size=8
     )
-    settings = *layout(expert=4), "cluster.gpus_per_node=2", "cluster.num_nodes=2"
+    settings = *layout(expert=4), *TWO_NODES
     alltoall, hybrid = (
         pool.train(
             new_workspace(model),
@@ -337,8 +413,10 @@ def test_hybridep_sends_fewer_rows_through_buffers_that_never_grow(pool, new_wor
     )
     assert alltoall[0]["moe/cross_domain_rows"] > 3.5 * hybrid[0]["moe/cross_domain_rows"] > 0
     assert alltoall[0]["moe/cross_domain_bytes"] > 2 * hybrid[0]["moe/cross_domain_bytes"]
-    assert len(set(series(hybrid, "moe/dispatch_buffer_bytes"))) == 1
-    assert len(set(series(alltoall, "moe/dispatch_buffer_bytes"))) > 1
+    # FP32 sums that leave and arrive, for a chunk of 16 tokens from each of 4 ranks.
+    most = 2 * 4 * 16 * load_oracle(model).config.hidden_size * 4
+    assert max(series(hybrid, "moe/dispatch_buffer_bytes")) <= most
+    assert max(series(alltoall, "moe/dispatch_buffer_bytes")) > most
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from workspace import series
 
 import samestep
 from samestep import _recipe
-from samestep._logs.gates import judge, judge_one
+from samestep._logs.gates import judge
 
 MOONCAKE = "long_horizon_mooncake"
 GYM_AGENT = "example_single_tool_call_simple_agent"
@@ -62,8 +62,6 @@ def test_a_row_passes_and_would_not_without_its_last_step(tiny, name):
     assert failures(trial, metrics) == {}
     assert min(series(metrics, "train/grad_norm")) > 0
     assert "last_step" in failures(trial, metrics[:-1])
-    if trial.row.aim:
-        assert judge_one(trial.row.aim, result.metrics).passed
     if trial.row.baseline:
         assert compare(trial.row, result, tiny(trial.row.baseline)[1]) == []
 

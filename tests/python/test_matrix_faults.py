@@ -50,7 +50,7 @@ def test_a_misplaced_shard(train, pool, tmp_path):
     # On two ranks the tensor group would be the one that carries rank 0's commands too.
     twice = "policy={tensor_parallel_size: 4, generation: {tensor_parallel_size: 2}}"
     trial, job = train("swapped_shards", "colocated_reshard", "cluster.gpus_per_node=4", twice)
-    assert red_gates(job) == {"max_mpe"}
+    assert red_gates(job) == {"gap", "max_mpe"}
     elsewhere = "checkpointing.enabled=false", f"logger.log_dir='{tmp_path}/sound'"
     sound = pool.train(trial.row, 4, *trial.overrides, *elsewhere)[0]
     assert all(verdict.passed for verdict in judge(trial.load().gates, sound).values())

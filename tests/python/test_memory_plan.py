@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import recipe_sweep
 from launches import command
 from processes import Job
-from published_shapes import QWEN3_30B
-from test_layouts import EIGHT_EXPERTS, domains_of, layout
+from published_shapes import MODELS, QWEN3_30B
+from test_layouts import EIGHT_EXPERTS, ODD_HEADS, SHARDED, TWO_NODES, domains_of, layout
+from test_recipe import NEMO, needs_nemo
 
 from samestep._models.hub import find_shape
 from samestep._native import engine
@@ -29,7 +31,7 @@ APART = (
     "policy.generation.colocated.enabled=false",
     "policy.generation.colocated.resources.gpus_per_node=1",
 )
-UNPACKED = "policy.sequence_packing.enabled=false", "policy.hybridep.prepad=false"
+UNPACKED = ("policy.sequence_packing.enabled=false",)
 
 
 def plan_for(work, ranks, *overrides, **facts):
@@ -40,7 +42,11 @@ def plan_for(work, ranks, *overrides, **facts):
 
 def last_step(pool, work, ranks, *overrides):
     overrides = "grpo.max_num_steps=1", *overrides
-    rows = pool.train(work, ranks, *overrides)[0] if ranks > 1 else work.train(*overrides).metrics
+    if ranks == 1:
+        return work.train(*overrides).metrics[-1]
+    rows = pool.train(
+        work, ranks, *overrides, env={r: {"LOCAL_WORLD_SIZE": ranks} for r in range(4)}
+    )[0]
     assert isinstance(rows, list), rows
     return rows[-1]
 
@@ -68,6 +74,9 @@ def plan_30b(tmp_path_factory):
         ("llama", 4, layout(pipeline=2)),
         ("llama", 4, layout(tensor=4)),
         ("llama", 3, APART),
+        ("llama", 4, (*layout(context=2), SHARDED)),
+        ("qwen3_moe", 4, (*layout(expert=2), *layout("policy.generation", tensor=2, expert=1))),
+        ("qwen3_moe", 4, TWO_NODES),
         ("qwen3_moe", 4, layout(tensor=2, expert=2, expert_tensor=2)),
         ("qwen3_moe", 4, (*layout(expert=2), "policy.defer_grad_sync=true")),
         ("qwen3_moe", 2, (*layout(expert=2), *LORA)),
@@ -80,7 +89,7 @@ def test_state_and_checkpoint_are_as_predicted(
     work = new_workspace(models(family, **SHAPES[family]))
     plan = plan_for(work, ranks, *overrides)
     measured = last_step(pool, work, ranks, *overrides)
-    parts = plan["roles"]["trainer"]["phases"]["training"]
+    parts = plan["roles"]["trainer"]["phases"]["update"]
     state = sum(parts.get(name, 0) for name in STATE)
     assert state == pytest.approx(measured["memory/model_state_bytes"], rel=0.02)
     sampling = plan["roles"].get("sampler", plan["roles"]["trainer"])["phases"]["sampling"]
@@ -94,6 +103,7 @@ def test_bytes_across_domains_are_as_predicted(pool, models, new_workspace):
     work = new_workspace(models("qwen3_moe", **SPARSE))
     overrides = (
         *layout(expert=4),
+        *TWO_NODES,
         *domains_of(2),
         *("policy.generation.ignore_eos=true", "policy.generation.max_new_tokens=32"),
     )
@@ -129,14 +139,73 @@ def test_the_peak_is_as_predicted_where_activations_are_most_of_it(models, new_w
 def test_thousands_of_ranks_are_planned_from_the_config_alone(plan_30b):
     plans = [plan_30b(80, f"cluster.num_nodes={nodes}") for nodes in (4, 512)]
     assert plans[0]["parameters"] == 30_532_122_624  # As published.
-    few, many = (plan["roles"]["trainer"]["phases"]["training"] for plan in plans)
+    few, many = (plan["roles"]["trainer"]["phases"]["update"] for plan in plans)
     assert few["masters"] * 32 == pytest.approx(4 * plans[0]["parameters"], rel=1e-3)
     assert many["masters"] * 4096 == pytest.approx(4 * plans[0]["parameters"], rel=0.05)
     assert few["weights"] == many["weights"]
 
 
+def test_hybridep_needs_no_more_under_any_routing(plan_30b):
+    fit = plan_30b(79)["fit"]
+    assert (fit["verdict"], fit["skewed_bytes"]) == ("fits", fit["needed_bytes"])
+
+
+@needs_nemo
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("qwen3-30ba3b-4n8g", "Qwen3-30B-A3B"), ("nemotron3-super-120BA12B-32n8g", "Super-120B")],
+)
+def test_nemos_headline_recipes_fit_unchanged(tmp_path, name, model):
+    config = MODELS[model][1] | {"max_position_embeddings": 40960}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    recipe = load(next(NEMO.rglob(f"grpo-{name}.yaml")), ["cluster.memory_per_rank_gib=79"])
+    plan = predict(recipe, find_shape(str(tmp_path), recipe.locate), "cuda", 8, None)
+    assert plan["fit"]["needed_bytes"] < 79 * 2**30
+    assert not any("only to rounding" in notice for notice in plan["notices"])
+    once = 4 * plan["parameters"] * (recipe.cluster["num_nodes"] - 1)
+    assert 0 < plan["cross_domain_bytes_per_step"]["gradients"] <= 1.001 * once
+
+
+def test_the_predicted_time_follows_the_work_and_the_hardware(plan_30b):
+    def phases(*overrides):
+        return plan_30b(79, *overrides)["predicted_step_time"]["phases"]
+
+    usual, slow_network = phases(), phases("cluster.hardware.network_gb_s=4")
+    assert slow_network["training"]["network"] == pytest.approx(10 * usual["training"]["network"])
+    assert slow_network["training"]["compute"] == usual["training"]["compute"]
+    # 3.04 billion parameters are in a token's products, and attention adds half as much again.
+    flops = 32 * 500e12 * usual["training"]["compute"]
+    assert 1.2 < flops / (6 * 3.04e9 * 2048 * 4096) < 1.8
+
+
+@pytest.mark.parametrize(
+    ("trainer", "sampler", "cause"),
+    [(2, 6, "into uneven shards"), (3, 6, "not a power of two"), (1, 6, None)],
+)
+def test_the_plan_says_when_tensor_sizes_cannot_agree(
+    models, new_workspace, trainer, sampler, cause
+):
+    work = new_workspace(models("llama", **ODD_HEADS))
+    plan = plan_for(work, 6, *layout(tensor=trainer), *layout("policy.generation", tensor=sampler))
+    said = [notice for notice in plan["notices"] if "agree only to rounding" in notice]
+    assert [cause in notice for notice in said] == ([True] if cause else [])
+
+
+@needs_nemo
+def test_the_sweep_gives_each_recipe_a_verdict_and_its_reason(tmp_path):
+    folder = tmp_path / "Qwen/Qwen3-30B-A3B"
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(QWEN3_30B | {"max_position_embeddings": 40960}))
+    verdict, reason = recipe_sweep.judge(next(NEMO.rglob("grpo-qwen3-30ba3b-4n8g.yaml")), tmp_path)
+    assert verdict.startswith("fits") and "GiB of 79.00 GiB" in reason
+    assert recipe_sweep.judge(next(NEMO.rglob("*super*.yaml")), tmp_path)[0] == "model not found"
+    (tmp_path / "grpo.yaml").write_text("policy: {modle_name: x}")
+    assert recipe_sweep.judge(tmp_path / "grpo.yaml", tmp_path)[0] == "refused"
+
+
 def test_fault_a_run_that_uneven_routing_would_end_is_known_before_it_starts(plan_30b):
-    roomy = plan_30b(1000)["fit"]
+    all_to_all = "policy.moe_dispatcher=alltoall", "policy.offload=false"
+    roomy = plan_30b(1000, *all_to_all)["fit"]
     assert roomy["verdict"] == "fits"
     assert roomy["remedies"] == []
     least, needed, skewed = (
@@ -147,7 +216,7 @@ def test_fault_a_run_that_uneven_routing_would_end_is_known_before_it_starts(pla
         (least + needed) / 2: "not_at_longest",
         least - 1: "no",
     }.items():
-        fit = plan_30b(gib)["fit"]
+        fit = plan_30b(gib, *all_to_all)["fit"]
         assert fit["verdict"] == verdict
         assert fit["remedies"]
 

@@ -76,7 +76,7 @@ def test_the_text_has_every_part_and_shows_a_prompt_as_it_is(weightless, capsys)
     titles = [line for line in out.splitlines() if line and line[0] != " "]
     assert titles == [
         *("Recipe", "Ignored keys", "Data", "Layout", "Memory of a trainer rank"),
-        *("Disk and network", "Will it fit?"),
+        *("Disk and network", "Predicted step time", "Will it fit?"),
     ]
     assert "  | <|bos|><|user|>[red]a\n  | \n  | {b}<|endoftext|><|assistant|>\n" in out
     assert "2 ranks on cpu" in out and "It fits in" in out

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import pytest
 from launches import ENDLESS, LOOPBACK, SHORT_TIMEOUT, TIMEOUT_S, assert_ends, command
-from planes import APART
+from planes import APART, PLANE, require_mooncake
 from processes import Job, listening_addresses
 from rank_pool import free_port
 from workspace import series
@@ -263,6 +263,23 @@ def test_one_run_spans_two_hosts_and_names_a_rank_that_is_lost(new_workspace, mo
     errors = jobs[0].errors + jobs[1].errors
     assert len(errors) == 3 and all(error.startswith("Rank 3 ") for error in errors), errors
     assert "frame #" not in jobs[0].said + jobs[1].said
+
+
+@pytest.mark.parametrize("store", ["simple", "mooncake_cpu"])
+def test_across_hosts_every_port_is_on_the_jobs_interface(work, hosts, launch, store):
+    if store != "simple":
+        require_mooncake()
+    settings = ENDLESS, "cluster.num_nodes=2", *PLANE, f"data_plane.backend={store}"
+    meeting = {"WORLD_SIZE": 2, "MASTER_ADDR": hosts[0].address, "MASTER_PORT": 29500}
+    jobs = [
+        launch(command(work, *settings), work, inside=host.pid, RANK=rank, **meeting)
+        for rank, host in enumerate(hosts)
+    ]
+    jobs[0].until_said("step 2/")
+    for host in hosts:
+        ports = [line.split()[3] for line in host.run("ss", "-Hltn").stdout.splitlines()]
+        assert any(port.startswith(host.address) for port in ports)
+        assert all(re.match(rf"{host.address}:|127\.0\.0\.1:|.*%link0:", x) for x in ports), ports
 
 
 def assert_all_refuse(jobs, cause):

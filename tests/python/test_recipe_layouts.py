@@ -19,11 +19,10 @@ TP, PP, EP, ETP, CP = (
     for kind in ("tensor", "pipeline", "expert", "expert_tensor", "context")
 )
 HYBRID = "policy.moe_dispatcher=hybridep"
-PREPAD = f"{H}.prepad=true"
 FLEX = f"{MEGATRON} {M}.moe_token_dispatcher_type=flex"
 RANKS = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 CHUNK = "NUM_OF_TOKENS_PER_CHUNK_COMBINE_API"
-VARIABLES = RANKS, "NVLINK_DOMAIN_SIZE", "USE_MNNVL", CHUNK
+VARIABLES = RANKS, "NVLINK_DOMAIN_SIZE", "USE_MNNVL"
 
 
 @pytest.fixture(autouse=True)
@@ -66,13 +65,14 @@ def test_the_engine_gets_the_whole_layout(recipe, tmp_path):
     )
     trainer = {"tensor": 2, "pipeline": 2, "expert": 8, "expert_tensor": 2, "ranks_per_domain": 4}
     sampler = {"tensor": 1, "pipeline": 1, "expert": 8, "expert_tensor": 1, "ranks_per_domain": 8}
+    both = {"first_stage_layers": None, "context": 1, "shard_weights": False, "domain_ranks": 8}
     assert loaded.engine["parallel"] == {
-        "trainer": trainer | {"first_stage_layers": None, "last_stage_layers": 3},
-        "sampler": sampler | {"first_stage_layers": None, "last_stage_layers": None},
+        "trainer": trainer | both | {"last_stage_layers": 3, "sequence_parallel": True},
+        "sampler": sampler | both | {"last_stage_layers": None, "sequence_parallel": False},
         "sampler_ranks": 0,
         "dispatcher": "hybridep",
         "chunk_tokens": 64,
-        "prepad": False,
+        "offload": None,
         "defer_grad_sync": True,
     }
     assert loaded.cluster == {
@@ -86,8 +86,7 @@ def test_the_engine_gets_the_whole_layout(recipe, tmp_path):
     assert loaded.notices == [
         "32 ranks, 8 a node. Trainer: data 8, tensor 2, pipeline 2, expert 8, expert-tensor 2. "
         "Sampler: data 32, expert 8.",
-        "HybridEP: ranks per domain 4 (sampler 8), domain size 8, MNNVL off, "
-        "chunks of 64 tokens, prepadding off.",
+        "HybridEP: ranks per domain 4 (sampler 8), domain size 8, MNNVL off.",
     ]
     assert loaded.ignored == {}
     assert_loads_again(loaded, tmp_path)
@@ -136,12 +135,15 @@ def test_backends_spell_stages_and_deferral(recipe):
     assert recipe(f"{D}.defer_fsdp_grad_sync=true").engine["parallel"]["defer_grad_sync"] is True
 
 
+@pytest.mark.parametrize("section", ["policy", D, M])
+def test_context_ranks_are_the_trainers_alone(recipe, section):
+    loaded = recipe(f"{MEGATRON * (section == M)} {section}.context_parallel_size=2")
+    assert loaded.notices == ["32 ranks, 8 a node. Trainer: data 16, context 2. Sampler: data 32."]
+
+
 @pytest.mark.parametrize(
     "overrides",
     [
-        f"{CP}=2",
-        f"{D}.context_parallel_size=2",
-        f"{MEGATRON} {M}.context_parallel_size=2",
         f"{VLLM}.pipeline_parallel_size=2",
         f"{ON_MCORE} {MCORE}.pipeline_model_parallel_size=2",
         f"{ON_MCORE} {MCORE}.context_parallel_size=2",
@@ -244,6 +246,31 @@ def test_the_effective_topology(recipe, tmp_path, overrides, expected, topology)
     assert_loads_again(loaded, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("", (True, False, None)),
+        (f"{D}={{enabled:true,sequence_parallel:false,cpu_offload:false}}", (False, True, None)),
+        (f"{D}={{enabled:true,cpu_offload:true}} policy.shard_weights=false", (True, False, True)),
+        (f"{MEGATRON} {M}.optimizer.optimizer_cpu_offload=true", (True, False, True)),
+        (
+            f"{MEGATRON} {M}.distributed_data_parallel_config.use_custom_fsdp=true",
+            (True, True, None),
+        ),
+        ("policy.offload_optimizer_for_logprob=true", (True, False, True)),
+        ("policy.offload_optimizer_for_logprob=true policy.offload=false", (True, False, False)),
+    ],
+)
+def test_nemos_keys_for_saving_memory_are_honoured(recipe, tmp_path, overrides, expected):
+    loaded = recipe(f"{TP}=2 {overrides}")
+    parallel = loaded.engine["parallel"]
+    trainer = parallel["trainer"]
+    assert (trainer["sequence_parallel"], trainer["shard_weights"], parallel["offload"]) == expected
+    assert loaded.ignored == {}
+    assert loaded.identity == recipe(f"{MEGATRON * (M in overrides)}").identity
+    assert_loads_again(loaded, tmp_path)
+
+
 def test_each_source_of_the_topology_beats_the_next(recipe, monkeypatch):
     base = f"{MEGATRON} {HYBRID} {EP}=32 {H}={{preset:h100,mnnvl:true,domain_size:32}}"
     assert domains(recipe(base)) == [8, 8]
@@ -265,7 +292,8 @@ def test_each_source_of_the_topology_beats_the_next(recipe, monkeypatch):
 def test_env_vars_give_the_topology_and_the_rest_are_exported(recipe, tmp_path):
     variables = f"{{NVLINK_DOMAIN_SIZE:'4',USE_MNNVL:'0',{CHUNK}:32,{RANKS}:null,NCCL_DEBUG:INFO}}"
     loaded = recipe(f"{MEGATRON} {HYBRID} {EP}=8 {M}.env_vars={variables}")
-    assert "per domain 4, domain size 4, MNNVL off, chunks of 32 tokens" in loaded.notices[1]
+    assert "per domain 4, domain size 4, MNNVL off" in loaded.notices[1]
+    assert loaded.engine["parallel"]["chunk_tokens"] is None  # That variable tunes DeepEP's kernel.
     assert not loaded.ignored
     assert {each.name: each.value for each in loaded.variables}["NCCL_DEBUG"] == "INFO"
     assert_loads_again(loaded, tmp_path)
@@ -278,10 +306,10 @@ def test_a_disabled_backend_gives_no_topology(recipe):
 
 def test_the_resolved_recipe_keeps_what_the_environment_gave(recipe, tmp_path, monkeypatch):
     with monkeypatch.context() as environment:
-        for variable, value in zip(VARIABLES, ["2", "4", "True", "16"], strict=True):
+        for variable, value in zip(VARIABLES, ["2", "4", "True"], strict=True):
             environment.setenv(variable, value)
-        loaded = recipe(f"{HYBRID} {EP}=4 {H}.chunk_tokens=null")
-    assert "per domain 2, domain size 4, MNNVL on, chunks of 16 tokens" in loaded.notices[1]
+        loaded = recipe(f"{HYBRID} {EP}=4 {H}.domain_size=null")
+    assert "per domain 2, domain size 4, MNNVL on" in loaded.notices[1]
     assert_loads_again(loaded, tmp_path)
 
 
@@ -302,14 +330,6 @@ def test_the_resolved_recipe_keeps_what_the_environment_gave(recipe, tmp_path, m
         (f"{M}.hybridep_use_mnnvl=2", "hybridep_use_mnnvl: must be true or false"),
         (f"{M}.env_vars.{RANKS}=5", f"{RANKS}=5': {M}.env_vars.{RANKS}: 5 must divide"),
         (f"{M}.env_vars.USE_MNNVL=maybe", "env_vars.USE_MNNVL: must be 0, 1, true or false"),
-        (f"{PREPAD} policy.sequence_packing.enabled=false", "sequence_packing is not enabled"),
-        (
-            f"{PREPAD} policy.dynamic_batching.enabled=true",
-            "but policy.dynamic_batching is enabled",
-        ),
-        (f"{PREPAD} {PP}=2", f"{H}.prepad: needs one pipeline stage, but {PP} is 2"),
-        (f"{M}.moe_hybridep_prepad_packed_inputs=true {PP}=2", "packed_inputs: needs one pipeline"),
-        (f"{PREPAD} {M}.mtp_num_layers=1", "multi-token prediction (MTP)"),
     ],
 )
 def test_a_bad_topology_is_refused_at_its_key(recipe, overrides, message):
@@ -324,8 +344,6 @@ def test_a_bad_topology_is_refused_at_its_key(recipe, overrides, message):
         (RANKS, "eight", "must be a whole number"),
         ("NVLINK_DOMAIN_SIZE", "0", "must be a whole number"),
         ("USE_MNNVL", "2", "must be 0, 1, true or false, not '2'"),
-        (CHUNK, "1.5", "must be a whole number"),
-        (CHUNK, "100000", "must be at most 65536"),
     ],
 )
 def test_a_bad_variable_is_refused_by_name(recipe, monkeypatch, variable, value, message):
@@ -454,10 +472,9 @@ def test_the_performance_recipes(tmp_path, name, nodes, gpus, layout, topology, 
     parallel = loaded.engine["parallel"]
     assert (loaded.cluster["num_nodes"], loaded.cluster["gpus_per_node"]) == (nodes, gpus)
     assert layouts(loaded)[0] == layout
-    assert parallel["sampler"] == parallel["trainer"]
-    assert (parallel["dispatcher"], parallel["prepad"]) == ("hybridep", True)
-    assert parallel["defer_grad_sync"] is True
-    assert f"ranks per domain {topology}, chunks of 128 tokens" in loaded.notices[1]
+    assert parallel["sampler"] == parallel["trainer"] | {"sequence_parallel": False}
+    assert parallel["dispatcher"] == "hybridep"
+    assert f"ranks per domain {topology}." in loaded.notices[1]
     assert loaded.engine["policy"]["logprob_chunk_size"] == logprob_chunk
     assert loaded.resolved["policy"]["megatron_cfg"]["defer_fp32_logits"] is True
     assert loaded.resolved["cluster"]["device"] == "auto"

@@ -22,7 +22,6 @@ class Row:
     task: str
     lanes: Sequence[str] = ()
     generated: bool = False  # Even at real size.
-    aim: str | None = None
     same_weights_as: str | None = None
     keeps_up_with: str | None = None
 

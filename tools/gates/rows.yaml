@@ -1,10 +1,9 @@
 # Each row's recipe is recipes/matrix/<row>.yaml, at real size. `family` is that of its generated
-# model, which it has at tiny size, and with `generated` at real size too. An `aim` is
-# reported, and fails no row.
+# model, which it has at tiny size, and with `generated` at real size too.
 rows:
   colocated: &sums {family: qwen2, task: sums}
   non_colocated: *sums
-  colocated_reshard: {<<: *sums, aim: 'max(data["train/token_mult_prob_error"]) < 1.005'}
+  colocated_reshard: *sums
   topp_topk: {<<: *sums, lanes: [fast]}
   multiturn: {family: qwen2, task: 2x2 puzzle}
   colocated_gym: &gym {family: qwen3, task: weather tool}

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 
 from gates.results import Result
 from gates.rows import Row
-from samestep._logs.gates import judge_one
 
 Figure = tuple[str, Callable[[Iterable[float]], float], str]
 
@@ -31,7 +30,7 @@ def render(results: list[tuple[Row, Result]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     table = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines]
-    reasons = [f"- {row.name}: {note}" for row, result in results for note in _notes(row, result)]
+    reasons = [f"- {row.name}: {note}" for row, result in results for note in _notes(result)]
     passed = sum(result.passed for _, result in results)
     minutes = sum(result.seconds for _, result in results) / 60
     summary = f"{passed} of {len(results)} rows passed, in {minutes:.1f} minutes."
@@ -42,13 +41,8 @@ def verdict(result: Result) -> str:
     return "pass" if result.passed else "ERROR" if result.error else "FAIL"
 
 
-def _notes(row: Row, result: Result) -> list[str]:
-    if result.error:
-        return [result.error]
-    if row.aim is None:
-        return result.failures
-    aim = judge_one(row.aim, result.metrics)
-    return [*result.failures, f"{'met' if aim.passed else 'missed'} its aim: {aim.detail}"]
+def _notes(result: Result) -> list[str]:
+    return [result.error] if result.error else result.failures
 
 
 def _cells(row: Row, result: Result) -> list[str]:

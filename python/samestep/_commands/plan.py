@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from textwrap import indent
 from typing import Any
 
@@ -37,8 +37,9 @@ def _describe(plan: Plan) -> str:
     }
     if "fit" in plan:
         for name, role in plan["roles"].items():
-            sections[f"Memory of a {name} rank"] = [*_memory(role["phases"])]
+            sections[f"Memory of a {name} rank"] = [*_memory(role)]
         sections["Disk and network"] = [_disk(plan["checkpoint"]), _traffic(plan)]
+        sections["Predicted step time"] = [*_step_time(plan["predicted_step_time"])]
     sections["Could not look up"] = [f"The {x}: {why}" for x, why in plan["not_found"].items()]
     sections["Will it fit?"] = [*_verdict(plan)]
     return "\n\n".join(
@@ -61,13 +62,32 @@ def _ranks(plan: Plan) -> str:
     return f"{ranks} on {plan['device']}.{hint}"
 
 
-def _memory(phases: dict[str, dict[str, int]]) -> Iterator[str]:
+def _memory(role: dict[str, Any]) -> Iterator[str]:
+    yield from _table(role["phases"], in_units)
+    if offloaded := role["offloaded_bytes"]:
+        yield f"Idle state is offloaded, to {in_units(offloaded)} of the host's memory."
+
+
+def _step_time(time: dict[str, Any] | None) -> Iterator[str]:
+    if not time:
+        yield "Set cluster.hardware.tflops and memory_gb_s to what one rank sustains."
+        return
+    yield from _table(time["phases"], "{:,.2f} s".format)
+    figures = ", ".join(f"{name} {value:g}" for name, value in time["hardware"].items())
+    yield (
+        f"{time['seconds']:,.1f} s a step, with {time['collective_calls']:,} collective calls. "
+        "This is a prediction for samples at their longest, and leaves out rewards."
+    )
+    yield f"It assumes cluster.hardware: {figures}."
+
+
+def _table(phases: dict[str, dict[str, float]], show: Callable[[float], str]) -> Iterator[str]:
     parts = dict.fromkeys(part for phase in phases.values() for part in phase)
     rows = {
-        part.replace("_", " "): [in_units(x[part]) if part in x else "-" for x in phases.values()]
+        part.replace("_", " "): [show(x[part]) if x.get(part) else "-" for x in phases.values()]
         for part in parts
     }
-    totals = [in_units(sum(phase.values())) for phase in phases.values()]
+    totals = [show(sum(phase.values())) for phase in phases.values()]
     width = max(map(len, rows))
     for name, cells in ({"": [*phases]} | rows | {"total": totals}).items():
         yield name.ljust(width) + "".join(f" {cell:>11}" for cell in cells)

@@ -59,14 +59,13 @@ class Client:
         if self._store.setup(own, metadata or "P2PHANDSHAKE", segment, buffer, "tcp", "", master):
             other = f", or its metadata server at {metadata}," if metadata else ""
             raise RunError(f"Mooncake's master at {master}{other} did not accept this client.")
-        if own.startswith("127."):
-            try:
-                sockets.confine_listeners("lo")
-            except OSError as error:
-                raise RunError(
-                    f"Mooncake's client cannot be held to loopback ({error.strerror}), which needs "
-                    "Linux 5.7. Set data_plane.backend=simple."
-                ) from None
+        try:
+            sockets.confine_listeners(sockets.interface_of(own))
+        except OSError as error:
+            raise RunError(
+                f"Mooncake's client cannot be held to the interface of {own} ({error.strerror}), "
+                "which needs Linux 5.7. Set data_plane.backend=simple."
+            ) from None
         self._placement.with_hard_pin = True  # Mooncake is a cache, and evicts anything else.
         self._placement.preferred_segment = self._store.get_hostname()  # Others may be unmounted.
 

@@ -1,6 +1,5 @@
 """NCCL, which carries a run's CUDA tensors. CPU tensors stay on Gloo."""
 
-import os
 import threading
 import time
 from contextlib import suppress
@@ -19,9 +18,7 @@ _PATIENCE_S = 10  # An abort that hangs must not keep the process from ending.
 class NcclBackends:
     """The backends of some process groups. Each connects when it is first given a tensor."""
 
-    def __init__(self, interface: str) -> None:
-        """`interface` is the one that Gloo was confined to, if any."""
-        self._interface = interface
+    def __init__(self) -> None:
         self._backends: list[Any] = []
         self._lock = threading.Lock()
 
@@ -30,8 +27,6 @@ class NcclBackends:
     ) -> None:
         if not hasattr(_c10d, "ProcessGroupNCCL"):
             raise InputError("Ranks on CUDA need a build of torch that has NCCL.")
-        if self._interface:  # The = makes NCCL match the whole name, and not a prefix.
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface}")
         options = _c10d.ProcessGroupNCCL.Options()
         options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, members
         arguments = [_c10d.PrefixStore("nccl", store), group.rank(), group.size(), options]

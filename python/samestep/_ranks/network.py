@@ -1,6 +1,7 @@
 """torch.distributed's store and process groups, without its global default group."""
 
 import ctypes
+import errno
 import itertools
 import json
 import os
@@ -57,14 +58,30 @@ def serve_lasting_store(host: str, port: int) -> Any:
     """The store lasts as long as the process, because launched ranks may call train() again and
     connect before rank 0 could have started a new one."""
     try:
-        if host in (LOOPBACK, "localhost"):
-            return serve_store(LOOPBACK, port)
+        try:
+            return serve_store(sockets.address_towards(host, port), port)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        # The caller's own torch.distributed may have a store there, which torch can share.
         return _c10d.TCPStore(host, port, is_master=True, wait_for_workers=False, multi_tenant=True)
     except (OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(
             f"Rank 0 cannot listen on port {port}. Set MASTER_PORT. ({cause})"
         ) from None
+
+
+def store_host(world: World) -> str:
+    """Where this rank finds the store. On rank 0's host, the host's name may mean loopback."""
+    if world.host == "localhost":
+        return LOOPBACK
+    if world.on_host == world.size or world.store_is_launchers or not _chosen_interface():
+        return world.host
+    with suppress(OSError):  # A name may resolve only once its host is up.
+        if _is_loopback_here_alone(world):
+            return find_address(world)
+    return world.host
 
 
 def connect_to_store(host: str, port: int, timeout_s: float) -> Any:
@@ -81,9 +98,9 @@ def connect_to_store(host: str, port: int, timeout_s: float) -> Any:
 class _Backends:
     """The Gloo and NCCL backends of some process groups, which are aborted together."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self) -> None:
         self.gloo: list[Any] = []
-        self.nccl = NcclBackends("lo" if world.on_host == world.size else _chosen_interface())
+        self.nccl = NcclBackends()
 
     def abort(self) -> None:
         """Makes every collective of these groups fail, including those that are waiting."""
@@ -112,11 +129,11 @@ class Network:
         self._store: Any = None
         self._gloo_device: Any = None
         self._groups: dict[str, object] = {}  # The registry does not keep them alive.
-        self._among_trainers, self._with_samplers = _Backends(world), _Backends(world)
+        self._among_trainers, self._with_samplers = _Backends(), _Backends()
 
     def connect(self) -> Any:
         """A new connection to the store, or None if that is not up."""
-        store = connect_to_store(self._world.host, self._world.port, self._timeout_s)
+        store = connect_to_store(store_host(self._world), self._world.port, self._timeout_s)
         return store and _c10d.PrefixStore(self._prefix, store)
 
     def broadcast_job(self, job: Any) -> Any:
@@ -146,9 +163,14 @@ class Network:
         group._register_backend(torch.device("cpu"), kind, backend)
         self._groups[name := next(_names)] = group
         if device.startswith("cuda") and len(members) > 1:
+            # The = makes NCCL match the whole name, and not a prefix.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface()}")
             backends.nccl.add_to(group, name, store, members, _FOREVER, device)
         _c10d._register_process_group(name, group)
         return name
+
+    def _interface(self) -> str:
+        return sockets.interface_of(find_address(self._world))
 
     def abort_sampler_groups(self) -> None:
         """Leaves the groups that have only trainers intact, so that those can still save."""
@@ -178,13 +200,17 @@ def find_address(world: World) -> str:
         (address, _), *_ = sockets.find_listeners() - before
         del device
         return address
-    address = sockets.address_towards(world.host, world.port)
-    if address.startswith(("127.", "::1")) and not world.host.startswith("127."):
+    if _is_loopback_here_alone(world):
         raise InputError(
             f"Here {world.host} is a loopback address, which other hosts cannot reach. "
             "Set GLOO_SOCKET_IFNAME to the interface that leads to them."
         )
-    return address
+    return sockets.address_towards(world.host, world.port)
+
+
+def _is_loopback_here_alone(world: World) -> bool:
+    address = sockets.address_towards(world.host, world.port)
+    return address.startswith(("127.", "::1")) and not world.host.startswith("127.")
 
 
 def _chosen_interface() -> str:

@@ -22,6 +22,7 @@ from samestep._ranks.network import (
     quiet_torch,
     serve_lasting_store,
     serve_store,
+    store_host,
 )
 from samestep._ranks.watchdog import Ending, Watchdog
 from samestep._ranks.world import World
@@ -165,7 +166,8 @@ class Ranks:
             self.world = replace(self.world, port=self._server.port)
             self._local_ranks.start(self._follower_entry, self.world, self._timeout_s)
         elif not self.world.store_is_launchers:
-            serve_lasting_store(self.world.host, self.world.port)
+            find_address(self.world)  # Refuses a host that the others could not reach.
+            serve_lasting_store(store_host(self.world), self.world.port)
 
     def _stop_serving(self) -> None:
         self._local_ranks.stop(0)

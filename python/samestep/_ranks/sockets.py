@@ -4,6 +4,7 @@ A TCPStore's client has no timeout and no close(): if the server freezes, only s
 socket ends a call. Mooncake's client listens on every address, and has no setting for that.
 """
 
+import errno
 import os
 import socket
 import stat
@@ -21,6 +22,16 @@ def address_towards(host: str, port: int) -> str:
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)  # Chooses a route, and sends nothing.
         return str(probe.getsockname()[0])
+
+
+def interface_of(address: str) -> str:
+    import psutil
+
+    own = LOOPBACK if address.startswith("127.") else address
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == own for entry in entries):
+            return name.partition(":")[0]  # An alias such as eth0:1 is no device.
+    raise OSError(errno.EADDRNOTAVAIL, f"no interface has the address {address}")
 
 
 def find_listeners() -> set[Address]:

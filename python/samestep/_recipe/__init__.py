@@ -51,6 +51,7 @@ class Recipe:
     logger: dict[str, Any]
     engine: dict[str, Any]
     cluster: dict[str, Any]
+    hardware: dict[str, float | None]
     replica_keys: list[str]  # Parallel sizes whose ranks act as data-parallel ones.
     data_plane: dict[str, Any] | None  # None when it is off.
     gates: dict[str, str]  # By name.
@@ -137,6 +138,7 @@ def load(
         logger=s.section("logger") | {"wandb": s.section("logger.wandb")},
         engine=engine.build(s, env_names, layouts),
         cluster=s.section("cluster"),
+        hardware=s.section("cluster.hardware"),
         replica_keys=layout.replica_keys(s),
         data_plane=asynchrony.data_plane(s),
         gates=rules.read_gates(s),

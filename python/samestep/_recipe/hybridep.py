@@ -11,7 +11,6 @@ from samestep._recipe.kinds import convert
 from samestep._recipe.layout import Layout
 from samestep._recipe.settings import Settings
 
-DEFAULT_CHUNK_TOKENS = 128
 _MAX_CHUNK_TOKENS = 65536
 _LARGEST_DOMAIN = 72  # An NVL72 rack.
 
@@ -22,7 +21,6 @@ _VARIABLES = {
     "ranks_per_domain": ("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN", "count"),
     "domain_size": ("NVLINK_DOMAIN_SIZE", "count"),
     "mnnvl": ("USE_MNNVL", "switch"),
-    "chunk_tokens": ("NUM_OF_TOKENS_PER_CHUNK_COMBINE_API", "count"),
 }
 _EIGHT_A_NODE = {"ranks_per_domain": 8, "domain_size": 8, "mnnvl": False}
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -39,8 +37,7 @@ class Topology:
     mnnvl: bool  # Whether a domain may span nodes.
     node_size: int
     nodes: int
-    chunk_tokens: int
-    prepad: bool
+    chunk_tokens: int | None
 
     def ranks_per_domain(self, layout: Layout) -> int:
         """The most of an expert group's ranks that can share a domain."""
@@ -66,11 +63,8 @@ class Topology:
     def describe(self, trainer: Layout, sampler: Layout) -> str:
         ours, samplers = self.ranks_per_domain(trainer), self.ranks_per_domain(sampler)
         ranks = str(ours) if ours == samplers else f"{ours} (sampler {samplers})"
-        mnnvl, prepad = ("on" if flag else "off" for flag in (self.mnnvl, self.prepad))
-        return (
-            f"HybridEP: ranks per domain {ranks}, domain size {self.domain_size}, "
-            f"MNNVL {mnnvl}, chunks of {self.chunk_tokens} tokens, prepadding {prepad}."
-        )
+        mnnvl = "on" if self.mnnvl else "off"
+        return f"HybridEP: ranks per domain {ranks}, domain size {self.domain_size}, MNNVL {mnnvl}."
 
 
 class _Stated(NamedTuple):
@@ -96,8 +90,7 @@ def read(s: Settings, trainer: Layout, sampler: Layout) -> Topology:
         mnnvl=mnnvl,
         node_size=node_size,
         nodes=s["cluster.num_nodes"],
-        chunk_tokens=values.get("chunk_tokens", DEFAULT_CHUNK_TOKENS),
-        prepad=_prepad(s, trainer),
+        chunk_tokens=_chunk_tokens(s),
     )
     _check_stated(stated, topology, layout)
     return topology
@@ -138,19 +131,10 @@ def _check_stated(stated: dict[str, _Stated], topology: Topology, layout: Layout
     if ranks and (obstacle := next(topology.obstacles(ranks.value, layout), None)):
         remedy = f"set it to {topology.ranks_per_domain(layout)}, or leave it unset"
         raise InputError(f"{ranks.place}: {ranks.value} {obstacle}; {remedy}")
-    if topology.chunk_tokens > _MAX_CHUNK_TOKENS:
-        problem = f"must be at most {_MAX_CHUNK_TOKENS}, not {topology.chunk_tokens}"
-        raise InputError(f"{stated['chunk_tokens'].place}: {problem}")
 
 
-def _prepad(s: Settings, trainer: Layout) -> bool:
-    """Multi-token prediction also excludes prepadding, but has been refused by now."""
-    if not backends.read(s, "hybridep.prepad"):
-        return False
-    key = f"{_SECTION}.prepad"
-    if reason := s.why_off("policy.sequence_packing"):
-        raise s.error(key, f"pads packed inputs, but {reason}; pack them, or set it to false")
-    if trainer.pipeline > 1:
-        stages = f"{s.spelling('policy.pipeline_parallel_size')} is {trainer.pipeline}"
-        raise s.error(key, f"needs one pipeline stage, but {stages}; set it to false")
-    return True
+def _chunk_tokens(s: Settings) -> int | None:
+    tokens: int | None = s[key := f"{_SECTION}.chunk_tokens"]
+    if tokens and tokens > _MAX_CHUNK_TOKENS:
+        raise s.error(key, f"must be at most {_MAX_CHUNK_TOKENS}, not {tokens}")
+    return tokens

@@ -26,11 +26,15 @@ class Layout:
     expert_tensor: int
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
+    context: int = 1
+    sequence_parallel: bool = False
+    shard_weights: bool = False
 
     def describe(self, ranks: int) -> str:
         sizes = {
-            "data": ranks // (self.tensor * self.pipeline),
+            "data": ranks // (self.tensor * self.context * self.pipeline),
             "tensor": self.tensor,
+            "context": self.context,
             "pipeline": self.pipeline,
             "expert": self.expert,
             "expert-tensor": self.expert_tensor,
@@ -46,9 +50,10 @@ def of_trainer(s: Settings, ranks: Ranks) -> Layout:
     if pipeline == 1:
         s.switch_off("there is one pipeline stage", *backends.spellings(*_STAGE_LAYERS))
     stated = backends.read(s, "expert_tensor_parallel_size")
-    stage_layers = (backends.read(s, name) for name in _STAGE_LAYERS)
+    first, last = (backends.read(s, name) for name in _STAGE_LAYERS)
     expert_tensor = stated or _default_expert_tensor(tensor, expert)
-    layout = Layout(tensor, pipeline, expert, expert_tensor, *stage_layers)
+    memory = _splits_residual(s, tensor), _shards_weights(s, ranks)
+    layout = Layout(tensor, pipeline, expert, expert_tensor, first, last, context, *memory)
     _check_experts(s, ranks, layout, expert_key, "policy.expert_tensor_parallel_size")
     return layout
 
@@ -78,8 +83,7 @@ def of_sampler(s: Settings, placement: Placement, trainer: Layout) -> Layout:
 
 def replica_keys(s: Settings) -> list[str]:
     """The sizes above 1 that split nothing here, but must still divide the ranks."""
-    keys = "policy.context_parallel_size", *_SAMPLER_REPLICAS
-    return [key for key in keys if (s[key] or 1) > 1]
+    return [key for key in _SAMPLER_REPLICAS if (s[key] or 1) > 1]
 
 
 def notices(s: Settings, placement: Placement, trainer: Layout, sampler: Layout) -> list[str]:
@@ -90,6 +94,23 @@ def notices(s: Settings, placement: Placement, trainer: Layout, sampler: Layout)
         for key in replica_keys(s)
     ]
     return [f"{placement.total} ranks, {s['cluster.gpus_per_node']} a node. {layouts}", *replicas]
+
+
+def _splits_residual(s: Settings, tensor: int) -> bool:
+    if tensor == 1:
+        s.switch_off("there is one tensor rank", *backends.spellings("sequence_parallel"))
+        return False
+    return backends.read(s, "sequence_parallel") is not False
+
+
+def _shards_weights(s: Settings, ranks: Ranks) -> bool:
+    """NeMo RL's DTensor and Automodel trainers always use FSDP, and Megatron if it is asked."""
+    if ranks.size == 1:
+        s.switch_off("one rank trains", *backends.spellings("shard_weights"))
+        return False
+    stated = backends.read(s, "shard_weights")
+    asks = any(s[f"policy.{name}_cfg.enabled"] for name in ("dtensor", "automodel"))
+    return bool(asks if stated is None else stated)
 
 
 def _default_expert_tensor(tensor: int, expert: int) -> int:

@@ -22,16 +22,30 @@ def resolve(s: Settings) -> tuple[dict[str, Any], list[str]]:
     if ranks.trainer.size == 1:
         reason = "there is one rank" if ranks.colocated else "one rank trains"
         s.switch_off(reason, *backends.spellings("defer_grad_sync"))
+    domain = {"domain_ranks": _domain_ranks(s, trainer, topology)}
     config = {
-        "trainer": _layout_config(trainer, ranks.trainer, topology),
-        "sampler": _layout_config(sampler, ranks.sampler, topology),
+        "trainer": _layout_config(trainer, ranks.trainer, topology) | domain,
+        "sampler": _layout_config(sampler, ranks.sampler, topology) | domain,
         "sampler_ranks": 0 if ranks.colocated else ranks.sampler.size,
         "dispatcher": "hybridep" if topology else "alltoall",
-        "chunk_tokens": topology.chunk_tokens if topology else hybridep.DEFAULT_CHUNK_TOKENS,
-        "prepad": topology.prepad if topology else False,
+        "chunk_tokens": topology and topology.chunk_tokens,
+        "offload": _offload(s),
         "defer_grad_sync": bool(backends.read(s, "defer_grad_sync")),
     }
     return config, [] if ranks.total == 1 else _notices(s, ranks, trainer, sampler, topology)
+
+
+def _offload(s: Settings) -> bool | None:
+    """NeMo RL offloads for sampling whatever its keys say, so only their `true` is a choice."""
+    asks = any(s[key] for key in keys.feeding("policy.offload") if not s.why_off(key))
+    stated: bool | None = s["policy.offload"]
+    return (asks or None) if stated is None else stated
+
+
+def _domain_ranks(s: Settings, trainer: Layout, topology: Topology | None) -> int:
+    """A node, or what HybridEP is told if that is larger."""
+    spanned = topology.ranks_per_domain(trainer) * trainer.expert_tensor if topology else 1
+    return int(max(s["cluster.gpus_per_node"], spanned))
 
 
 def _topology(s: Settings, trainer: Layout, sampler: Layout) -> Topology | None:

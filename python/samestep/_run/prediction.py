@@ -13,6 +13,16 @@ from samestep._run.environments import has_episodes
 from samestep._run.preparation import PreparedRun, engine_config, resumes
 
 _MARGIN = 1.15  # A prediction may be this much too high, so only one beyond it refuses a run.
+# What one rank sustains, unless cluster.hardware says otherwise. CPUs differ too much for the rest.
+_CPU = {"link_gb_s": 1.0, "network_gb_s": 1.0, "host_gb_s": 25.0, "call_us": 300.0}
+_H100 = {
+    "tflops": 500.0,
+    "memory_gb_s": 2400.0,
+    "link_gb_s": 300.0,
+    "network_gb_s": 40.0,
+    "host_gb_s": 25.0,
+    "call_us": 20.0,
+}
 
 
 def predict(
@@ -23,6 +33,7 @@ def predict(
     facts: dict[str, Any] = {
         "episodes": has_episodes(recipe),
         "memory_bytes_per_rank": _memory_bytes(recipe, device),
+        "hardware": _hardware(recipe, device),
         **_keys_for_remedies(recipe),
     }
     if splits:
@@ -33,11 +44,19 @@ def predict(
     config = json.dumps(engine_config(recipe, model, device))
     ranks = recipe.cluster["gpus_per_node"] * recipe.cluster["num_nodes"]
     plan: dict[str, Any] = json.loads(engine.plan(config, ranks, on_host, json.dumps(facts)))
+    if plan["predicted_step_time"]:
+        plan["predicted_step_time"]["hardware"] = facts["hardware"]
     for remedy in plan["fit"]["remedies"]:
         # A wider layout needs more ranks, so it also resets the keys that ask for replicas.
         if any("_parallel_size=" in override for override in remedy["overrides"]):
             remedy["overrides"] += [f"{key}=1" for key in recipe.replica_keys]
     return plan
+
+
+def _hardware(recipe: Recipe, device: str) -> dict[str, float] | None:
+    stated = {name: value for name, value in recipe.hardware.items() if value}
+    figures = (_H100 if device.startswith("cuda") else _CPU) | stated
+    return figures if figures.keys() == _H100.keys() else None
 
 
 def _memory_bytes(recipe: Recipe, device: str) -> int | None:

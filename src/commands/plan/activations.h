@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "commands/plan/job.h"
 #include "commands/plan/shares.h"
@@ -17,11 +18,14 @@ struct Working {
   int64_t total() const { return activations + logits + messages; }
 };
 
+// Of each of the rank's blocks, where its replica has so many rows.
+std::vector<Cost> block_costs(const Job& job, const RankState& rank, int64_t rows, Spread spread);
+
 // Without gradients. The logits of `logit_rows` exist at once.
-Working forward_pass(const Job& job, const RankState& rank, const PassSize& size,
+Working forward_pass(const Job& job, const RankState& rank, const PassSize& whole,
                      int64_t logit_rows, Spread spread);
 // Forward and backward, with the micro-batches that a pipeline stage has in flight.
-Working training_pass(const Job& job, const RankState& rank, const PassSize& size, Spread spread);
+Working training_pass(const Job& job, const RankState& rank, const PassSize& whole, Spread spread);
 
 int64_t decode_graph_bytes(const Job& job, const RankState& rank);
 

@@ -15,6 +15,16 @@
 
 namespace samestep {
 
+// What one rank sustains, in FLOP/s and bytes a second.
+struct Hardware {
+  double flops = 0;
+  double memory = 0;
+  double link = 0;     // Within its domain.
+  double network = 0;  // To other domains.
+  double host = 0;     // Between a GPU and its host.
+  double call_seconds = 0;
+};
+
 // What the edge knows and the recipe does not say.
 struct Facts {
   std::optional<int64_t> memory_bytes_per_rank;  // The ranks of a host pool theirs, on CPUs.
@@ -25,6 +35,7 @@ struct Facts {
   bool episodes = false;        // A sample may go on over turns, up to the length limit.
   std::string micro_batch_key;  // The recipe key that decides train_mb_tokens.
   std::string lora_section;     // Where the recipe would enable LoRA.
+  std::optional<Hardware> hardware;
 };
 
 struct Job {
@@ -33,6 +44,7 @@ struct Job {
   int64_t ranks = 1;
   int64_t ranks_on_host = 1;
   Facts facts;
+  ParallelConfig asked = {};                      // Before settle_layouts.
   std::vector<AdapterShape> named_adapters = {};  // Which LoRA would go on training.
 
   bool on_cpu() const { return config.device == "cpu"; }
@@ -53,7 +65,7 @@ Lengths longest_lengths(const Job& job);
 
 // The size of one forward pass.
 struct PassSize {
-  int64_t rows = 0;
+  int64_t rows = 0;  // Of a replica, whose context ranks share them.
   int64_t head_rows = 0;
   int64_t count = 1;  // Such passes that a replica makes for one optimizer batch.
 };

@@ -72,18 +72,6 @@ CachePlan plan_cache(const Job& job, const RankState& sampler, int64_t taken_byt
           {rows, std::min(rows, running)}};
 }
 
-int64_t sum_of(const Parts& parts) {
-  int64_t sum = 0;
-  for (const auto& [name, bytes] : parts) sum += bytes;
-  return sum;
-}
-
-Parts operator+(Parts parts, const Parts& more) {
-  for (const auto& [name, bytes] : more) parts[name] += bytes;
-  std::erase_if(parts, [](const auto& part) { return part.second == 0; });
-  return parts;
-}
-
 Parts parts_of(const Working& working) {
   return {{"activations", working.activations},
           {"logits", working.logits},
@@ -91,6 +79,13 @@ Parts parts_of(const Working& working) {
 }
 
 int64_t peak_total(const RankMemory& rank) { return rank.peak().total(); }
+
+// What a phase takes from the allocator.
+struct Pooled {
+  std::string name;
+  Activity activity;
+  Parts parts;
+};
 
 // One rank, which has either role or both.
 class RankPlanner {
@@ -103,28 +98,22 @@ class RankPlanner {
         trains_(trains),
         samples_(!trains || job.config.parallel.is_colocated()),
         spread_(spread),
-        lasting_(lasting()),
-        cache_(samples_ ? plan_cache(job, sampler, sum_of(lasting_)) : CachePlan()) {}
+        holdings_(job, trainer, sampler, trains),
+        cache_(samples_ ? plan_cache(job, sampler, sum_of(holdings_.during(Activity::kSampling)))
+                        : CachePlan()) {}
 
   const CachePlan& cache() const { return cache_; }
 
   RankMemory run() const {
-    const std::vector<PhaseMemory> passes = pooled();
-    const int64_t most = std::ranges::max(passes, {}, &PhaseMemory::total).total();
-    RankMemory rank{{}, sum_of(lasting_)};
-    if (trains_ || job_.config.lora) rank.phases.push_back({"loading", loading()});
-    for (const PhaseMemory& pass : passes) {
-      // The CPU's pool keeps up to an eighth more than was ever in use, and gives nothing back. A
-      // device's allocator gives up idle blocks when it must, and gets the same allowance.
-      const int64_t pool = recycled_bytes_limit(job_.on_cpu() ? most : pass.total());
-      Parts parts = lasting_ + pass.parts + Parts{{"pool", pool - pass.total()}};
-      if (job_.on_cpu() || pass.name == "sampling") parts = parts + cached();
-      if (job_.on_cpu() && trains_) parts = parts + Parts{{"samples", sample_bytes()}};
-      if (pass.name == "saving" && job_.on_cpu()) {
-        parts = parts + Parts{{"file_buffers", save_buffer_bytes(job_, trainer_).outside_pool}};
-      }
-      rank.phases.push_back({pass.name, std::move(parts)});
+    const std::vector<Pooled> passes = pooled();
+    RankMemory rank{.phases = {}, .host_bytes = holdings_.host_bytes()};
+    int64_t most = 0;
+    for (const Pooled& pass : passes) {
+      most = std::max(most, sum_of(pass.parts + holdings_.visiting(pass.activity)));
+      rank.least_bytes = std::max(rank.least_bytes, sum_of(holdings_.during(pass.activity)));
     }
+    if (trains_ || job_.config.lora) rank.phases.push_back({"loading", loading()});
+    for (const Pooled& pass : passes) rank.phases.push_back({pass.name, all_parts(pass, most)});
     for (const PhaseMemory& phase : rank.phases) {
       rank.needed_bytes = std::max(rank.needed_bytes, needed(phase));
     }
@@ -132,32 +121,27 @@ class RankPlanner {
   }
 
  private:
-  int64_t dispatch_buffers(const RankState& rank) const {
-    return dispatcher_bytes(job_.config.parallel.dispatch, job_.model->experts, rank.place.layout);
-  }
-
-  Parts lasting() const {
-    Parts parts{{"runtime", job_.facts.runtime_bytes}};
-    if (samples_ && job_.config.sampler_has_own_model()) {
-      parts = parts + Parts{{"sampler_weights", sampling_weight_bytes(job_, sampler_)},
-                            {"dispatch_buffers", dispatch_buffers(sampler_)}};
-    }
-    if (samples_) parts = parts + Parts{{"decode_graphs", decode_graph_bytes(job_, sampler_)}};
-    if (!trains_) return parts;
-    const int64_t weights = training_weight_bytes(job_, trainer_);
-    return parts + Parts{{"weights", weights},
-                         {"reference", job_.config.has_reference_model() ? weights : 0},
-                         {"masters", master_bytes(job_, trainer_)},
-                         {"moments", moment_bytes(job_, trainer_)},
-                         {"gradients", gradient_bytes(job_, trainer_)},
-                         {"dispatch_buffers", dispatch_buffers(trainer_)}};
+  // The CPU's pool keeps up to an eighth more than was ever in use, and gives nothing back. A
+  // device's allocator gives up idle blocks when it must, and gets the same allowance.
+  Parts all_parts(const Pooled& pass, int64_t most_pooled) const {
+    const int64_t own = sum_of(pass.parts);
+    const int64_t idle = job_.on_cpu() ? recycled_bytes_limit(most_pooled) - own -
+                                             sum_of(holdings_.visiting(pass.activity))
+                                       : recycled_bytes_limit(own) - own;
+    Parts parts = holdings_.during(pass.activity) + pass.parts + Parts{{"pool", idle}};
+    if (job_.on_cpu() || pass.activity == Activity::kSampling) parts = parts + cached();
+    if (job_.on_cpu() && trains_) parts = parts + Parts{{"samples", sample_bytes()}};
+    if (job_.on_cpu() && pass.activity == Activity::kSaving)
+      parts = parts + Parts{{"file_buffers", save_buffer_bytes(job_, trainer_).outside_pool}};
+    return parts;
   }
 
   // A host commits memory as it is written, and nothing has written the gradients yet.
   Parts loading() const {
     const bool loads_sampler = samples_ && job_.config.lora && job_.config.sampler_has_own_model();
     const int64_t buffers = load_buffer_bytes(job_, loads_sampler ? sampler_ : trainer_);
-    Parts parts = lasting_ + Parts{{"file_buffers", buffers}};
+    Parts parts = holdings_.during(loads_sampler ? Activity::kRefit : Activity::kLoading) +
+                  Parts{{"file_buffers", buffers}};
     if (job_.on_cpu()) parts.erase("gradients");
     return parts;
   }
@@ -172,33 +156,38 @@ class RankPlanner {
       return phase.total();
     }
     const int64_t taken = sum_of(cached());
-    const int64_t pass = phase.total() - sum_of(lasting_) - taken;
+    const int64_t pass = phase.total() - sum_of(holdings_.during(Activity::kSampling)) - taken;
     return phase.total() - taken +
            std::max(cache_.least_bytes, std::min(taken, device_cache_beside(pass)));
   }
 
-  // What each phase takes from the allocator.
-  std::vector<PhaseMemory> pooled() const {
-    std::vector<PhaseMemory> phases;
+  std::vector<Pooled> pooled() const {
+    std::vector<Pooled> phases;
     if (samples_) {
       const PassSize& size = cache_.pass;
-      phases.push_back(
-          {"sampling", parts_of(forward_pass(job_, sampler_, size, size.head_rows, spread_))});
+      phases.push_back({"sampling", Activity::kSampling,
+                        parts_of(forward_pass(job_, sampler_, size, size.head_rows, spread_))});
     }
     if (trains_) {
       const TrainerConfig& config = job_.trainer_config();
       const PassSize scored = largest_micro_batch(job_, config.logprob_mb_tokens);
       const PassSize trained = largest_micro_batch(job_, config.train_mb_tokens);
       const int64_t chunk = config.scoring.chunk_size;
-      phases.push_back(
-          {"logprobs", parts_of(forward_pass(job_, trainer_, scored, chunk, spread_))});
-      phases.push_back({"training", parts_of(training_pass(job_, trainer_, trained, spread_))});
+      phases.push_back({"logprobs", Activity::kReference,
+                        parts_of(forward_pass(job_, trainer_, scored, chunk, spread_))});
+      phases.push_back({"training", Activity::kTraining,
+                        parts_of(training_pass(job_, trainer_, trained, spread_))});
     }
+    const bool refit_has_more =
+        sum_of(holdings_.during(Activity::kRefit)) >= sum_of(holdings_.during(Activity::kUpdate));
     phases.push_back(
         {"update",
+         refit_has_more ? Activity::kRefit : Activity::kUpdate,
          {{"messages", refit_buffer_bytes(job_, trainer_, sampler_, trains_, samples_)}}});
     if (trains_ && job_.config.checkpointing.checkpoint_dir) {
-      phases.push_back({"saving", {{"messages", save_buffer_bytes(job_, trainer_).messages}}});
+      phases.push_back({"saving",
+                        Activity::kSaving,
+                        {{"messages", save_buffer_bytes(job_, trainer_).messages}}});
     }
     return phases;
   }
@@ -219,7 +208,7 @@ class RankPlanner {
   bool trains_;
   bool samples_;
   Spread spread_;
-  Parts lasting_;
+  Holdings holdings_;
   CachePlan cache_;
 };
 

@@ -2,17 +2,15 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "commands/plan/activations.h"
+#include "commands/plan/holdings.h"
 #include "commands/plan/job.h"
 
 namespace samestep {
-
-using Parts = std::map<std::string, int64_t>;  // In bytes.
 
 // A sampler's cache and its largest pass, as it would size them.
 struct CachePlan {
@@ -34,6 +32,7 @@ struct RankMemory {
   std::vector<PhaseMemory> phases;
   int64_t least_bytes = 0;   // However short the samples are.
   int64_t needed_bytes = 0;  // The peak, less what a cache takes only because it is free.
+  int64_t host_bytes = 0;    // Of what is offloaded.
 
   const PhaseMemory& peak() const;
 };

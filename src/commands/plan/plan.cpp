@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <vector>
 
 #include "checkpoint/checkpoint_folder.h"
 #include "commands/plan/fit.h"
 #include "commands/plan/remedies.h"
-#include "commands/plan/traffic.h"
+#include "commands/plan/step_time.h"
 #include "config/model_rules.h"
 #include "core/files.h"
 #include "core/json_fields.h"
@@ -19,8 +20,14 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// An allowance for a card's context, its libraries' workspaces and NCCL's buffers.
-constexpr int64_t kCudaRuntimeBytes = int64_t{2} << 30;
+// An allowance for a card's context and its libraries' workspaces.
+constexpr int64_t kCudaRuntimeBytes = int64_t{3} << 29;
+
+Hardware read_hardware(const JsonFields& fields) {
+  const auto rate = [&](const char* name) { return 1e9 * fields.get<double>(name); };
+  return {1e3 * rate("tflops"), rate("memory_gb_s"), rate("link_gb_s"),
+          rate("network_gb_s"), rate("host_gb_s"),   1e-6 * fields.get<double>("call_us")};
+}
 
 Facts read_facts(const std::string& text, const Job& job) {
   const nlohmann::json parsed = parse_json(text, "facts");
@@ -39,14 +46,17 @@ Facts read_facts(const std::string& text, const Job& job) {
   facts.micro_batch_key =
       fields.get_or<std::string>("micro_batch_key", "policy.sequence_packing.train_mb_tokens");
   facts.lora_section = fields.get_or<std::string>("lora_section", "policy.dtensor_cfg.lora_cfg");
+  if (fields.has("hardware")) facts.hardware = read_hardware(fields.section("hardware"));
   return facts;
 }
 
 Json describe_rank(const RankMemory& rank) {
   Json phases;
   for (const PhaseMemory& phase : rank.phases) phases[phase.name] = phase.parts;
-  return {
-      {"peak_bytes", rank.peak().total()}, {"peak_phase", rank.peak().name}, {"phases", phases}};
+  return {{"peak_bytes", rank.peak().total()},
+          {"peak_phase", rank.peak().name},
+          {"offloaded_bytes", rank.host_bytes},
+          {"phases", phases}};
 }
 
 Json describe_checkpoints(const Job& job) {
@@ -86,6 +96,19 @@ Json describe_fit(const Job& job, const ClusterState& state) {
   return fit;
 }
 
+Json describe_time(const Job& job, const ClusterState& state, const StepPasses& step) {
+  if (!job.facts.hardware) return nullptr;
+  const StepTime time = predict_step_time(job, state, step);
+  Json phases;
+  for (const auto& [name, each] : time.phases) {
+    phases[name] = {{"compute", each.compute}, {"memory", each.memory}, {"link", each.link},
+                    {"network", each.network}, {"host", each.host},     {"calls", each.calls}};
+  }
+  return {{"seconds", time.seconds},
+          {"collective_calls", std::llround(time.calls)},
+          {"phases", phases}};
+}
+
 Json describe_job(const Job& job) {
   const ClusterState state(job);
   const ClusterMemory memory = predict_memory(job, state, Spread::kEven);
@@ -96,6 +119,7 @@ Json describe_job(const Job& job) {
     if (each.role != Role::kAdapter) parameters += each.box().values();
   }
   const CachePlan& cache = memory.cache;
+  const StepPasses step(job, cache);
   const int64_t skewed = predict_memory(job, state, Spread::kSkewed).worst().peak().total();
   return {{"parameters", parameters},
           {"peak_bytes_per_rank", memory.worst().peak().total()},
@@ -110,7 +134,8 @@ Json describe_job(const Job& job) {
             {"bytes", cache.kv_bytes + cache.state_bytes},
             {"least_bytes", cache.least_bytes}}},
           {"checkpoint", describe_checkpoints(job)},
-          {"cross_domain_bytes_per_step", cross_domain_bytes(job, state)},
+          {"cross_domain_bytes_per_step", cross_domain_bytes(job, state, step)},
+          {"predicted_step_time", describe_time(job, state, step)},
           {"fit", describe_fit(job, state)}};
 }
 
@@ -127,6 +152,7 @@ std::string plan(const std::string& config, int64_t ranks, int64_t ranks_on_host
   const auto notify = [&](const std::string& line) { notices.push_back(line); };
   Job job{fitted(parsed, folder, ranks, notify), folder.architecture(), ranks, ranks_on_host, {}};
   job.facts = read_facts(facts, job);
+  job.asked = parsed.parallel;
   job.named_adapters = folder.named_adapters();
   Json answer = describe_job(job);
   answer["notices"] = notices;

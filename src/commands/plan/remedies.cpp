@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <ranges>
 #include <span>
@@ -10,8 +11,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "config/layouts.h"
 #include "core/error.h"
-#include "model/layout_rules.h"
 #include "model/lora_targets.h"
 
 namespace samestep {
@@ -93,52 +94,78 @@ bool stream_gradients(Trial& trial) {
   return trial.set("policy.defer_grad_sync", defers, false);
 }
 
-bool suits(const Job& job, const Place& place) {
+// After a change to what is asked. Returns whether the model suits it.
+bool settle(Trial& trial) {
+  Job& job = trial.job;
+  job.config.parallel = job.asked;
   try {
-    check_layout(*job.model, place, "policy");
+    job.config.parallel =
+        settle_layouts(*job.model, job.config, job.ranks, [](const std::string&) {});
     return true;
   } catch (const InputError&) {
     return false;
   }
 }
 
+bool offload(Trial& trial) {
+  if (trial.job.on_cpu() || trial.job.asked.offload == true) return false;
+  trial.overrides["policy.offload"] = "true";
+  trial.job.asked.offload = trial.job.config.parallel.offload = true;
+  return true;
+}
+
+bool split_residual(Trial& trial) {
+  Layout& trainer = trial.job.asked.trainer;
+  return trainer.tensor > 1 &&
+         trial.set("policy.sequence_parallel", trainer.sequence_parallel, true) && settle(trial);
+}
+
 // The sampler follows if it can. Experts that are not spread over ranks are split by width.
 bool widen(Trial& trial, const std::string& name, int64_t Layout::* size) {
-  ParallelConfig& parallel = trial.job.config.parallel;
-  const auto doubled = [&](Place place) {
-    place.layout.*size *= 2;
-    place.layout.expert_tensor = place.layout.expert == 1 ? place.layout.tensor : 1;
-    return suits(trial.job, place) ? std::optional(place.layout) : std::nullopt;
+  ParallelConfig& asked = trial.job.asked;
+  const auto double_it = [&](Layout& layout) {
+    layout.*size *= 2;
+    layout.expert_tensor = layout.expert == 1 ? layout.tensor : 1;
+    layout.ranks_per_domain = std::gcd(layout.expert, layout.domain_ranks);
+    return settle(trial);
   };
-  const std::optional<Layout> trainer = doubled(trial.job.trainer());
-  if (!trainer) return false;
-  parallel.trainer = *trainer;
-  parallel.sampler = doubled(trial.job.sampler()).value_or(parallel.sampler);
-  trial.overrides["policy." + name] = concat(parallel.trainer.*size);
-  trial.overrides["policy.generation." + name] = concat(parallel.sampler.*size);
+  if (!double_it(asked.trainer)) return false;
+  if (const Layout before = asked.sampler; !double_it(asked.sampler)) asked.sampler = before;
+  trial.overrides["policy." + name] = concat(asked.trainer.*size);
+  trial.overrides["policy.generation." + name] = concat(asked.sampler.*size);
   if (trial.job.model->routed_layers() > 0) {
-    trial.overrides["policy.expert_tensor_parallel_size"] = concat(trainer->expert_tensor);
+    trial.overrides["policy.expert_tensor_parallel_size"] = concat(asked.trainer.expert_tensor);
   }
-  return true;
+  return settle(trial);
 }
 
 bool spread_experts(Trial& trial) {
   // Until now the recipe's dispatcher had no effect, so the job does not say which it is.
-  const ParallelConfig& parallel = trial.job.config.parallel;
-  if (parallel.trainer.expert == 1 && parallel.sampler.expert == 1) {
+  const ParallelConfig& asked = trial.job.asked;
+  if (asked.trainer.expert == 1 && asked.sampler.expert == 1) {
     trial.overrides["policy.moe_dispatcher"] = "alltoall";
   }
   return widen(trial, "expert_parallel_size", &Layout::expert);
 }
 
-bool split_layers(Trial& trial) { return widen(trial, "tensor_parallel_size", &Layout::tensor); }
+bool split_layers(Trial& trial) {
+  trial.set("policy.sequence_parallel", trial.job.asked.trainer.sequence_parallel, true);
+  return widen(trial, "tensor_parallel_size", &Layout::tensor);
+}
+
+bool shard_weights(Trial& trial) {
+  return trial.set("policy.shard_weights", trial.job.asked.trainer.shard_weights, true) &&
+         settle(trial) && trial.job.config.parallel.trainer.shard_weights;
+}
+
+bool split_sequences(Trial& trial) {
+  int64_t& ranks = trial.job.asked.trainer.context;
+  return trial.set("policy.context_parallel_size", ranks, 2 * ranks) && settle(trial);
+}
 
 bool add_stages(Trial& trial) {
-  int64_t& stages = trial.job.config.parallel.trainer.pipeline;
-  trial.set("policy.pipeline_parallel_size", stages, 2 * stages);
-  bool& prepad = trial.job.config.learner.trainer.prepad;
-  if (prepad) trial.set("policy.hybridep.prepad", prepad, false);  // It needs one stage.
-  return suits(trial.job, trial.job.trainer());
+  int64_t& stages = trial.job.asked.trainer.pipeline;
+  return trial.set("policy.pipeline_parallel_size", stages, 2 * stages) && settle(trial);
 }
 
 bool add_hosts(Trial& trial) {
@@ -148,7 +175,7 @@ bool add_hosts(Trial& trial) {
   if (trainers % job.ranks_on_host != 0 || job.ranks + trainers > kMostRanks) return false;
   job.ranks += trainers;
   trial.overrides["cluster.num_nodes"] = concat(job.ranks / job.ranks_on_host);
-  return true;
+  return settle(trial);
 }
 
 bool drop_reference(Trial& trial) {
@@ -172,14 +199,19 @@ bool adapt(Trial& trial) {
 }
 
 // These cost only time. The slowest come first, so they are the first to be undone.
-constexpr std::array kSavings{Change{halve_running_samples, "samples fewer sequences at once"},
-                              Change{halve_cache, "caches fewer tokens"},
-                              Change{checkpoint_activations, "runs each forward pass twice"},
-                              Change{stream_gradients, "sends gradients in every micro-batch"},
-                              Change{halve_prefill, "prefills in smaller pieces"},
-                              Change{halve_micro_batches, "trains in smaller micro-batches"},
-                              Change{halve_logit_chunks, "scores in smaller chunks"}};
-constexpr std::array kLayouts{Change{spread_experts, "spreads experts over more ranks"},
+constexpr std::array kSavings{
+    Change{halve_running_samples, "samples fewer sequences at once"},
+    Change{halve_cache, "caches fewer tokens"},
+    Change{checkpoint_activations, "runs each forward pass twice"},
+    Change{offload, "keeps idle state in the host's memory"},
+    Change{stream_gradients, "sends gradients in every micro-batch"},
+    Change{halve_prefill, "prefills in smaller pieces"},
+    Change{halve_micro_batches, "trains in smaller micro-batches"},
+    Change{halve_logit_chunks, "scores in smaller chunks"},
+    Change{split_residual, "splits the residual stream over tensor ranks"}};
+constexpr std::array kLayouts{Change{shard_weights, "shards the weights within a domain"},
+                              Change{split_sequences, "splits sequences over more ranks"},
+                              Change{spread_experts, "spreads experts over more ranks"},
                               Change{split_layers, "splits layers over more ranks"},
                               Change{add_stages, "has more pipeline stages"},
                               Change{add_hosts, "takes more nodes"}};

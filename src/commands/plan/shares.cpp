@@ -1,6 +1,7 @@
 #include "commands/plan/shares.h"
 
 #include <algorithm>
+#include <set>
 
 #include "model/quantisation.h"
 #include "train/optimizer.h"
@@ -12,11 +13,6 @@ constexpr int64_t kFloat = sizeof(float);
 
 const Parameter& parameter_of(const Job& job, ParameterId id) {
   return job.model->table.parameters[id];
-}
-
-// Of a value in a product's weight, on the wire and in an export.
-int64_t value_bytes(const Job& job, ParameterId id) {
-  return bytes_per_value(parameter_of(job, id).precision_under(job.config.precision));
 }
 
 template <class Bytes>
@@ -53,10 +49,25 @@ int64_t largest_stored_tensor(const Parameter& parameter) {
       .values();
 }
 
+bool is_sharded(const RankState& rank, ParameterId id) {
+  return rank.place.layout.shard_weights && rank.parameters[id].is_shared();
+}
+
+template <class Bytes>
+int64_t most_of_any_unit(const RankState& rank, const Bytes& bytes_of) {
+  int64_t most = 0;
+  for (const std::vector<ParameterId>& unit : rank.shard.units) {
+    int64_t sum = 0;
+    for (const ParameterId id : unit) sum += bytes_of(id);
+    most = std::max(most, sum);
+  }
+  return most;
+}
+
 bool is_split(const Job& job, const RankState& trainer, ParameterId id) {
   return trainer.parameters[id].holders == 1 &&
-         can_split_master(parameter_of(job, id), job.config.learner.optimizer,
-                          job.config.precision);
+         can_split_master(parameter_of(job, id), trainer.shard.slices[id],
+                          job.config.learner.optimizer, job.config.precision);
 }
 
 // A split master is joined, or its weight widened, on its way in or out.
@@ -82,15 +93,17 @@ int64_t fullest_bucket(const Job& job, const Cost& cost) {
 // `target` is null on a rank that only sends, and `source` on one that only receives.
 int64_t redistribution_bytes(const Job& job, const RankState* source, const RankState* target,
                              const RankState& receivers) {
-  const bool is_own = source == target;
   return fullest_bucket(job, [&](ParameterId id) {
     const ParameterShare& to = receivers.parameters[id];
-    if (parameter_of(job, id).frozen || (is_own && to.holders == 1))
-      return std::pair<int64_t, int64_t>();
-    const int64_t kept = is_own ? to.owned : 0;
-    const int64_t sent = source != nullptr ? source->parameters[id].owned * to.holders - kept : 0;
-    const int64_t placed = target != nullptr ? to.held : 0;
-    return std::pair(to.held, placed * kFloat + (sent + placed - kept) * value_bytes(job, id));
+    if (parameter_of(job, id).frozen) return std::pair<int64_t, int64_t>();
+    const int64_t wire = value_bytes(job, id);
+    const bool moves = source != target || to.leaves_domain();
+    const int64_t placed = moves && target != nullptr ? to.share : 0;
+    const int64_t sent =
+        moves && source != nullptr ? source->parameters[id].owned * to.holders / to.sharers : 0;
+    const bool gathers = target != nullptr && to.is_shared() && !is_sharded(receivers, id);
+    const int64_t gathered = gathers ? to.held * (kFloat + wire) + to.share * wire : 0;
+    return std::pair(to.share, placed * kFloat + std::max((sent + placed) * wire, gathered));
   });
 }
 
@@ -116,6 +129,8 @@ RankState::RankState(const Architecture& model, const Place& place)
       const int64_t holders =
           repeats * (1 + std::count_if(before.begin(), before.begin() + near - 1, holds));
       parameters[id].held += box.values();
+      parameters[id].sharers = sharers_of(parameter, place).size;
+      parameters[id].share += ceil_div(box.rows.size, parameters[id].sharers) * box.columns.size;
       if (parameter.frozen) continue;
       parameters[id].owned += ceil_div(box.rows.size, holders) * box.columns.size;
       parameters[id].holders = std::max(parameters[id].holders, holders);
@@ -130,7 +145,10 @@ ClusterState::ClusterState(const Job& job) : sampler(*job.model, job.sampler()) 
 }
 
 int64_t training_weight_bytes(const Job& job, const RankState& trainer) {
-  return sum_over_parameters(job, [&](ParameterId id) { return weight_bytes(job, trainer, id); });
+  return sum_over_parameters(job, [&](ParameterId id) {
+    return is_sharded(trainer, id) ? trainer.parameters[id].share * value_bytes(job, id)
+                                   : weight_bytes(job, trainer, id);
+  });
 }
 
 int64_t sampling_weight_bytes(const Job& job, const RankState& sampler) {
@@ -154,48 +172,69 @@ bool has_gradient(const Job& job, ParameterId id) {
   return has_gradient(parameter_of(job, id), job.config.learner.optimizer);
 }
 
-bool is_streamed(const Job& job, const RankState& trainer, ParameterId id) {
-  return has_gradient(job, id) && trainer.parameters[id].holders > 1 &&
-         is_reduced_each_batch(parameter_of(job, id), job.config.learner.optimizer,
-                               job.model->spans_stages(id, trainer.place.layout));
+int64_t value_bytes(const Job& job, ParameterId id) {
+  return bytes_per_value(parameter_of(job, id).precision_under(job.config.precision));
 }
 
 int64_t gradient_bytes(const Job& job, const RankState& trainer) {
-  int64_t largest_unit = 0;
-  for (const std::vector<ParameterId>& unit : trainer.shard.units) {
-    int64_t values = 0;
-    for (const ParameterId id : unit) {
-      if (is_streamed(job, trainer, id)) values += trainer.parameters[id].held;
-    }
-    largest_unit = std::max(largest_unit, values);
-  }
-  const int64_t kept = sum_over_parameters(job, [&](ParameterId id) -> int64_t {
-    const auto [held, owned, holders] = trainer.parameters[id];
-    if (!has_gradient(job, id)) return 0;
-    return holders == 1 || is_streamed(job, trainer, id) ? owned : owned + held;
+  const auto whole = [&](ParameterId id) {
+    const ParameterShare& own = trainer.parameters[id];
+    return has_gradient(job, id) && own.is_shared() ? own.held : 0;
+  };
+  const int64_t kept = sum_over_parameters(job, [&](ParameterId id) {
+    const ParameterShare& own = trainer.parameters[id];
+    return has_gradient(job, id) ? own.owned + (own.leaves_domain() ? own.share : 0) : 0;
   });
-  return kFloat * (kept + largest_unit);
+  const bool defers = job.config.learner.optimizer.defer_grad_sync;
+  return kFloat *
+         (kept + (defers ? sum_over_parameters(job, whole) : most_of_any_unit(trainer, whole)));
 }
 
-int64_t reduce_unit_bytes(const Job& job, const RankState& trainer, size_t unit) {
-  int64_t values = 0;
-  for (const ParameterId id : trainer.shard.units[unit]) {
-    const ParameterShare& share = trainer.parameters[id];
-    if (is_streamed(job, trainer, id)) values += share.leaving() + share.arriving();
+// On a CPU every rank's terms arrive, and are summed there.
+int64_t reduce_unit_bytes(const Job& job, const RankState& trainer) {
+  const auto reduced = [&](int64_t terms, int64_t sum) {
+    return (job.on_cpu() ? 2 : 1) * terms + sum;
+  };
+  return kFloat * most_of_any_unit(trainer, [&](ParameterId id) {
+           const ParameterShare& own = trainer.parameters[id];
+           if (!has_gradient(job, id)) return int64_t{0};
+           return (own.is_shared() ? reduced(own.held, own.share) : 0) +
+                  (own.leaves_domain() ? reduced(own.share, own.owned) : 0);
+         });
+}
+
+int64_t gather_unit_bytes(const Job& job, const RankState& trainer) {
+  return most_of_any_unit(trainer, [&](ParameterId id) {
+    const int64_t wire = value_bytes(job, id);
+    const int64_t unpacked = job.on_cpu() ? kFloat : wire;
+    return is_sharded(trainer, id) ? trainer.parameters[id].held * (2 * wire + 2 * unpacked) : 0;
+  });
+}
+
+// Allowances: a communicator has buffers for each channel of its rings, and for each peer that an
+// all-to-all reaches. Groups with the same members are one.
+int64_t communicator_bytes(const Job& job, std::span<const Place> places) {
+  constexpr int64_t kEach = 256 << 20;
+  constexpr int64_t kEachPeer = 8 << 20;
+  constexpr int64_t kMostPeers = 64;  // A refit reaches only the owners of a rank's shares.
+  if (job.on_cpu()) return 0;
+  std::set<Axis> groups{{job.ranks, 1}};
+  for (const Place& place : places) {
+    for (const Axis& axis : axes_of(place)) groups.insert(axis);
   }
-  return kFloat * values;
+  int64_t bytes = 0;
+  for (const Axis& group : groups) {
+    if (group.size > 1) bytes += kEach + kEachPeer * std::min(group.size - 1, kMostPeers);
+  }
+  return bytes;
 }
 
 int64_t refit_buffer_bytes(const Job& job, const RankState& trainer, const RankState& sampler,
                            bool trains, bool samples) {
   int64_t most = 0;
   if (trains) {
-    const int64_t deferred = most_of_any_parameter(job, [&](ParameterId id) {
-      const ParameterShare& share = trainer.parameters[id];
-      const bool waits = has_gradient(job, id) && !is_streamed(job, trainer, id);
-      return waits ? kFloat * (share.leaving() + share.arriving()) : 0;
-    });
-    most = std::max(deferred, redistribution_bytes(job, &trainer, &trainer, trainer));
+    most = std::max(reduce_unit_bytes(job, trainer),
+                    redistribution_bytes(job, &trainer, &trainer, trainer));
   }
   if (!job.config.sampler_has_own_model()) return most;
   // Quantising takes a weight through BF16 and FP32 to its codes.
@@ -204,7 +243,8 @@ int64_t refit_buffer_bytes(const Job& job, const RankState& trainer, const RankS
     return samples && formats[id] ? (2 + kFloat) * sampler.parameters[id].held : 0;
   });
   const RankState* source = trains ? &trainer : nullptr;
-  const bool in_place = trains && samples && trainer.place.layout == sampler.place.layout;
+  const bool in_place =
+      trains && samples && trainer.place.layout.with_whole_rows() == sampler.place.layout;
   const RankState* target = in_place ? source : samples ? &sampler : nullptr;
   const int64_t joined = trains ? joined_bytes(job, trainer) : 0;
   return std::max(most, joined + quantising + redistribution_bytes(job, source, target, sampler));
@@ -215,7 +255,8 @@ int64_t load_buffer_bytes(const Job& job, const RankState& rank) {
   const bool packs = job.config.lora || job.config.has_reference_model();
   int64_t unwritten = training_weight_bytes(job, rank);  // A host has not committed these yet.
   return most_of_any_parameter(job, [&](ParameterId id) {
-    const auto [held, owned, holders] = rank.parameters[id];
+    const int64_t held = rank.parameters[id].held;
+    const int64_t owned = rank.parameters[id].owned;
     if (!job.on_cpu()) return packs || is_split(job, rank, id) ? held * kFloat : 0;
     if (!job.config.lora) {
       return std::min(owned, largest_stored_tensor(parameter_of(job, id))) * value_bytes(job, id) +

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "commands/plan/job.h"
@@ -12,11 +13,13 @@ namespace samestep {
 // One parameter on one rank, in values.
 struct ParameterShare {
   int64_t held = 0;
+  int64_t share = 0;    // Of its domain's.
   int64_t owned = 0;    // Of the master, as share_out would give the last of its holders.
+  int64_t sharers = 1;  // The ranks of its domain that have the same slice.
   int64_t holders = 1;  // The ranks that hold the same values: the most, over its boxes.
 
-  int64_t leaving() const { return held - owned; }
-  int64_t arriving() const { return owned * (holders - 1); }
+  bool is_shared() const { return sharers > 1; }
+  bool leaves_domain() const { return holders > sharers; }
 };
 
 // Replicas repeat each other, so this takes no longer for more of them.
@@ -44,12 +47,16 @@ int64_t moment_bytes(const Job& job, const RankState& trainer);
 // Includes the buffers for gradients that other ranks own.
 int64_t gradient_bytes(const Job& job, const RankState& trainer);
 
-// Whether the gradient goes to its owners in every micro-batch, rather than once an update.
-bool is_streamed(const Job& job, const RankState& trainer, ParameterId id);
 bool has_gradient(const Job& job, ParameterId id);
+// Of a value of its weight, on the wire and in an export.
+int64_t value_bytes(const Job& job, ParameterId id);
 
-// The messages that take one of Shard::units' gradients to their owners.
-int64_t reduce_unit_bytes(const Job& job, const RankState& trainer, size_t unit);
+// The most that the gradients of any of Shard::units take on their way to their owners.
+int64_t reduce_unit_bytes(const Job& job, const RankState& trainer);
+// The most that sharded weights take beyond their shares: one unit whole, and the next arriving.
+int64_t gather_unit_bytes(const Job& job, const RankState& trainer);
+// What NCCL keeps for the groups of a rank that has these places.
+int64_t communicator_bytes(const Job& job, std::span<const Place> places);
 // The most that an update's messages take at once. This rank may have either role, or both.
 int64_t refit_buffer_bytes(const Job& job, const RankState& trainer, const RankState& sampler,
                            bool trains, bool samples);

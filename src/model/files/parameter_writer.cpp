@@ -21,8 +21,9 @@ class Stream {
   // The values must all belong to one parameter.
   Tensor take(int64_t count) {
     while (ready_.empty()) {
-      for (auto& [id, values] : redistribution_.fetch(fetched_++, source_, device_))
-        ready_.push_back(values);
+      for (auto& [id, values] : redistribution_.fetch(fetched_++, source_, device_)) {
+        if (values.numel() > 0) ready_.push_back(values);
+      }
     }
     Tensor taken = ready_.front().narrow(0, 0, count);
     ready_.front() = ready_.front().slice(0, count);

@@ -1,9 +1,8 @@
 #include "model/layers/moe.h"
 
-#include <ATen/ops/full_like.h>
+#include <ATen/ops/constant_pad_nd.h>
 
 #include "model/pass.h"
-#include "parallel/collectives.h"
 
 namespace samestep {
 namespace {
@@ -28,10 +27,9 @@ class MoeLayer final : public Layer {
   Tensor forward(const Pass& pass, const Tensor& x, const Tensor& residual,
                  const Tensor& /*cache*/) const override {
     LayerRouting* trace = pass.trace() != nullptr ? &(*pass.trace())[index_] : nullptr;
-    const Routes routes =
-        own_routes(pass, route_tokens(pass.ops(), pass.logits(x, router_), shape_.routing,
-                                      pass.weight_or_empty(selection_bias_).values, trace));
-    const Tensor rest = shared_ ? run_shared(pass, x, residual) : residual;
+    const Routes routes = route_tokens(pass.ops(), pass.logits(x, router_), shape_.routing,
+                                       pass.weight_or_empty(selection_bias_).values, trace);
+    const Tensor rest = shared_ ? shared_->forward(pass, x, residual, {}) : residual;
     if (!latent_in_) return run_experts(pass, x, routes, rest);
     return pass.project_out(run_experts(pass, pass.project(x, *latent_in_), routes, {}),
                             *latent_out_, rest);
@@ -54,8 +52,7 @@ class MoeLayer final : public Layer {
     if (latent_in_) cost.kept += 2 * query.ops.product_input() * query.rows * shape_.hidden;
     const ExpertLayerLoad load{shape_, held_experts(shape_, query.place), query.place.layout,
                                query.rows, query.spread};
-    if (load.layout.expert > 1) return cost.then(dispatch_cost(query.ops, query.dispatcher, load));
-    return cost.then(query.ops.local_experts(load.held, load.rows, load.own_rows()));
+    return cost.then(experts_cost(query.ops, query.dispatch, load));
   }
 
  private:
@@ -95,45 +92,46 @@ class MoeLayer final : public Layer {
     table.parameters[down_].lora_module = prefix + stacked_names(activation).down;
   }
 
-  // Tensor ranks that do not split the experts split the tokens.
-  static Routes own_routes(const Pass& pass, const Routes& all) {
-    const Place& place = pass.place();
-    const int64_t parts = place.layout.tensor / place.layout.expert_tensor;
-    if (parts == 1) return all;
-    const auto [first, rows] = Interval{0, pass.batch().rows}.part(
-        place.tensor_rank() / place.layout.expert_tensor, parts);
-    const Tensor ids = at::full_like(all.ids, -1);
-    ids.narrow(0, first, rows).copy_(all.ids.narrow(0, first, rows));
-    return {ids, all.weights};
-  }
-
-  // Where tensor ranks split the tokens, the rank that adds a token's routed experts depends on the
-  // batch. So that its bits do not, the shared expert's terms are summed first, on the first rank.
-  Tensor run_shared(const Pass& pass, const Tensor& x, const Tensor& residual) const {
-    Tensor term = shared_->forward(pass, x, residual, {});
-    const Place& place = pass.place();
-    if (place.layout.tensor == place.layout.expert_tensor) return term;
-    // The other ranks keep it in their graphs, for the sum's backward pass.
-    return sum_over(pass.model().mesh().tensor, term).mul(place.tensor_rank() == 0 ? 1 : 0);
-  }
-
+  // The routed experts' sum, in the residual's rows, plus the residual if it is defined.
   Tensor run_experts(const Pass& pass, const Tensor& x, const Routes& routes,
                      const Tensor& residual) const {
-    const Model& model = pass.model();
-    const Backend& ops = pass.ops();
+    const Layout& layout = pass.place().layout;
+    if (layout.tensor == 1 && layout.expert == 1) return run_held(pass, x, routes, residual);
+    const Tensor sums = layout.token_parts() == 1 ? pass.sum(run_rows(pass, x, routes))
+                                                  : run_own_tokens(pass, x, routes);
+    return residual.defined() ? sums.add(residual) : sums;
+  }
+
+  // A token's terms then come from one part of the tensor ranks, and the others add zeros.
+  Tensor run_own_tokens(const Pass& pass, const Tensor& x, const Routes& routes) const {
+    const Layout& layout = pass.place().layout;
+    const Interval own = Interval{0, x.size(0)}.block(
+        pass.place().tensor_rank() / layout.expert_tensor, layout.token_parts());
+    const auto part = [&](const Tensor& all) { return all.narrow(0, own.begin, own.size); };
+    const Tensor sums = run_rows(pass, part(x), {part(routes.ids), part(routes.weights)});
+    if (layout.expert_tensor == 1) return pass.join(sums);
+    return pass.sum(at::constant_pad_nd(sums, {0, 0, own.begin, x.size(0) - own.end()}));
+  }
+
+  Tensor run_rows(const Pass& pass, const Tensor& x, const Routes& routes) const {
+    Dispatcher* dispatcher = pass.model().dispatcher();
+    if (dispatcher == nullptr) return run_held(pass, x, routes, {});
+    const auto run = [&](const Tensor& rows, const Routes& held) {
+      return run_held(pass, rows, held, {});
+    };
+    return dispatcher->run({x, routes, run, pass.weight(up_).format,
+                            ceil_div(pass.batch().padded_rows, pass.place().layout.token_parts())});
+  }
+
+  Tensor run_held(const Pass& pass, const Tensor& x, const Routes& routes,
+                  const Tensor& residual) const {
     const Place& place = pass.place();
     const ExpertWeights weights{shape_.activation,         pass.weight(up_),
                                 pass.weight(down_),        expert_ids(shape_.experts, place).begin,
                                 place.layout.expert,       pass.expert_adapter(up_),
                                 pass.expert_adapter(down_)};
-    const ExpertTiles tiles = model.tiles(weights.up.format, x.size(0));
-    if (model.dispatcher() == nullptr) return ops.experts(x, routes, weights, tiles, residual);
-    const auto run_held = [&](const Tensor& rows, const Routes& held) {
-      return ops.experts(rows, held, weights, tiles, {});
-    };
-    const Tensor sums =
-        model.dispatcher()->run({x, routes, run_held, weights.up.format, pass.batch().padded_rows});
-    return residual.defined() ? sums.add(residual) : sums;
+    const ExpertTiles tiles = pass.model().tiles(weights.up.format, pass.batch().rows);
+    return pass.ops().experts(x, routes, weights, tiles, residual);
   }
 
   ExpertShape shape_;

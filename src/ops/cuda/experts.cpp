@@ -5,19 +5,29 @@
 namespace samestep::cuda {
 namespace {
 
+Projected project_up(const SortedChoices& sorted, const Tensor& x, const Linear& up) {
+  // A block of scales is wider than most tiles, so quantising takes a pass of its own.
+  const at::ScalarType type = is_quantised(up.weight.format) ? at::kFloat : at::kBFloat16;
+  const Products products = sorted.products();
+  return products.project({x, true}, up, {}, sorted.new_rows(products.outputs_of(up), type));
+}
+
+Tensor preactivations_of(const Platform& platform, const Tensor& x, const Routes& routes,
+                         const ExpertLayers& layers, const ExpertTiles& tiles) {
+  const c10::AutoGradMode keeps_them(true);
+  const ExpertTiles fitted = Products::fit(platform, tiles, layers.up.weight.format);
+  return project_up({platform, routes, layers, fitted}, x, layers.up).preactivations;
+}
+
 // The results are the experts' weighted sums.
 Projected run_experts(const Platform& platform, const Tensor& x, const Routes& routes,
                       const ExpertLayers& layers, const ExpertTiles& tiles,
                       const Tensor& residual) {
   const WeightFormat format = layers.up.weight.format;
   const SortedChoices sorted(platform, routes, layers, Products::fit(platform, tiles, format));
-  const Products products = sorted.products();
-  // A block of scales is wider than most tiles, so quantising takes a pass of its own.
-  const at::ScalarType inner_type = is_quantised(format) ? at::kFloat : at::kBFloat16;
-  const Projected inner = products.project(
-      {x, true}, layers.up, {}, sorted.new_rows(products.outputs_of(layers.up), inner_type));
+  const Projected inner = project_up(sorted, x, layers.up);
   const Projected rows =
-      products.project({inner.results}, layers.down, {}, sorted.new_rows(x.size(1)));
+      sorted.products().project({inner.results}, layers.down, {}, sorted.new_rows(x.size(1)));
   return {sorted.sum_by_token(rows.results, routes.weights, residual, at::kFloat),
           inner.preactivations,
           {}};
@@ -55,8 +65,14 @@ Tensor CudaBackend::experts(const Tensor& x, const Routes& routes, const ExpertW
     return Backend::experts(x, routes, weights, tiles, residual);
   }
   const Tensor input = plain_bf16(x);
-  const Routes chosen{plain(routes.ids), plain(routes.weights), routes.present};
-  Projected y = run_experts(platform_, input, chosen, layers, tiles, plain(residual));
+  const Routes chosen{plain(routes.ids), plain(routes.weights)};
+  // The host does not know how many choices are of held experts, so buffers have room for all. They
+  // would be mostly empty, and backward runs the first product again rather than keep one.
+  const bool recomputes = weights.shares > 1 && routes.ids.size(1) > 1;
+  Projected y = [&] {
+    const c10::AutoGradMode keeps(c10::GradMode::is_enabled() && !recomputes);
+    return run_experts(platform_, input, chosen, layers, tiles, plain(residual));
+  }();
   if (!c10::GradMode::is_enabled()) return y.results;
   std::vector sources{x, routes.weights};
   if (residual.defined()) sources.push_back(residual);
@@ -69,7 +85,9 @@ Tensor CudaBackend::experts(const Tensor& x, const Routes& routes, const ExpertW
   }
   auto backward = [=, this, type = x.scalar_type(), sums = y.preactivations,
                    count = sources.size()](const Tensor& dy) {
-    Gradients gradients = differentiate_experts(platform_, input, type, chosen, layers, sums, dy);
+    Gradients gradients = differentiate_experts(
+        platform_, input, type, chosen, layers,
+        recomputes ? preactivations_of(platform_, input, chosen, layers, tiles) : sums, dy);
     gradients.resize(count, dy);  // The residual's, if there is one.
     return gradients;
   };

@@ -30,7 +30,7 @@ SortedChoices::SortedChoices(const Platform& platform, const Routes& routes,
                         routes.ids.size(1),
                         layers.held.begin,
                         layers.held.size,
-                        routes.most_choices(),
+                        most_rows(),
                         tiles.rows};
   scratch_ = platform.empty({scratch_bytes(choices)}, at::kByte);
   buckets_ =

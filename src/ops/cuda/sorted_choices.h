@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "ops/cuda/products.h"
 
 namespace samestep::cuda {
@@ -24,9 +26,9 @@ class SortedChoices {
                 const ExpertTiles& tiles);
 
   const Buckets& buckets() const { return buckets_; }
-  Products products() const { return {platform_, routes_.most_choices(), buckets_, tiles_}; }
+  Products products() const { return {platform_, most_rows(), buckets_, tiles_}; }
   Tensor new_rows(int64_t width, at::ScalarType type = at::kBFloat16) const {
-    return platform_.empty({routes_.most_choices(), width}, type);
+    return platform_.empty({most_rows(), width}, type);
   }
 
   // Each token's BF16 rows, times their weights and plus the residual where those are defined.
@@ -34,6 +36,10 @@ class SortedChoices {
                       at::ScalarType type) const;
 
  private:
+  int64_t most_rows() const {
+    return routes_.ids.size(0) * std::min(routes_.ids.size(1), layers_.held.size);
+  }
+
   const Platform& platform_;
   const Routes& routes_;
   const ExpertLayers& layers_;

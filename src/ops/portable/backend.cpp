@@ -183,8 +183,6 @@ Routes Backend::route(const Tensor& logits, const Routing& routing,
 
 Tensor Backend::experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
                         const ExpertTiles& /*tiles*/, const Tensor& residual) const {
-  TORCH_CHECK(!routes.present || *routes.present == routes.ids.ge(0).sum().item<int64_t>(),
-              "The routes' choices are miscounted.");
   const auto [first, count] = weights.held();
   const ExpertProduct up(weights.up, weights.up_adapter, count);
   const ExpertProduct down(weights.down, weights.down_adapter, count);

@@ -47,6 +47,11 @@ policy.{dtensor,automodel}_cfg.expert_parallel_size:
   {spells: policy.expert_parallel_size, one_when_unset: true}
 policy.{dtensor,automodel,megatron}_cfg.context_parallel_size:
   {spells: policy.context_parallel_size, <<: &size {one_when_unset: true, may_change: true}}
+policy.{dtensor,automodel,megatron}_cfg.sequence_parallel:
+  {spells: policy.sequence_parallel, may_change: true}
+policy.{dtensor,automodel}_cfg.cpu_offload: &offload
+  {feeds: policy.offload, type: flag, may_change: true, help: True turns it on. False leaves it unset.}
+policy.offload_optimizer_for_logprob: {<<: *offload, to_engine: false}
 policy.{dtensor,automodel}_cfg.dp_replicate_size: {one_when_unset: true}
 policy.{dtensor,automodel}_cfg.defer_fsdp_grad_sync: {spells: policy.defer_grad_sync}
 
@@ -69,6 +74,8 @@ policy.megatron_cfg.pipeline_model_parallel_size: {spells: policy.pipeline_paral
 policy.megatron_cfg.expert_model_parallel_size: {spells: policy.expert_parallel_size, <<: *size}
 policy.megatron_cfg.expert_tensor_parallel_size:
   {spells: policy.expert_tensor_parallel_size, <<: *size}
+policy.megatron_cfg.distributed_data_parallel_config.use_{custom,megatron}_fsdp:
+  {spells: policy.shard_weights, may_change: true}
 policy.megatron_cfg.num_layers_in_first_pipeline_stage:
   {spells: policy.num_layers_in_first_pipeline_stage, may_change: true}
 policy.megatron_cfg.num_layers_in_last_pipeline_stage:
@@ -107,6 +114,7 @@ policy.megatron_cfg.first_last_layers_bf16:  # Megatron's sampler would inherit 
       to false, and use policy.generation.quantisation.first_layers_in_bf16 and its like
 
 policy.megatron_cfg.optimizer.optimizer: {type: adam, default: adam, help: Only Adam(W) is supported.}
+policy.megatron_cfg.optimizer.optimizer_cpu_offload: *offload
 policy.megatron_cfg.optimizer.lr: {spells: policy.lr, default: 5.0e-6}
 policy.megatron_cfg.optimizer.min_lr:
   {spells: policy.min_lr, type: nonnegative|null, default: 5.0e-7}

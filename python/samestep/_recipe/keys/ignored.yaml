@@ -3,19 +3,19 @@
 
 it only tunes another training backend:
   policy: >
-    offload_optimizer_for_logprob offload_optimizer_for_refit offload_policy_before_refit
+    offload_optimizer_for_refit offload_policy_before_refit
     make_sequence_length_divisible_by refit_buffer_size_gb
   policy.tokenizer: use_fastokens
   policy.optimizer.kwargs: foreach fused capturable
   policy.{sequence_packing,dynamic_batching}: sequence_length_round
   policy.sequence_packing: algorithm microbatch_order fuse_loss max_sequences_per_bin
   policy.{dtensor,automodel}_cfg: >
-    _v2 cpu_offload sequence_parallel custom_parallel_plan clear_cache_every_n_steps
+    _v2 custom_parallel_plan clear_cache_every_n_steps
     checkpoint.* automodel_kwargs.force_hf automodel_kwargs.backend
     automodel_kwargs.use_liger_kernel automodel_kwargs.attn_implementation
     automodel_kwargs.use_sdpa_patching
   policy.{megatron_cfg,generation.mcore_generation_config}: >
-    sequence_parallel transformer_impl attention_backend cuda_graph_impl
+    transformer_impl attention_backend cuda_graph_impl
     cuda_graph_modules cuda_graph_scope cuda_graph_warmup_steps apply_rope_fusion
     bias_activation_fusion gradient_accumulation_fusion use_fused_weighted_squared_relu
     pipeline_dtype cp_comm_type
@@ -25,7 +25,7 @@ it only tunes another training backend:
     fine_grained_activation_offloading offload_modules recompute_granularity recompute_modules
     use_fused_linear_logprobs fused_linear_logprobs_chunk_size
   policy.megatron_cfg.optimizer: >
-    use_distributed_optimizer optimizer_cpu_offload optimizer_offload_fraction
+    use_distributed_optimizer optimizer_offload_fraction
     overlap_cpu_optimizer_d2h_h2d sgd_momentum
   policy.megatron_cfg.scheduler: override_opt_param_scheduler
   grpo: calculate_advantages_on_gpu
@@ -40,6 +40,7 @@ it only tunes another generation backend:
     dynamo_cfg.* dynamo_cfg.worker_args.* dynamo_cfg.frontend_args.*
     trtllm_kwargs.kv_cache_config.* use_async_rollouts
   policy.generation.mcore_generation_config: >
+    sequence_parallel
     inference_cuda_graph_scope num_cuda_graphs use_cuda_graphs_for_non_decode_steps
     enable_chunked_prefill enable_prefix_caching unified_memory_level
     materialize_only_last_token_logits num_speculative_tokens refit_backend
@@ -106,7 +107,7 @@ only the trainer's setting counts:
 the sampler has no pipeline:
   policy.generation.mcore_generation_config: >
     num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
-gradients, master weights and optimizer state are sharded over all data-parallel ranks:
+weights are sharded within each domain, and optimizer state over all data-parallel ranks:
   policy.{dtensor,automodel}_cfg: dp_replicate_size
 it only tunes how another backend runs experts:
   policy.{dtensor,automodel}_cfg: moe_parallelizer.*

@@ -16,7 +16,7 @@ policy.tensor_parallel_size:
   <<: &size {type: count, if_unset: 1, may_change: true, to_engine: false, one_when_unset: true}
   help: Ranks that split each layer's heads and widths, and the vocabulary. It may be at most the
     number of Mamba groups, and at most the number of key-value heads or a multiple of that. It
-    changes logprobs by rounding.
+    changes logprobs by rounding, but alike in sampler and trainer.
 policy.pipeline_parallel_size:
   <<: *size
   help: Pipeline stages over which the trainer's layers are spread. Each needs at least one layer.
@@ -35,26 +35,49 @@ policy.expert_tensor_parallel_size:
   help: Ranks that split each expert's width. It must divide the tensor size.
 policy.context_parallel_size:
   <<: *size
-  help: Accepted for NeMo RL's recipes. Sequences are not split, so these ranks are data-parallel.
+  help: Ranks that split each micro-batch's tokens, for sequences that are too long for one. It
+    changes no logprob. Ranks beyond the number of heads are idle during attention.
+policy.sequence_parallel:
+  type: flag
+  if_unset: true
+  <<: *layout
+  help: Has the trainer's tensor ranks split the tokens between layers, which saves memory and
+    changes no logprob.
+policy.shard_weights:
+  type: flag
+  if_unset: true if `policy.dtensor_cfg` or `policy.automodel_cfg` is enabled
+  <<: *layout
+  help: Keeps one copy of the trainer's and the reference's weights in each domain, as FSDP does, and
+    gathers each layer when it runs. The sampler then has its own weights, which it gives up during
+    training. It changes no result.
+policy.offload:
+  type: flag
+  if_unset: true if weights, gradients and optimizer state take over two fifths of a GPU
+  <<: *layout
+  help: Keeps on a GPU only what the current phase uses. The optimizer's state, the reference and a
+    colocated trainer's weights wait in the host's pinned memory. It changes no result.
 policy.defer_grad_sync:
   type: flag
   if_unset: false
   <<: *layout
-  help: Sends gradients to the ranks that own them once an update, instead of in every micro-batch.
-    It suits slow links, and costs 4 bytes for each weight that a rank holds.
+  help: Gradients always cross between domains once an update. This has them summed within a domain
+    once an update too, instead of in every micro-batch. It suits GPUs without NVLink, and costs 4
+    bytes for each weight that a rank holds.
 policy.moe_dispatcher:
   type: alltoall|hybridep
   if_unset: alltoall
   <<: *layout
   help: How tokens reach experts on other ranks, in both trainer and sampler. `alltoall` sends a
-    token once for each expert. `hybridep` sends it once to each NVLink domain, through buffers of a
-    fixed size. Both give the same bits.
+    token once for each expert. `hybridep` sends it once to each NVLink domain, in messages whose size
+    does not depend on the routing, so the host never waits for it. Both give the same bits.
 policy.generation.{tensor,expert}_parallel_size:
   type: count
   if_unset: the trainer's, or 1 if the sampler's own ranks cannot hold that
   <<: *layout
   help: The sampler's own size. The sampler has no pipeline. If it is colocated, unquantised and laid
-    out like the trainer, the two share one copy of the weights.
+    out like the trainer, the two share one copy of the weights. With another tensor size they still
+    agree to the bit, if the smaller is a power of two that divides the larger. `samestep plan` says
+    when they will not.
 
 cluster:
   may_change: true
@@ -84,6 +107,22 @@ cluster.memory_per_rank_gib:
   help: A GPU's memory, or a rank's share of its host's, with which `samestep plan` and the check
     before training compare the predicted peak. If it is set, a new run must fit even with every
     sample at its longest.
+cluster.hardware:
+  help: What one rank sustains, from which `samestep plan` predicts a step's time. On CUDA the
+    defaults are estimates for an H100 with NVLink and a 400 Gbit/s link. On a CPU there is a
+    prediction only if the first two are set.
+cluster.hardware.tflops:
+  {type: positive, if_unset: 500, help: Of large products.}
+cluster.hardware.memory_gb_s:
+  {type: positive, if_unset: 2400, help: The memory's bandwidth.}
+cluster.hardware.link_gb_s:
+  {type: positive, if_unset: "300, or on a CPU 1", help: To ranks of the same domain.}
+cluster.hardware.network_gb_s:
+  {type: positive, if_unset: "40, or on a CPU 1", help: To ranks of other domains.}
+cluster.hardware.host_gb_s:
+  {type: positive, if_unset: 25, help: Between a GPU and its host.}
+cluster.hardware.call_us:
+  {type: positive, if_unset: "20, or on a CPU 300", help: The microseconds of an empty collective.}
 cluster.check_memory:
   type: flag
   default: true
@@ -139,10 +178,9 @@ policy.hybridep.mnnvl:
   help: Whether an NVLink domain may span nodes (`USE_MNNVL`).
 policy.hybridep.chunk_tokens:
   type: count
-  if_unset: 128
-  help: Tokens in one message (`NUM_OF_TOKENS_PER_CHUNK_COMBINE_API`), up to 65,536.
+  if_unset: 32,768 divided by the expert size
+  help: The most tokens of a rank in one message, up to 65,536. Smaller chunks take less memory and
+    more calls.
 policy.hybridep.prepad:
   type: flag
-  if_unset: false
-  help: Agrees on a padded length once for each micro-batch, which saves an exchange in every layer.
-    It needs one pipeline stage, and `policy.sequence_packing` without `policy.dynamic_batching`.
+  help: Either value is satisfied, since ranks always agree on a padded length before a pass.

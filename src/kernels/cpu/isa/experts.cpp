@@ -43,6 +43,8 @@ void sum_by_token(const TokenSums& terms, const float* residual, float* y) {
     float* sum = y + token * width;
     Range choices{token * terms.top_k, terms.top_k};
     while (choices.size > 0 && terms.expert_of_choice[choices.end() - 1] < 0) --choices.size;
+    while (choices.size > 0 && terms.expert_of_choice[choices.begin] < 0)
+      choices = {choices.begin + 1, choices.size - 1};
     if (choices.size > 0) {
       TreeSum{terms}.write(choices, {0, terms.experts}, sum, thread_scratch(terms.top_k * width));
     } else {

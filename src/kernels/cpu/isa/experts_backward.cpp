@@ -24,8 +24,9 @@ void collect(const ExpertBuckets& buckets, const float* rows, int64_t width, flo
     const int64_t* own = &buckets.row_of_choice[token * buckets.top_k];
     for_each_vector(width, [&](int64_t at, int64_t n) {
       Vec sum(0);
-      for (int64_t i = 0; i < buckets.top_k && own[i] >= 0; ++i)
-        sum = sum + load(rows + own[i] * width + at, n);
+      for (int64_t i = 0; i < buckets.top_k; ++i) {
+        if (own[i] >= 0) sum = sum + load(rows + own[i] * width + at, n);
+      }
       store(sum, dx + token * width + at, n);
     });
   });

@@ -1,0 +1,53 @@
+"""What each of two local ranks sustains on one core, as cluster.hardware states it."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from harness.native import kernels
+from harness.protocol import serve
+
+_ROWS, _OUTPUTS, _INPUTS = 1024, 1536, 512
+_MESSAGE_BYTES = 8 << 20
+
+
+def seconds_of(call: Callable[[], Any], repeats: int) -> float:
+    times = []
+    dist.barrier()
+    for _ in range(repeats):
+        began = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - began)
+    return median(times)
+
+
+def main(rank: int, meeting: str) -> dict[str, float]:
+    dist.init_process_group("gloo", Path(meeting).as_uri(), world_size=2, rank=rank)
+    shapes = (_OUTPUTS, _INPUTS), (_ROWS, _INPUTS), (_ROWS, _OUTPUTS)
+    weight, x, dy = (np.random.default_rng(0).standard_normal(each, np.float32) for each in shapes)
+    layer = kernels.Linear(weight, "bfloat16")
+    product = seconds_of(lambda: layer.forward_backward(x, dy), 21)
+    dist.barrier()
+    bandwidth = kernels.memory_bandwidth()
+
+    def exchange(size: int, repeats: int) -> float:
+        sent, received = torch.zeros(2, 2 * size, dtype=torch.uint8)
+        return seconds_of(lambda: dist.all_to_all_single(received, sent), repeats)
+
+    figures = {
+        "tflops": 6 * _ROWS * _OUTPUTS * _INPUTS / product / 1e12,
+        "memory_gb_s": bandwidth / 1e9,
+        "link_gb_s": _MESSAGE_BYTES / exchange(_MESSAGE_BYTES, 21) / 1e9,
+        "call_us": exchange(4, 501) * 1e6,
+    }
+    dist.destroy_process_group()
+    return figures
+
+
+if __name__ == "__main__":
+    serve(main)
