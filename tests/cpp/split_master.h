@@ -12,9 +12,10 @@ namespace samestep {
 inline void expect_split_master_is_exact(const Backend& ops, at::IntArrayRef shape) {
   const at::Generator generator = at::detail::createCPUGenerator(shape.back());
   const auto random = [&] { return at::randn(shape, generator).view(-1); };
-  const Tensor start = random();
+  Tensor start = random();
   // A third lie halfway between two BF16 values, and round up or down.
   start.view(at::kInt).slice(0, 0, start.numel(), 3).bitwise_and_(-65536).bitwise_or_(0x8000);
+  start = ops.upload(start);
 
   Weight weight;
   const AdamWState split = AdamWState::on(ops.device(), start.numel(), &weight);
@@ -25,7 +26,7 @@ inline void expect_split_master_is_exact(const Backend& ops, at::IntArrayRef sha
   EXPECT_EQ(2 * split.master.nbytes(), whole.master.nbytes());
   for (int64_t count = 1; const double rate : {0.0, 1e-6, 0.1}) {  // The first keeps the ties.
     const AdamWStep step{rate, 0.9, 0.999, 1e-8, 0.1, 0.5, count++};
-    const Tensor gradient = random();
+    const Tensor gradient = ops.upload(random());
     ops.adamw(step, whole, gradient.clone());
     ops.adamw(step, split, gradient);
     EXPECT_FALSE(gradient.any().item<bool>());

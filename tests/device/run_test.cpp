@@ -30,17 +30,19 @@ TEST(OnADevice, TheCacheFillsItsMemoryExceptWhileTraining) {
   EXPECT_LT(last_bytes.at("training"), kMemoryBytes / 20);
 }
 
-// A quantised sampler has weights of its own, and a step has three updates.
+// The sampler has weights of its own, as its layout differs, and a step has two updates.
 TEST(OnADevice, OffloadingFreesWhatAPhaseDoesNotUseAndChangesNoResult) {
+  constexpr int64_t kCacheBytes =
+      256 * 2 * 128 * 2;  // Only a run that offloads has it at its least.
   for (const bool has_adapters : {false, true}) {
     const auto train = [&](bool offloads) {
       TinyRun run;
       run.config.parallel.offload = offloads;
       if (has_adapters) run.config.lora.emplace();
-      run.config.generation.quantisation.format = WeightFormat::kMxFp8;
+      run.config.parallel.sampler.domain_ranks = 1;
       run.config.generation.limits.cache_tokens = 256;
-      run.config.learner.train_global_batch_size = 2;
-      run.config.learner.trainer.train_mb_tokens = 1;
+      run.config.learner.train_global_batch_size = 3;
+      run.config.learner.trainer.train_mb_tokens = 7;
       run.config.checkpointing.checkpoint_dir = run.folder / "checkpoints";
       std::map<std::string, int64_t> least;
       run.at_progress = [&](const std::string& phase) {
@@ -59,7 +61,7 @@ TEST(OnADevice, OffloadingFreesWhatAPhaseDoesNotUseAndChangesNoResult) {
     const auto [resident, held, expected] = train(false);
     const auto [offloaded, also_held, state] = train(true);
     EXPECT_TRUE(state == expected);
-    EXPECT_GT(resident.at("sampling") - offloaded.at("sampling"), 0.95 * held);
+    EXPECT_GT(resident.at("sampling") - offloaded.at("sampling"), 0.95 * held - kCacheBytes);
     EXPECT_GT(resident.at("training") - offloaded.at("training"), 0.5 * held);
   }
 }

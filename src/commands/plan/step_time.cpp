@@ -15,6 +15,7 @@ struct ForwardWork {
   double product_flops = 0;
   double trained_flops = 0;  // Those of the products whose weights have a gradient.
   double head_flops = 0;
+  double repeated_flops = 0;  // Of the experts' first product, where backward runs it again.
   double sequence_flops = 0;  // Attention and recurrences.
   double weight_bytes = 0;    // Of the weights that it reads.
   double trained_values = 0;
@@ -36,6 +37,11 @@ void ForwardWork::add_product(const Job& job, const RankState& rank, ParameterId
     const double tokens = rows / layout.token_parts() * (layout.sends_tokens() ? layout.expert : 1);
     used = 1 - std::pow(1 - chance, tokens);
     rows = tokens * chance;
+    const bool is_first = parameter.sharding.experts > 0 && !parameter.sharding.columns;
+    const bool counts_rows =
+        layout.sends_tokens() && job.config.parallel.dispatch.kind == DispatcherKind::kAllToAll;
+    if (is_first && layout.expert > 1 && !counts_rows && !job.on_cpu())
+      repeated_flops += 2 * values * rows;
   }
   product_flops += 2 * values * rows;
   weight_bytes += used * values * value_bytes(job, id);
@@ -47,7 +53,9 @@ void ForwardWork::add_product(const Job& job, const RankState& rank, ParameterId
 ForwardWork::ForwardWork(const Job& job, const RankState& rank, const Passes& pass) {
   const Architecture& model = *job.model;
   const double rows = pass.rows / rank.place.layout.context;
-  const std::vector<Cost> costs = block_costs(job, rank, std::llround(pass.rows), Spread::kEven);
+  Job filled = job;  // AllToAll's buffers have no rows that are never touched.
+  filled.config.parallel.dispatch.kind = DispatcherKind::kAllToAll;
+  const std::vector<Cost> costs = block_costs(filled, rank, std::llround(pass.rows), Spread::kEven);
   for (size_t i = 0; i < costs.size(); ++i) {
     for (const ParameterId id : rank.shard.units[i + 1]) {
       if (model.table.parameters[id].is_product()) add_product(job, rank, id, rows);
@@ -98,7 +106,8 @@ class Clock {
     const ForwardWork work(job_, rank, step_.training);
     const double again = job_.trainer_config().scoring.activation_checkpointing ? 1 : 0;
     const double flops = (2 + again) * work.product_flops + (1 - again) * work.head_flops +
-                         work.trained_flops + (3.5 + again) * work.sequence_flops;
+                         work.trained_flops + work.repeated_flops +
+                         (3.5 + again) * work.sequence_flops;
     const double bytes = (2 + again) * work.weight_bytes + (1 + again) * work.activation_bytes +
                          work.gradient_bytes + 2 * kFloatBytes * work.trained_values;
     return of(flops, bytes) * with_bubbles(rank, step_.training) +

@@ -62,6 +62,8 @@ class PassMessages {
     const int64_t index = rank_.shard.blocks.begin + static_cast<int64_t>(unit) - 1;
     const auto [attention, state_values] = model_.blocks[index].layer->cache_entry(rank_.place);
     NamedMessages sent{{"tensor", among_tensor_ranks(stream_values() * kFloatBytes) * 2}};
+    if (layout_.tensor == 2 && !layout_.sequence_parallel)
+      sent["tensor"].calls = 1;  // As sum_over.
     if (attention || state_values > 0) {
       const double width = attention ? attention->width() + attention->query_width()
                                      : 6.0 * model_.hidden() / layout_.tensor;
