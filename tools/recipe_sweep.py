@@ -7,6 +7,7 @@ whole length limit. As in NeMo RL's tests, nodes of 4 GPUs are GB200s, and other
 """
 
 import argparse
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def judge(path: Path, models: Path | None) -> tuple[str, str]:
         gib = GB200_GIB if recipe.cluster["gpus_per_node"] == 4 else H100_GIB
         recipe = load(path, [f"cluster.memory_per_rank_gib={gib}"])
     except InputError as error:
-        return "refused", str(error).replace(f"{path}: ", "").partition("\n")[0]
+        return "refused", re.sub(r"^\S+\.yaml(:\d+)?: ", "", str(error).partition("\n")[0])
     try:
         return judge_fit(recipe, str(models / recipe.model_name) if models else recipe.model_name)
     except NotFound:

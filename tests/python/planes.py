@@ -63,6 +63,12 @@ def assert_holds_values(first, other):
     first.remove(keys[:1])
 
 
+def train_as_two_nodes(pool, work):
+    """On this host. The order in which gradients are added follows the nodes."""
+    on_one_host = {rank: {"LOCAL_WORLD_SIZE": 2} for rank in range(2)}
+    pool.train(work, 2, "cluster.gpus_per_node=1", "cluster.num_nodes=2", env=on_one_host)
+
+
 def assert_same_run(work, expected):
     assert work.state_bytes() and work.state_bytes() == expected.state_bytes()
     assert series(work.log(), "train/loss") == series(expected.log(), "train/loss") != []

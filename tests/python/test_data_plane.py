@@ -7,7 +7,15 @@ import threading
 
 import pytest
 from launches import LOOPBACK
-from planes import LAGGING, PLANE, HeldRun, Rank, assert_holds_values, assert_same_run
+from planes import (
+    LAGGING,
+    PLANE,
+    HeldRun,
+    Rank,
+    assert_holds_values,
+    assert_same_run,
+    train_as_two_nodes,
+)
 from processes import listening_addresses
 from test_layouts import layout
 from workspace import series
@@ -100,7 +108,7 @@ def test_the_plane_may_be_switched_on_resume(new_workspace):
 
 def test_a_trainer_on_another_host_fetches_its_samples(pool, new_workspace, torchrun):
     work, expected = new_workspace(), new_workspace()
-    pool.train(expected, 2)
+    train_as_two_nodes(pool, expected)
     by_name = "env", "GLOO_SOCKET_IFNAME=link0"
     for job in torchrun(work, 1, [PLANE] * 2, prefixes=[by_name, ()]):
         assert job.wait() == 0, job.said

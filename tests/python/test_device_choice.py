@@ -172,7 +172,7 @@ from samestep._ranks.nccl import NcclBackends, _c10d
 from samestep._ranks.network import _FOREVER
 store = _c10d.HashStore()
 group = _c10d.ProcessGroup(store, 0, 2)
-NcclBackends("lo").add_to(group, "pair", store, [4, 5], _FOREVER, "cuda:1")
+NcclBackends().add_to(group, "pair", store, [4, 5], _FOREVER, "cuda:1")
 print(group._get_backend(torch.device("cuda")).bound_device_id, store.num_keys(), flush=True)
 os._exit(0)
 """

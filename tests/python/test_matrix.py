@@ -84,15 +84,24 @@ def test_each_async_sample_has_the_bits_of_its_own_version(tiny, name):
     versions = [samestep.Model(folder) for folder in (trial.generated_model, *saved)]
     groups = (trial.folder / "logs/exp_001/rollouts.jsonl").read_text().splitlines()
     assert len(groups) == 12
+    errors = [0, 0]  # From each sample's own version, and from the next.
     for group in map(json.loads, groups):
         for sample in group["samples"]:
             version = sample["weight_version"]
             assert group["step"] - 1 - version in (0, 1)
-            [scores] = versions[version].logprobs([group["prompt_ids"] + sample["token_ids"]])
-            scores = scores[len(group["prompt_ids"]) - 1 :]
             assert len(sample["turns"]) == 2
-            own = [score for begin, end in sample["turns"] for score in scores[begin:end]]
-            assert own == sample["logprobs"]
+            errors[0] += distance_from(versions[version], group, sample)
+            if "reshard" in name:
+                errors[1] += distance_from(versions[(version + 1) % 3], group, sample)
+    # A resharded run adds two segments of each sum, and so rounds otherwise than a lone Model.
+    assert errors[0] <= errors[1] / 100
+
+
+def distance_from(model, group, sample):
+    [scores] = model.logprobs([group["prompt_ids"] + sample["token_ids"]])
+    scores = scores[len(group["prompt_ids"]) - 1 :]
+    own = [score for begin, end in sample["turns"] for score in scores[begin:end]]
+    return sum(abs(ours - theirs) for ours, theirs in zip(own, sample["logprobs"], strict=True))
 
 
 REGRESSIONS = {

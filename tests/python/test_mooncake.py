@@ -19,6 +19,7 @@ from planes import (
     assert_holds_values,
     assert_same_run,
     require_mooncake,
+    train_as_two_nodes,
 )
 from processes import Job, has_ended, listening_addresses, read
 
@@ -173,10 +174,10 @@ def test_an_attached_master_holds_only_recent_steps(work, master, monkeypatch):
     assert master.count("key_count") == 0
 
 
-def test_a_trainer_on_another_host_fetches_its_samples(new_workspace, torchrun):
+def test_a_trainer_on_another_host_fetches_its_samples(pool, new_workspace, torchrun):
     work, expected = new_workspace(), new_workspace()
     jobs = torchrun(work, 1, [MOONCAKE] * 2)
-    expected.train("cluster.gpus_per_node=2")
+    train_as_two_nodes(pool, expected)
     for job in jobs:
         assert job.wait() == 0, job.said
         job.until(lambda job=job: not job.pids())

@@ -50,7 +50,7 @@ def assert_saved_last_step(work):
 
 
 def test_local_ranks_listen_on_loopback_and_a_signal_to_any_of_them_saves(work, local):
-    notice = "policy.context_parallel_size=2"
+    notice = "policy.generation.vllm_cfg.pipeline_parallel_size=2"
     for targets, number in [
         ((0,), signal.SIGINT),
         ((1,), signal.SIGTERM),
