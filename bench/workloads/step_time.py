@@ -52,7 +52,7 @@ def _measure_hardware() -> Result:
         tasks = [{"rank": rank, "meeting": f"{folder}/store"} for rank in range(2)]
         sides = [Side("Hardware", "hardware_samestep", task=x, variables=variables) for x in tasks]
         first, _ = threads.map(Side.run, sides)
-    return first
+    return {name: value for name, value in first.items() if name != "peak_bytes"}
 
 
 def _compare(runs: list[Result]) -> Result:

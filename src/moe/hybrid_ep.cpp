@@ -9,7 +9,6 @@
 
 #include "ops/autograd.h"
 #include "ops/buffers.h"
-#include "parallel/collectives.h"
 
 namespace samestep {
 namespace {
@@ -90,18 +89,23 @@ void HybridEp::count(const Hop& hop, const Tensor& rows, int64_t rows_to_each) {
 
 // [ranks of a domain, domains, tokens, 2, top_k]: every rank's weights and ids, in the order in
 // which their rows arrive. Padding has no route.
-Tensor HybridEp::gather_routes(const RoutedTokens& layer) {
+HybridEp::Pending HybridEp::start_map(const RoutedTokens& layer) {
   const Tensor routes =
       at::constant_pad_nd(at::stack({layer.routes.weights, layer.routes.ids.to(at::kFloat)}, 1),
                           {0, 0, 0, 0, 0, layer.padded_rows - layer.x.size(0)}, -1);
   const auto bytes = static_cast<int64_t>(routes.nbytes());
   count_routing_data(bytes);
-  const Tensor all = gather_over(mesh_.experts, routes);
-  const Tensor counted = record(all.detach(), {all}, [this, bytes](const Tensor& dy) {
+  const Tensor all =
+      recycled_beside(routes, {mesh_.experts.size(), layer.padded_rows, 2, routes.size(2)});
+  auto backward = [this, bytes](const Tensor& dy) {
     count_routing_data(bytes);
-    return std::vector{dy};
-  });
-  return counted.unflatten(0, {mesh_.rail.size(), mesh_.domain.size()}).transpose(0, 1);
+    return std::vector{mesh_.experts.reduce_scatter(dy)};
+  };
+  return [=, this, wait = mesh_.experts.start_gather(routes.detach(), all)] {
+    wait();
+    const Tensor map = record(all, {routes}, backward);
+    return Sums{map.unflatten(0, {mesh_.rail.size(), mesh_.domain.size()}).transpose(0, 1)};
+  };
 }
 
 HybridEp::Sums HybridEp::run_held(const RoutedTokens& layer, const Tensor& rows,
@@ -178,7 +182,8 @@ Tensor HybridEp::run(const RoutedTokens& layer) {
   const int64_t hops = std::ssize(hops_);
   const int64_t own_first_row =
       (mesh_.domain.rank() * mesh_.rail.size() + mesh_.rail.rank()) * tokens;
-  const Tensor map = gather_routes(layer);
+  const Pending arriving_map = start_map(layer);
+  Tensor map;
   const Tensor x =
       own_tokens == tokens ? layer.x : at::constant_pad_nd(layer.x, {0, 0, 0, tokens - own_tokens});
   // A lone chunk has no other to overlap with, so this rank's own tokens run while it travels.
@@ -186,6 +191,7 @@ Tensor HybridEp::run(const RoutedTokens& layer) {
       chunks == 1 && own_tokens * shape_.routing.top_k >= kRowsToRunAhead * shape_.experts;
   Sums ahead;
   const auto run_arrivals = [&](const Tensor& rows, Interval chunk) {
+    if (!map.defined()) map = arriving_map()[0];
     const Routes routes = routes_in(map.narrow(2, chunk.begin, chunk.size));
     if (runs_ahead) routes.ids.narrow(0, own_first_row, own_tokens).fill_(-1);
     Sums sums = run_held(layer, rows, routes);

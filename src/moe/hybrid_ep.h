@@ -35,7 +35,7 @@ class HybridEp final : public Dispatcher {
   using Sums = std::vector<Tensor>;
   using Pending = std::function<Sums()>;
 
-  Tensor gather_routes(const RoutedTokens& layer);
+  Pending start_map(const RoutedTokens& layer);
   Sums run_held(const RoutedTokens& layer, const Tensor& rows, const Routes& routes) const;
   Pending start_dispatch(const Hop& hop, const Tensor& rows, at::ScalarType wire);
   Pending start_combine(const Hop& hop, const Sums& sums);

@@ -19,6 +19,17 @@ Tensor copy_of_sum(const Tensor& terms) {
   return recycled_beside(terms, terms.sizes().slice(1)).copy_(sum_of(terms));
 }
 
+// `x` with zeros after it, up to so many rows, outside autograd. It may be `x` itself.
+Tensor padded_to(const Tensor& x, int64_t rows, at::ScalarType type) {
+  if (x.size(0) == rows) return recycled_as(x, type);
+  std::vector<int64_t> shape = x.sizes().vec();
+  shape[0] = rows;
+  Tensor padded = recycled_beside(x, shape, type);
+  padded.narrow(0, 0, x.size(0)).copy_(x.detach());
+  padded.slice(0, x.size(0)).zero_();
+  return padded;
+}
+
 // [ranks, rows of a block, ...], in FP32.
 Tensor in_blocks(const RankGroup& group, const Tensor& x) {
   const int64_t each = ceil_div(x.size(0), group.size());
@@ -42,16 +53,6 @@ Tensor all_sum(const RankGroup& group, const Tensor& x, const SumBlocks& sum_blo
 
 }  // namespace
 
-Tensor padded_to(const Tensor& x, int64_t rows, at::ScalarType type) {
-  if (x.size(0) == rows) return recycled_as(x, type);
-  std::vector<int64_t> shape = x.sizes().vec();
-  shape[0] = rows;
-  Tensor padded = recycled_beside(x, shape, type);
-  padded.narrow(0, 0, x.size(0)).copy_(x.detach());
-  padded.slice(0, x.size(0)).zero_();
-  return padded;
-}
-
 Tensor sum_over(const RankGroup& group, const Tensor& x) {
   if (group.size() == 1) return x;
   const auto in_tree = [&](const Tensor& blocks) { return sum_of(group.exchange(blocks)); };
@@ -73,11 +74,6 @@ Tensor gather_rows(const RankGroup& group, const Tensor& own, int64_t rows) {
   return record(join_rows(group, own, rows), {own}, [group, rows](const Tensor& dy) {
     return std::vector{own_rows_of(group, group.reduce_scatter(in_blocks(group, dy)), rows)};
   });
-}
-
-Tensor gather_over(const RankGroup& group, const Tensor& x) {
-  return record(group.gather(x), {x},
-                [group](const Tensor& dy) { return std::vector{group.reduce_scatter(dy)}; });
 }
 
 Tensor transpose_over(const RankGroup& group, const Tensor& blocks) {

@@ -28,13 +28,7 @@ Tensor sum_own_rows(const RankGroup& group, const Tensor& x);
 // Joins each rank's block of so many rows.
 Tensor gather_rows(const RankGroup& group, const Tensor& own, int64_t rows);
 
-// Every rank's tensor, along a new first dimension.
-Tensor gather_over(const RankGroup& group, const Tensor& x);
-
 // Swaps the first dimension with the ranks: block i of rank j becomes block j of rank i.
 Tensor transpose_over(const RankGroup& group, const Tensor& blocks);
-
-// `x` with zeros after it, up to so many rows, outside autograd. It may be `x` itself.
-Tensor padded_to(const Tensor& x, int64_t rows, at::ScalarType type);
 
 }  // namespace samestep

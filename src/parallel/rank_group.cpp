@@ -14,6 +14,8 @@
 namespace samestep {
 namespace {
 
+constexpr size_t kSmallBytes = 256 << 10;  // Latency matters more for these than bandwidth.
+
 // Gloo finds a broken link while it waits, and NCCL when it is next asked to send.
 template <class Call>
 auto unless_lost(const Call& call) {
@@ -79,6 +81,12 @@ RankGroup::Wait RankGroup::start_exchange(const Tensor& rows, const Counts& sent
 
 RankGroup::Wait RankGroup::start_gather(const Tensor& own, const Tensor& into) const {
   if (own.numel() == 0) return [] {};
+  if (size_ > 2 && own.nbytes() <= kSmallBytes && handle_->is_gloo_for(own.device())) {
+    // Gloo's own goes round a ring, a step for each rank.
+    const Counts one(size_, 1);
+    const Tensor copies = recycled_as(own.view({1, -1}).expand({size_, -1}), own.scalar_type());
+    return start_exchange(copies, one, into.view(copies.sizes()), one);
+  }
   return start(own.view(-1), into.view(-1),
                [](c10d::ProcessGroup& group, Tensor& all, Tensor& one) {
                  return group._allgather_base(all, one);
