@@ -33,7 +33,7 @@ TEST(OnADevice, TheCacheFillsItsMemoryExceptWhileTraining) {
 // The sampler has weights of its own, as its layout differs, and a step has two updates.
 TEST(OnADevice, OffloadingFreesWhatAPhaseDoesNotUseAndChangesNoResult) {
   constexpr int64_t kCacheBytes =
-      256 * 2 * 128 * 2;  // Only a run that offloads has it at its least.
+      int64_t{256} * 2 * 128 * 2;  // Only a run that offloads has it at its least.
   for (const bool has_adapters : {false, true}) {
     const auto train = [&](bool offloads) {
       TinyRun run;
