@@ -47,7 +47,9 @@ def judge_fit(recipe: Recipe, model: str) -> tuple[str, str]:
     plan = predict(recipe, shape, "cuda", recipe.cluster["gpus_per_node"], None)
     fit = plan["fit"]
     reason = f"{in_units(fit['needed_bytes'])} of {in_units(fit['memory_bytes'])}"
-    if fit["verdict"] == "not_if_skewed":
+    if plan["falls_back_to_hybridep"]:
+        reason += ", with HybridEP"
+    elif fit["verdict"] == "not_if_skewed":
         reason += f", or {in_units(fit['skewed_bytes'])} if one rank gets every token"
     elif fit["verdict"] != "fits":
         role = max(plan["roles"].values(), key=lambda role: role["peak_bytes"])

@@ -9,6 +9,13 @@ from harness import process
 from harness.protocol import serve
 from tasks import step, training
 
+_PHASES = {
+    "sampling": "generation",
+    "logprobs": "policy_and_reference_logprobs",
+    "training": "policy_training",
+    "refit": "prepare_for_generation/total",
+}
+
 
 def main(model: str, prompts: int, prompt_tokens: int, overrides: list[str]) -> dict[str, Any]:
     dice = random.Random(0)
@@ -31,7 +38,7 @@ def main(model: str, prompts: int, prompt_tokens: int, overrides: list[str]) -> 
         "measured": rows[-1]["memory/peak_bytes"],
         "predicted": plan["peak_bytes_per_rank"],
         "seconds": rows[-1]["timing/train/total_step_time"],
-        "sampling_seconds": rows[-1]["timing/train/generation"],
+        "phase_seconds": {name: rows[-1][f"timing/train/{key}"] for name, key in _PHASES.items()},
         "predicted_time": plan["predicted_step_time"],
         "parts": role["phases"][role["peak_phase"]],
     }

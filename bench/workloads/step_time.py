@@ -13,6 +13,14 @@ from workloads.memory import NARROW, SPARSE, Case, side_of
 TOLERANCE = 0.25
 
 _ONE_CORE = {"OMP_NUM_THREADS": "1"}
+# The predicted phases that each measured one covers.
+_PHASES = {
+    "sampling": ["sampling"],
+    "logprobs": ["logprobs"],
+    "training": ["training", "update"],
+    "refit": ["refit"],
+}
+_PARTS = "step", *_PHASES
 _EXPERTS = "policy.expert_parallel_size=2"
 _LAYOUTS = {
     "Data 2": (NARROW, ()),
@@ -35,12 +43,11 @@ def measure(contest: Contest) -> Result:
         for name, (model, more) in _LAYOUTS.items()
     ]
     results = {name: _compare(runs) for name, runs in contest.alternate(sides).items()}
-    columns = "predicted", "measured", "predicted sampling", "measured sampling"
     rows = [
-        [name, *(f"{result[column]:.2f}" for column in columns), f"{result['error']:+.0%}"]
-        for name, result in results.items()
+        [name, *("{:.2f}, {:.2f}".format(*x[part]) for part in _PARTS), f"{x['error']:+.0%}"]
+        for name, x in results.items()
     ]
-    figures.print_table(["seconds", *columns, "error"], rows)
+    figures.print_table(["predicted, measured", *_PARTS, "error"], rows)
     misses = [name for name, result in results.items() if abs(result["error"]) > TOLERANCE]
     print(f"Beyond {TOLERANCE:.0%}: {', '.join(misses) or 'none'}.")
     return {"hardware": hardware, "sides": results, "misses": misses}
@@ -58,10 +65,14 @@ def _measure_hardware() -> Result:
 def _compare(runs: list[Result]) -> Result:
     predicted = runs[0]["predicted_time"]
     measured = median(run["seconds"] for run in runs)
-    return {
-        "predicted": predicted["seconds"],
-        "measured": measured,
-        "predicted sampling": sum(predicted["phases"]["sampling"].values()),
-        "measured sampling": median(run["sampling_seconds"] for run in runs),
+    phases = {
+        name: (
+            sum(sum(predicted["phases"][part].values()) for part in parts),
+            median(run["phase_seconds"][name] for run in runs),
+        )
+        for name, parts in _PHASES.items()
+    }
+    return phases | {
+        "step": (predicted["seconds"], measured),
         "error": predicted["seconds"] / measured - 1,
     }

@@ -170,6 +170,7 @@ ParallelConfig read_parallel(const JsonFields& fields) {
                         read_keys<Layout>(fields.section("sampler")),
                         {kind},
                         fields.get<int64_t>("sampler_ranks")};
+  fields.read("dispatcher_is_open", config.dispatch.is_open);
   fields.read("chunk_tokens", config.dispatch.chunk_tokens);
   fields.read("offload", config.offload);
   return config;

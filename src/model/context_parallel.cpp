@@ -130,59 +130,66 @@ Columns channels_of(const MambaShape& shape, const HeadShare& share) {
   return {share.heads.times(shape.head_dim), states, states.shifted(shape.groups * shape.state)};
 }
 
+// A layer whose heads each need all rows.
+struct HeadedOp {
+  int64_t heads;
+  int64_t groups;
+  int64_t head_dim;  // Of its result.
+  std::function<Columns(const HeadShare&)> inputs_of;
+  std::function<Tensor(const Tensor& inputs, const HeadShare&)> run;
+  at::ScalarType result_type;
+};
+
+Tensor run_by_heads(const RankGroup& ranks, int64_t rows, const Tensor& x, const HeadedOp& op) {
+  const auto share = [&](int64_t rank) {
+    return HeadShare(op.heads, op.groups, rank, ranks.size());
+  };
+  const auto inputs = [&](int64_t rank) { return op.inputs_of(share(rank)); };
+  const auto outputs = [&](int64_t rank) { return Columns{share(rank).heads.times(op.head_dim)}; };
+  Tensor heads = Trade(ranks, rows, x.size(1), inputs).to_columns(x);
+  if (const HeadShare own = share(ranks.rank()); own.heads.size > 0) heads = op.run(heads, own);
+  return Trade(ranks, rows, op.heads * op.head_dim, outputs).to_rows(heads.to(op.result_type));
+}
+
 }  // namespace
 
 Tensor ContextParallelOps::attention(const Tensor& qkv, const AttentionShape& shape,
                                      const HeadSteps& steps, const Tensor& /*kv_store*/) const {
-  const auto share = [&](int64_t rank) {
-    return HeadShare(shape.heads, shape.kv_heads, rank, ranks_.size());
+  const auto inputs_of = [&](const HeadShare& share) {
+    const Interval keys = share.groups.times(shape.head_dim).shifted(shape.query_width());
+    return Columns{share.heads.times(shape.head_dim), keys, keys.shifted(shape.kv_width())};
   };
-  const auto outputs = [&](int64_t rank) {
-    return Columns{share(rank).heads.times(shape.head_dim)};
+  const auto run = [&](const Tensor& heads, const HeadShare& own) {
+    return ops_.attention(heads, {own.heads.size, own.groups.size, shape.head_dim, shape.scale},
+                          layout_.attention, {});
   };
-  const auto inputs = [&](int64_t rank) {
-    const Interval keys = share(rank).groups.times(shape.head_dim).shifted(shape.query_width());
-    return Columns{outputs(rank)[0], keys, keys.shifted(shape.kv_width())};
-  };
-  Tensor heads = Trade(ranks_, layout_.rows(), shape.width(), inputs)
-                     .to_columns(ops_.prepare_heads(qkv, shape, steps).to(ops_.activation_type()));
-  if (const HeadShare own = share(ranks_.rank()); own.heads.size > 0) {
-    heads = ops_.attention(heads, {own.heads.size, own.groups.size, shape.head_dim, shape.scale},
-                           layout_.attention, {});
-  }
-  return Trade(ranks_, layout_.rows(), shape.query_width(), outputs)
-      .to_rows(heads.to(ops_.activation_type()));
+  const at::ScalarType type = ops_.activation_type();
+  return run_by_heads(ranks_, layout_.rows(), ops_.prepare_heads(qkv, shape, steps).to(type),
+                      {shape.heads, shape.kv_heads, shape.head_dim, inputs_of, run, type});
 }
 
 Tensor ContextParallelOps::mamba(const Tensor& projected, const MambaShape& shape,
                                  const MambaWeights& weights, const Tensor& /*state_store*/) const {
-  const auto share = [&](int64_t rank) {
-    return HeadShare(shape.heads, shape.groups, rank, ranks_.size());
-  };
-  const auto outputs = [&](int64_t rank) {
-    return Columns{share(rank).heads.times(shape.head_dim)};
-  };
-  const auto inputs = [&](int64_t rank) {
-    Columns columns = outputs(rank);  // The gates.
-    for (const Interval& run : channels_of(shape, share(rank)))
+  const auto inputs_of = [&](const HeadShare& share) {
+    Columns columns{share.heads.times(shape.head_dim)};  // The gates.
+    for (const Interval& run : channels_of(shape, share))
       columns.push_back(run.shifted(shape.inner()));
-    columns.push_back(share(rank).heads.shifted(shape.inner() + shape.channels()));
+    columns.push_back(share.heads.shifted(shape.inner() + shape.channels()));
     return columns;
   };
-  Tensor heads = Trade(ranks_, layout_.rows(), shape.width(), inputs)
-                     .to_columns(projected.to(ops_.activation_type()));
-  if (const HeadShare own = share(ranks_.rank()); own.heads.size > 0) {
+  const auto run = [&](const Tensor& heads, const HeadShare& own) {
     WeightParts parts;
     const Columns channels = channels_of(shape, own);
     const MambaWeights held{
         parts.take(weights.taps, channels), parts.take(weights.conv_bias, channels),
         parts.take(weights.dt_bias, {own.heads}), parts.take(weights.a_log, {own.heads}),
         parts.take(weights.skip, {own.heads})};
-    heads = ops_.mamba(parts.before(heads),
-                       {own.heads.size, shape.head_dim, own.groups.size, shape.state, shape.taps},
-                       held, layout_.recurrence, {});
-  }
-  return Trade(ranks_, layout_.rows(), shape.inner(), outputs).to_rows(heads.to(at::kFloat));
+    return ops_.mamba(parts.before(heads),
+                      {own.heads.size, shape.head_dim, own.groups.size, shape.state, shape.taps},
+                      held, layout_.recurrence, {});
+  };
+  return run_by_heads(ranks_, layout_.rows(), projected.to(ops_.activation_type()),
+                      {shape.heads, shape.groups, shape.head_dim, inputs_of, run, at::kFloat});
 }
 
 }  // namespace samestep

@@ -19,8 +19,7 @@ class Head {
   explicit Head(const Model& model) : model_(model), ranks_(model.mesh().tensor) {}
 
   Interval own_rows(int64_t rows) const {
-    const int64_t each = ceil_div(rows, ranks_.size());
-    return Interval{ranks_.rank() * each, each}.overlap({0, rows});
+    return Interval{0, rows}.block(ranks_.rank(), ranks_.size());
   }
 
   Tensor own_part(const Tensor& rows) const {
@@ -113,6 +112,8 @@ double logits_cost(const OpCosts& ops, const Shard& shard, const Layout& layout,
   const double copies = (layout.tensor > 1 ? 3 : 1) + (in_backward ? ops.rounded_copy() : 0);
   return copies * rows * shard.vocab.size;
 }
+
+int64_t own_logit_rows(const Model& model, int64_t rows) { return Head(model).own_rows(rows).size; }
 
 std::vector<Draw> own_draws(const Model& model, int64_t rows, std::span<const Draw> draws) {
   const Interval held = Head(model).own_rows(rows);

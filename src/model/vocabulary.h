@@ -22,6 +22,7 @@ double logits_cost(const OpCosts& ops, const Shard& shard, const Layout& layout,
 
 // The three steps of sampling. Each tensor rank draws from its own range of the rows, by which the
 // draws are sorted.
+int64_t own_logit_rows(const Model& model, int64_t rows);
 std::vector<Draw> own_draws(const Model& model, int64_t rows, std::span<const Draw> draws);
 Tensor own_logits(const Model& model, const Tensor& hidden);
 std::vector<DrawnToken> join_drawn(const Model& model, std::vector<DrawnToken> own);

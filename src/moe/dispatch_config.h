@@ -11,6 +11,10 @@ enum class DispatcherKind : uint8_t { kAllToAll, kHybridEp };
 struct DispatchConfig {
   DispatcherKind kind = DispatcherKind::kAllToAll;
   std::optional<int64_t> chunk_tokens = {};  // A rank's tokens in one HybridEP message.
+  bool is_open = false;                      // The planner may choose another kind.
+
+  // Whether sizes are independent of the routing, so that the host never waits for it.
+  bool has_fixed_messages() const { return kind == DispatcherKind::kHybridEp; }
 
   // By default the experts take so many rows at once, which is enough for large products.
   int64_t chunk_tokens_among(int64_t ranks) const {

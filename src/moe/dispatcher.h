@@ -38,6 +38,11 @@ class Dispatcher {
   // A bound on every rank's rows, if `run` needs one. Ranks call it together, once for a pass.
   virtual int64_t agree_on_rows(int64_t own) const { return own; }
 
+  // Whether a CUDA graph can replay it.
+  virtual bool has_fixed_messages() const { return false; }
+
+  // For a replay, which counts nothing by itself.
+  void add_traffic(const Traffic& more) { traffic_ = traffic_ + more; }
   // The traffic since the last call.
   Traffic take_traffic() { return std::exchange(traffic_, {}); }
 

@@ -20,6 +20,7 @@ class HybridEp final : public Dispatcher {
 
   Tensor run(const RoutedTokens& layer) override;
   int64_t agree_on_rows(int64_t own) const override;
+  bool has_fixed_messages() const override { return true; }
 
  private:
   // Ranks that hold equal shares of the experts in `scope`. A rail is the ranks at one index of

@@ -81,7 +81,7 @@ Cost OpCosts::adapters(int64_t all_ranks, int64_t choices) const {
 }
 
 double OpCosts::decode_graphs(const DecodeLimits& limits) const {
-  if (on_cpu_ || limits.has_collectives) return 0;
+  if (on_cpu_) return 0;
   const int64_t rows = std::min(limits.rows, cuda::kLibraryRows - 1);
   const int64_t partials =
       std::min(cuda::kMostPartials, rows * ceil_div(limits.context_tokens, cuda::kSpanKeys));

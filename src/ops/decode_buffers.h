@@ -15,15 +15,20 @@ struct DecodeLimits {
   int64_t vocab = 0;
   int64_t route_ids_per_row = 0;
   AttentionShape attention = {1, 1};  // Of the layer that has the most query heads to a key head.
-  bool has_collectives = false;
+  bool is_recurrent = false;
 };
 
-// A step that adds one row to each of its sequences.
+// Whether something holds on any of the ranks that share a step's collectives. They all call it.
+using OnAnyRank = std::function<bool(bool own)>;
+
+// A step that adds one row to each of its sequences. There may be none.
 struct DecodeInputs {
   std::span<const int64_t> tokens;
   const AttentionLayout& attention;
   const RecurrentLayout& recurrence;
   std::span<const Draw> draws;
+  int64_t padded_rows;
+  int64_t padded_draws;  // The rows of the logits that this rank will have.
 };
 
 struct Sampled {
@@ -40,12 +45,17 @@ class DecodeBuffers : public SequenceOps {
   virtual bool supports(const AttentionShape& shape) const = 0;
   virtual bool supports(const MambaShape& shape) const = 0;
 
+  // The most rows that a graph may take, and the rows that a step is padded to.
+  virtual int64_t most_captured_rows() const = 0;
+  virtual int64_t bucket_of(int64_t rows) const = 0;
+
   // Uploads the step's inputs in one asynchronous copy. Returns false if they do not fit.
   virtual bool stage(const DecodeInputs& inputs) = 0;
 
-  // Runs the staged step: calls `launch`, or replays what that did for as many rows before. What
-  // `launch` reads besides these buffers lies at `addresses`.
-  virtual void run(const std::function<void()>& launch, std::vector<const void*> addresses) = 0;
+  // Runs the staged step: calls `launch`, or replays what that did for as many rows before.
+  virtual void run(const std::function<void()>& launch, const OnAnyRank& on_any_rank) = 0;
+  // For when something that `launch` reads has moved.
+  virtual void forget_graphs() = 0;
 
   // For `launch`. Rows may have been added, so that fewer graphs are needed.
   virtual Tensor tokens() const = 0;

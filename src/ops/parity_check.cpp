@@ -195,7 +195,7 @@ class ParityTrial : CheckInputs {
     as_the_sampler_would("attention", qkv, ops_.attention(qkv, shape, training_layout(), {}), pass);
   }
 
-  // Three rows, which may be padded to four, and whose keys only the step itself stores.
+  // Three rows, which are padded to four, and whose keys only the step itself stores.
   void decode_step() {
     const AttentionShape& shape = sizes_.attention;
     const auto buffers = ops_.new_decode_buffers({4, sample(0).end(), 1, 0, shape});
@@ -215,10 +215,8 @@ class ParityTrial : CheckInputs {
     ops_.attention(rows_of(heads, earlier), shape, cached_layout(earlier), store);
 
     const std::vector rows{last_of(prompt()), last_of(sample(0)), last_of(sample(1))};
-    TORCH_CHECK(
-        buffers->stage({std::vector<int64_t>(3), cached_layout(rows), {}, std::vector<Draw>(3)}));
-    const Tensor padded =
-        at::constant_pad_nd(rows_of(qkv, rows), {0, 0, 0, buffers->tokens().size(0) - 3});
+    TORCH_CHECK(buffers->stage({std::vector<int64_t>(3), cached_layout(rows), {}, {}, 4, 0}));
+    const Tensor padded = at::constant_pad_nd(rows_of(qkv, rows), {0, 0, 0, 1});
     const Tensor decoded = buffers->attention(padded, shape, steps_at(buffers->positions()), store);
     if (!decoded.slice(0, 0, 3).equal(rows_of(ops_.attention(heads, shape, whole, {}), rows)))
       faults_ += "\n  attention in a decode step differs";

@@ -47,6 +47,10 @@ RankGroup::RankGroup(const std::string& registered_name)
       rank_(handle_->group->getRank()),
       size_(handle_->group->getSize()) {}
 
+bool RankGroup::sends_directly(at::Device device) const {
+  return size_ == 1 || handle_->has_backend_for(device);
+}
+
 template <class Call>
 RankGroup::Wait RankGroup::start(const Tensor& from, const Tensor& into, const Call& call) const {
   TORCH_INTERNAL_ASSERT(from.is_contiguous() && into.is_contiguous());

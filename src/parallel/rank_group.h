@@ -29,6 +29,8 @@ class RankGroup {
 
   int64_t rank() const { return rank_; }
   int64_t size() const { return size_; }
+  // Whether this device's tensors go from one to another without the host.
+  bool sends_directly(at::Device device) const;
 
   // Sends consecutive runs of rows, one to each rank, and receives likewise. Tensors are
   // contiguous.

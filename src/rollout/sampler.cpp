@@ -72,7 +72,7 @@ void Sampler::submit(Request request) {
 }
 
 Sampled Sampler::run(const Work& work) {
-  if (decoder_.stage(work)) {
+  if (decoder_.stage(work, cache_)) {
     decoder_.run(cache_);
     return decoder_.collect();
   }

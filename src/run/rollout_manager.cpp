@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "rollout/service.h"
-#include "run/metrics.h"
 
 namespace samestep {
 namespace {
@@ -170,13 +169,6 @@ std::vector<Group> RolloutManager::evaluate_rows(const Task& task, std::span<con
   }
   report_unscored(tally, samples);
   return groups;
-}
-
-Metrics RolloutManager::validate(const Task& task, int64_t step, const Heartbeat& heartbeat) {
-  const Stopwatch watch;
-  Metrics metrics = validation_metrics(evaluate_rows(task, validation_rows(task), step, heartbeat));
-  metrics["timing/validation/total_validation_time"] = watch.seconds();
-  return metrics;
 }
 
 }  // namespace samestep

@@ -36,11 +36,10 @@ class RolloutManager {
   int64_t finished_samples() const { return runner_.finished_samples(); }
 
   std::vector<int64_t> validation_rows(const Task& task) const;
-  // Samples and scores groups that are not trained on, with validation's settings. This and
-  // `validate` need is_idle().
+  // Samples and scores groups that are not trained on, with validation's settings. It needs
+  // is_idle().
   std::vector<Group> evaluate_rows(const Task& task, std::span<const int64_t> rows, int64_t step,
                                    const Heartbeat& heartbeat);
-  Metrics validate(const Task& task, int64_t step, const Heartbeat& heartbeat);
 
  private:
   // Of one batch of prompts.

@@ -135,7 +135,26 @@ Metrics RolloutSource::validate(const Task& task, const Heartbeat& heartbeat) {
   if (lost_sampler_) std::rethrow_exception(lost_sampler_);
   if (is_concurrent()) wait_for([] { return false; }, heartbeat);
   if (!rollouts_.is_idle()) loop_.throw_if_failed();  // It was cut short.
-  return rollouts_.validate(task, version_, heartbeat);
+  const Stopwatch watch;
+  std::vector<Group> groups =
+      rollouts_.evaluate_rows(task, rollouts_.validation_rows(task), version_, heartbeat);
+  Metrics metrics = validation_metrics(groups);
+  // Training's samples are then old, so its own gap cannot show a sampler that has fallen behind.
+  const auto probe = std::ranges::find_if(groups, [](const Group& group) {
+    return std::ranges::any_of(group.samples, &Sample::policy_tokens);
+  });
+  if (!config_.async_grpo.is_repeatable() && probe != groups.end())
+    metrics["validation/max_logprob_gap"] = gap_of(std::move(*probe), heartbeat);
+  metrics["timing/validation/total_validation_time"] = watch.seconds();
+  return metrics;
+}
+
+double RolloutSource::gap_of(Group group, const Heartbeat& heartbeat) {
+  group.id = -1;  // In the data plane, training's groups have the others.
+  if (DataPlane* plane = ranks_.data_plane()) plane->deposit(group);
+  settled_.push_back(group.id);
+  return measure_gap(ranks_.trainers(), group, config_.validation.filter, config_.learner.trainer,
+                     heartbeat);
 }
 
 void RolloutSource::abandon() {

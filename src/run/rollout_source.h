@@ -39,6 +39,7 @@ class RolloutSource final : public SampleSource {
  private:
   bool is_concurrent() const;
   std::optional<std::string> warn_of_equal_rewards(std::span<const Group> groups);
+  double gap_of(Group group, const Heartbeat& heartbeat);
   bool run_iteration(bool winding_down);
   void report_progress(const Heartbeat& heartbeat);
   void wait_for(const BackgroundLoop::Condition& is_enough, const Heartbeat& heartbeat);

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <tuple>
 #include <vector>
 
+#include "kernels/arguments.h"
 #include "moe/balance_config.h"
 #include "objectives/objective.h"
 
@@ -24,8 +26,9 @@ struct PassCommand {
   std::vector<std::vector<Group>> batches;
   std::vector<int64_t> padded_rows;  // For each, as in BatchLayout.
   BalanceTerms balance;
-  std::vector<uint64_t> digests = {};  // Of the columns that wait in the data plane.
-  bool ends_update = false;            // No gradient pass follows before the update.
+  std::vector<uint64_t> digests = {};         // Of the columns that wait in the data plane.
+  bool ends_update = false;                   // No gradient pass follows before the update.
+  std::optional<SamplingFilter> filter = {};  // For samples that were not drawn with training's.
 };
 
 // Only one rank returns each figure, so the ranks' results can be summed.
@@ -43,8 +46,8 @@ struct UpdateCommand {
 };
 
 inline auto fields(PassCommand& command) {
-  auto& [kind, batches, padded_rows, balance, digests, ends_update] = command;
-  return std::tie(kind, batches, padded_rows, balance, digests, ends_update);
+  auto& [kind, batches, padded_rows, balance, digests, ends_update, filter] = command;
+  return std::tie(kind, batches, padded_rows, balance, digests, ends_update, filter);
 }
 
 inline auto fields(PassResult& result) {

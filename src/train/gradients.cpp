@@ -69,13 +69,14 @@ Gradients::Gradients(Model& model, const OptimizerConfig& config, const Placemen
   int64_t irregular_values = 0;
   for (ParameterId id = 0; id < owned_.size(); ++id) {
     if (!has_gradient(model.architecture().table.parameters[id], config)) continue;
+    const int64_t values = values_in(std::ranges::max(placements.shares[id], {}, values_in));
+    if (!Redistribution::fits_bucket(irregular_values, values)) {
+      irregular_.emplace_back();
+      irregular_values = 0;
+    }
     const size_t irregular = irregular_.back().size();
     shares[id] = send_to_owners(id, placements, buckets_[units[id]]);
-    if (irregular_.back().size() == irregular) continue;
-    irregular_values += values_in(std::ranges::max(placements.shares[id], {}, values_in));
-    if (irregular_values < Redistribution::kBucketValues) continue;
-    irregular_.emplace_back();
-    irregular_values = 0;
+    if (irregular_.back().size() > irregular) irregular_values += values;
   }
   send_to_shares(shares);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "objectives/mismatch.h"
 #include "train/trainer.h"
 
 namespace samestep {
@@ -145,6 +146,20 @@ void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
                       const Heartbeat& heartbeat) {
   PassRunner(trainers, config, std::ssize(samples), heartbeat)
       .run(kind, {samples.begin(), samples.end()});
+}
+
+double measure_gap(const TrainerGroup& trainers, Group& group, const SamplingFilter& filter,
+                   const TrainerConfig& config, const Heartbeat& heartbeat) {
+  TrainerGroup filtered = trainers;
+  filtered.run = [&](std::vector<PassCommand> commands) {
+    for (PassCommand& command : commands) command.filter = filter;
+    return trainers.run(std::move(commands));
+  };
+  const std::span groups(&group, 1);
+  compute_logprobs(filtered, PassKind::kOldLogprobs, all_samples(groups), config, heartbeat);
+  MismatchCheck check(std::nullopt);
+  check.judge(groups);
+  return check.metrics().at("train/max_logprob_gap");
 }
 
 BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,

@@ -40,6 +40,11 @@ void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
                       std::span<const SampleRef> samples, const TrainerConfig& config,
                       const Heartbeat& heartbeat);
 
+// The largest difference between the policy's logprobs and the sampler's, for a group that was
+// drawn with this filter. It overwrites the old logprobs.
+double measure_gap(const TrainerGroup& trainers, Group& group, const SamplingFilter& filter,
+                   const TrainerConfig& config, const Heartbeat& heartbeat);
+
 // Accumulates the gradient of one optimizer batch, or of a part that may end it, and gives old
 // logprobs to samples that lack them.
 BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,

@@ -227,7 +227,9 @@ PassResult Trainer::run(PassCommand command) const {
   }
   if (optimizer_ != nullptr) optimizer_->refit();
   Gradients* gradients = optimizer_ != nullptr ? &optimizer_->gradients() : nullptr;
-  return Stage(policy_, gradients, objective_, config_.scoring, command).run();
+  ScoringOptions scoring = config_.scoring;
+  scoring.filter = command.filter.value_or(scoring.filter);
+  return Stage(policy_, gradients, objective_, scoring, command).run();
 }
 
 double Trainer::update(const UpdateCommand& command) const {

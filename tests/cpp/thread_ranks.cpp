@@ -18,6 +18,7 @@ namespace {
 using Ranks = std::vector<int64_t>;
 
 thread_local CollectiveCalls calls;
+thread_local void (*current_recorder)(std::function<void()>) = nullptr;
 
 // One for each group, because a lock that all shared would order their threads, and hide races.
 class Mailbox {
@@ -74,17 +75,21 @@ class ThreadGroup final : public c10d::ProcessGroup {
                                                Ranks& /*received*/, Ranks& sent,
                                                const c10d::AllToAllOptions& /*options*/) override {
     ++calls.all_to_all;
-    return join_in(output, post(input, sent));
+    return start([=, this](int64_t number) {
+      post(number, input, sent);
+      return join_in(output, number);
+    });
   }
 
   c10::intrusive_ptr<c10d::Work> _allgather_base(
       at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& /*options*/) override {
     ++calls.all_gather;
-    const int64_t number = exchanges_++;
-    const auto* first = static_cast<const char*>(input.data_ptr());
-    for (int64_t to = 0; to < getSize(); ++to)
-      mailbox_.post({number, getRank(), to}, {first, first + input.nbytes()});
-    return join_in(output, number);
+    return start([=, this](int64_t number) {
+      const auto* first = static_cast<const char*>(input.data_ptr());
+      for (int64_t to = 0; to < getSize(); ++to)
+        mailbox_.post({number, getRank(), to}, {first, first + input.nbytes()});
+      return join_in(output, number);
+    });
   }
 
   // It adds in an order of its own, as a ring does.
@@ -92,7 +97,8 @@ class ThreadGroup final : public c10d::ProcessGroup {
       at::Tensor& output, at::Tensor& input,
       const c10d::ReduceScatterOptions& /*options*/) override {
     ++calls.reduce_scatter;
-    const int64_t number = post(input, Ranks(getSize(), output.numel()));
+    const int64_t number = exchanges_++;
+    post(number, input, Ranks(getSize(), output.numel()));
     return c10::make_intrusive<Receiving>([this, number, output] {
       const std::span sums(output.data_ptr<float>(), output.numel());
       std::ranges::fill(sums, 0);
@@ -106,15 +112,20 @@ class ThreadGroup final : public c10d::ProcessGroup {
   }
 
  private:
-  int64_t post(const at::Tensor& input, const Ranks& rows) {
-    const int64_t number = exchanges_++;
+  c10::intrusive_ptr<c10d::Work> start(
+      const std::function<c10::intrusive_ptr<c10d::Work>(int64_t number)>& exchange) {
+    if (current_recorder == nullptr) return exchange(exchanges_++);
+    current_recorder([this, exchange] { exchange(-++replays_)->wait(); });
+    return c10::make_intrusive<Receiving>([] {});
+  }
+
+  void post(int64_t number, const at::Tensor& input, const Ranks& rows) {
     const size_t row_bytes = input.nbytes() / std::max<int64_t>(input.size(0), 1);
     const auto* next = static_cast<const char*>(input.data_ptr());
     for (int64_t to = 0; to < getSize(); ++to) {
       const char* first = std::exchange(next, next + rows[to] * row_bytes);
       mailbox_.post({number, getRank(), to}, {first, next});
     }
-    return number;
   }
 
   c10::intrusive_ptr<c10d::Work> join_in(const at::Tensor& output, int64_t number) {
@@ -127,6 +138,7 @@ class ThreadGroup final : public c10d::ProcessGroup {
 
   Mailbox& mailbox_;
   int64_t exchanges_ = 0;
+  int64_t replays_ = 0;
 };
 
 class World {
@@ -165,6 +177,8 @@ class World {
 }  // namespace
 
 CollectiveCalls take_collective_calls() { return std::exchange(calls, {}); }
+
+void record_collectives(void (*recorder)(std::function<void()>)) { current_recorder = recorder; }
 
 void run_ranks_as_threads(int64_t ranks, const std::function<void(Cluster)>& run_rank) {
   const StopSignals signals;  // Each rank sets handlers, and they may restore them in any order.

@@ -18,6 +18,10 @@ struct CollectiveCalls {
 // Those that this thread's rank has made since it last asked.
 CollectiveCalls take_collective_calls();
 
+// While a thread has a recorder, its collectives are handed to it and not run. As with NCCL, one
+// that is replayed meets only others that are.
+void record_collectives(void (*recorder)(std::function<void()> replay));
+
 // Runs each rank on a thread of its own, where a sanitizer sees them all, and rank 0 on the
 // caller's. Throws what the first rank to fail threw.
 void run_ranks_as_threads(int64_t ranks, const std::function<void(Cluster)>& run_rank);

@@ -6,6 +6,7 @@
 
 #include <set>
 
+#include "cpp/thread_ranks.h"
 #include "cuda/stand_ins.h"
 #include "emulator/emulator.h"
 #include "host_device.h"
@@ -27,16 +28,16 @@ constexpr SamplerLimits kLimits{
     .max_sequence_tokens = 512, .cache_tokens = {}, .max_batch_sequences = kRows};
 constexpr int64_t kTilesOfARow = kLimits.max_sequence_tokens / kTileSlots;
 
-int64_t captures = 0;
+thread_local int64_t captures = 0;
 // If set, it stands between a graph and its replay.
-std::function<cuda::Replay(cuda::Replay)> tamper;
+thread_local std::function<cuda::Replay(cuda::Replay)> tamper;
 
 cuda::Platform watched_platform() {
-  cuda::Platform platform = cuda::emulated_platform();
+  cuda::Platform platform = platform_of_ranks();
   platform.runtime.new_capture = [](at::Device device) -> cuda::Capture {
     return [device](const std::function<void()>& work) {
       ++captures;
-      const cuda::Replay replay = cuda::emulated_platform().runtime.new_capture(device)(work);
+      const cuda::Replay replay = platform_of_ranks().runtime.new_capture(device)(work);
       return tamper ? tamper(replay) : replay;
     };
   };
@@ -73,7 +74,11 @@ void refit(Model& model, uint64_t seed) {
   for (ParameterId id = 0; const Parameter& parameter : model.architecture().table.parameters) {
     const Tensor master =
         at::randn(parameter.shape(), generator).mul(0.1).add(parameter.is_vector());
-    if (model.shard().slices[id].is_held()) model.set(id, model.backend().upload(master));
+    const Slice& slice = model.shard().slices[id];
+    if (slice.is_held()) {
+      const Tensor own = master.flatten().narrow(0, 0, values_in(slice.boxes));
+      model.set(id, model.backend().upload(own));
+    }
     ++id;
   }
 }
@@ -85,23 +90,25 @@ class Decoding : public testing::TestWithParam<const char*> {
     tamper = nullptr;
   }
 
-  Model model_with(EnabledPaths paths) const {
-    Model model(ModelFolder(run_.folder.path()).architecture(),
-                cuda::make_backend(watched_platform(), paths));
+  Model model_with(EnabledPaths paths, const Mesh& mesh = {},
+                   DispatcherKind kind = DispatcherKind::kHybridEp) const {
+    const auto architecture = ModelFolder(run_.folder.path()).architecture();
+    const std::shared_ptr<const Backend> ops = cuda::make_backend(watched_platform(), paths);
+    Model model(architecture, ops, mesh, make_dispatcher({kind}, mesh, ops, architecture->experts));
     refit(model, 0);
     return model;
   }
 
   // Both the results and what is left in the cache must be those of plain passes.
-  void expect_the_bits_of_fresh_steps(const Model& model, Decoder& decoder,
-                                      const Cache& cache) const {
+  static void expect_the_bits_of_fresh_steps(const Model& model, Decoder& decoder,
+                                             const Cache& cache, std::span<const Work> steps) {
     const Cache other_cache = model.new_cache(kRows * kTilesOfARow, kRows);
     fill(other_cache);
     fill(cache);
-    for (const Work& step : steps_) {
+    for (const Work& step : steps) {
       RoutingTrace trace;
       const auto expected = model.sample(step.batch, other_cache, step.draws, &trace);
-      ASSERT_TRUE(decoder.stage(step));
+      ASSERT_TRUE(decoder.stage(step, cache));
       decoder.run(cache);
       const auto [drawn, routes] = decoder.collect();
       EXPECT_TRUE(std::ranges::equal(drawn, expected, [](DrawnToken a, DrawnToken b) {
@@ -114,11 +121,15 @@ class Decoding : public testing::TestWithParam<const char*> {
   }
 
   // With a refit and a release of the cache between two rounds.
-  void expect_the_bits_of_fresh_steps(EnabledPaths paths) const {
-    Model model = model_with(paths);
+  void expect_the_bits_of_fresh_steps(EnabledPaths paths, const Mesh& mesh = {}) const {
+    Model model = model_with(paths, mesh);
+    // Replicas have different steps, and one of them is idle in the last.
+    std::vector<Work> steps = steps_;
+    if (mesh.place.replica() > 0) std::swap(steps[0], steps.back());
+    if (mesh.place.replica() > 0) steps.back() = {};
     Decoder decoder(model, kLimits, 2 * model.architecture().routed_layers());
     const Cache cache = model.new_cache(kRows * kTilesOfARow, kRows);
-    expect_the_bits_of_fresh_steps(model, decoder, cache);
+    expect_the_bits_of_fresh_steps(model, decoder, cache, steps);
     std::vector<Tensor> trainers;  // They take whatever addresses are let go.
     for (const Tensor& store : cache) {
       if (!store.defined()) continue;
@@ -127,7 +138,16 @@ class Decoding : public testing::TestWithParam<const char*> {
       model.backend().reclaim_store(store);
     }
     refit(model, 1);
-    expect_the_bits_of_fresh_steps(model, decoder, cache);
+    expect_the_bits_of_fresh_steps(model, decoder, cache, steps);
+  }
+
+  static void on_ranks(int64_t ranks, const Layout& layout,
+                       const std::function<void(const Mesh&)>& check) {
+    run_ranks_as_threads(ranks, [&](const Cluster& cluster) {
+      captures = 0;
+      tamper = nullptr;
+      check(*MeshMaker(cluster).mesh(layout, {0, ranks}));
+    });
   }
 
   TinyRun run_{GetParam()};
@@ -169,6 +189,71 @@ TEST_P(Decoding, GoesOnWithoutGraphsIfOneDiffersOrFails) {
   }
 }
 
+TEST_P(Decoding, IsCapturedWithItsCollectivesOnTensorAndExpertRanks) {
+  steps_ = {steps_[0], steps_[3], steps_[4]};
+  on_ranks(4, {.tensor = 2, .expert = 4, .ranks_per_domain = 2}, [&](const Mesh& mesh) {
+    expect_the_bits_of_fresh_steps(EnabledPaths::all(), mesh);
+    EXPECT_EQ(captures, 2);
+  });
+}
+
+TEST_P(Decoding, IsCapturedAgainOnAllRanksIfOnesCacheHasMoved) {
+  steps_ = {steps_[3], steps_[4]};
+  on_ranks(2, {.tensor = 2, .expert_tensor = 2}, [&](const Mesh& mesh) {
+    const EnabledPaths all = EnabledPaths::all();
+    expect_the_bits_of_fresh_steps(mesh.place.rank == 0 ? all : all.without(Path::kFixedAddresses),
+                                   mesh);
+    EXPECT_EQ(captures, 2);
+  });
+}
+
+TEST_P(Decoding, GoesOnWithoutGraphsOnAllRanksIfOnesCaptureFails) {
+  steps_ = {steps_[0], steps_[3]};
+  testing::internal::CaptureStderr();
+  on_ranks(2, {.expert = 2}, [&](const Mesh& mesh) {
+    if (mesh.place.rank == 1)
+      tamper = [](const cuda::Replay&) -> cuda::Replay { throw RunError("No graphs."); };
+    expect_the_bits_of_fresh_steps(EnabledPaths::all(), mesh);
+    EXPECT_EQ(captures, 1);
+  });
+  EXPECT_NE(testing::internal::GetCapturedStderr().find("No graphs."), std::string::npos);
+}
+
+TEST_P(Decoding, IsStagedOnAllExpertRanksOrNone) {
+  on_ranks(2, {.expert = 2}, [&](const Mesh& mesh) {
+    const bool is_first = mesh.place.rank == 0;
+    const auto stages = [](const Model& model, const Work& work) {
+      return Decoder(model, kLimits, 0).stage(work, {});
+    };
+    const EnabledPaths all = EnabledPaths::all();
+    Work forks = steps_[0];
+    forks.draws.push_back(forks.draws.back());
+    EXPECT_TRUE(stages(model_with(all, mesh), is_first ? steps_[0] : Work()));
+    EXPECT_FALSE(stages(model_with(all, mesh), is_first ? steps_[0] : forks));
+    EXPECT_FALSE(stages(model_with(is_first ? all : all.without(Path::kGraphs), mesh), steps_[0]));
+    EXPECT_FALSE(stages(model_with(all, mesh, DispatcherKind::kAllToAll), steps_[0]));
+  });
+}
+
+TEST_P(Decoding, CountsTheTrafficOfAReplayAndMakesNoCallOfItsOwn) {
+  on_ranks(2, {.expert = 2}, [&](const Mesh& mesh) {
+    const Model model = model_with(EnabledPaths::all(), mesh);
+    Decoder decoder(model, kLimits, 0);
+    const Cache cache = model.new_cache(kRows * kTilesOfARow, kRows);
+    fill(cache);
+    const Work& step = steps_[3];
+    model.sample(step.batch, cache, step.draws);
+    const int64_t expected = model.dispatcher()->take_traffic().rows;
+    for (const bool is_replay : {false, true}) {
+      ASSERT_TRUE(decoder.stage(step, cache));
+      take_collective_calls();
+      decoder.run(cache);
+      EXPECT_EQ(take_collective_calls().total() == 0, is_replay);
+      EXPECT_EQ(model.dispatcher()->take_traffic().rows, expected);
+    }
+  });
+}
+
 TEST_P(Decoding, CopiesOnceEachWayAndWaitsOnce) {
   const Model model = model_with(EnabledPaths::all());
   Sampler sampler(model, kLimits, {.record_routes = true});
@@ -188,28 +273,28 @@ TEST_P(Decoding, CopiesOnceEachWayAndWaitsOnce) {
 TEST_P(Decoding, LeavesOtherStepsToTheModel) {
   const Model model = model_with(EnabledPaths::all());
   Decoder decoder(model, kLimits, 0);
-  EXPECT_FALSE(decoder.stage({}));
-  EXPECT_FALSE(decoder.stage(step_of(std::vector<int64_t>(kRows + 1, 1), 0)));
+  EXPECT_FALSE(decoder.stage({}, {}));
+  EXPECT_FALSE(decoder.stage(step_of(std::vector<int64_t>(kRows + 1, 1), 0), {}));
 
   Work forks = steps_[0];
   forks.draws.push_back(forks.draws.back());
-  EXPECT_FALSE(decoder.stage(forks));
+  EXPECT_FALSE(decoder.stage(forks, {}));
 
   Work prefills = steps_[0];
   prefills.batch.head_rows.pop_back();
   prefills.draws.back().row = 1;
-  EXPECT_FALSE(decoder.stage(prefills));
+  EXPECT_FALSE(decoder.stage(prefills, {}));
 
   Work scattered = step_of({1}, 0);
   scattered.batch.attention = {};
   scattered.batch.attention.add_segment(1, std::vector<KeyTile>(500, {0, 1}));
-  EXPECT_FALSE(decoder.stage(scattered));
+  EXPECT_FALSE(decoder.stage(scattered, {}));
 }
 
 TEST_P(Decoding, UsesNoKernelThatFailedItsCheck) {
   const auto stages_without = [&](Path path) {
     const Model model = model_with(EnabledPaths::all().without(path));
-    return Decoder(model, kLimits, 0).stage(steps_[0]);
+    return Decoder(model, kLimits, 0).stage(steps_[0], {});
   };
   for (const Path path : {Path::kHeadNormRope, Path::kAttention, Path::kSplitAttention, Path::kHead,
                           Path::kDecodeBuffers})
@@ -230,7 +315,6 @@ TEST(DecodeGraphs, BucketsAreFewAndPadLittle) {
     EXPECT_TRUE(bucket >= rows && bucket <= 250 && bucket < std::max(rows + 16, rows * 5 / 4));
   }
   EXPECT_EQ(buckets.size(), 16);
-  EXPECT_EQ(cuda::DecodeGraphs(platform, {.rows = 250, .has_collectives = true}).bucket_of(3), 3);
 }
 
 TEST(DenseDecoding, TakesNineLaunchesALayer) {

@@ -99,9 +99,8 @@ struct TwoRanks {
 
 class EmulatedRanks : public EmulatedCuda, public testing::WithParamInterface<TwoRanks> {};
 
-// Ranks are threads here, and the test device has one capture for all threads.
 TEST_P(EmulatedRanks, TrainAsOneCpuDoes) {
-  use(cuda::emulated_platform(), cuda::EnabledPaths::all().without(cuda::Path::kGraphs));
+  use(platform_of_ranks());
   TinyRun run(GetParam().family, R"("moe_latent_size": 32,)");
   if (GetParam().has_adapters) run.config.lora.emplace();
   ParallelConfig& parallel = run.config.parallel;

@@ -77,7 +77,7 @@ struct Graph {
   std::vector<std::shared_ptr<Block>> pool;
 };
 
-Graph* capturing = nullptr;
+thread_local Graph* capturing = nullptr;
 
 void make_host_wait() {
   TORCH_CHECK(capturing == nullptr, "The host cannot wait during a capture.");

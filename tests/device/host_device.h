@@ -53,7 +53,7 @@ Observer* observer();
 // addresses. It keeps the memory that the work allocated and no other, and the work may neither
 // wait nor copy to or from the host.
 std::function<void()> capture(const std::function<void()>& work);
-// Adds another launch to the capture that is under way.
+// Adds another launch to this thread's capture.
 void add_to_capture(std::function<void()> launch);
 
 }  // namespace samestep::host_device

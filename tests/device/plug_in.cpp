@@ -6,6 +6,10 @@ extern "C" {
 
 __attribute__((visibility("default"))) void seal_memory() { samestep::host_device::seal_memory(); }
 
+__attribute__((visibility("default"))) void set_memory_bytes(int64_t bytes) {
+  samestep::host_device::set_memory_bytes(bytes);
+}
+
 __attribute__((visibility("default"))) int64_t count_launches() {
   return samestep::host_device::counts().launches;
 }

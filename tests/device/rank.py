@@ -26,6 +26,7 @@ def main():
     train = samestep.train
 
     def train_and_count(*arguments):
+        device.set_memory_bytes(ctypes.c_int64(int(os.environ["TEST_DEVICE_MIB"]) << 20))
         before = device.count_launches()
         run = train(*arguments)
         run.metrics[-1]["launches"] = device.count_launches() - before

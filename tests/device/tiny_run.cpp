@@ -2,11 +2,13 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/randn.h>
+#include <c10/util/ScopeExit.h>
 
 #include <numeric>
 
 #include "core/files.h"
 #include "cpp/thread_ranks.h"
+#include "cuda/stand_ins.h"
 #include "host_device.h"
 #include "model/files/model_folder.h"
 #include "model/files/parameter_writer.h"
@@ -28,6 +30,18 @@ double sum_of_ids(const Group& /*group*/, const Sample& sample) {
 }
 
 }  // namespace
+
+cuda::Platform platform_of_ranks() {
+  cuda::Platform platform = cuda::emulated_platform();
+  platform.runtime.new_capture = [](at::Device device) -> cuda::Capture {
+    return [device](const std::function<void()>& work) {
+      record_collectives(host_device::add_to_capture);
+      const auto end = c10::make_scope_exit([] { record_collectives(nullptr); });
+      return cuda::emulated_platform().runtime.new_capture(device)(work);
+    };
+  };
+  return platform;
+}
 
 TinyRun::TinyRun(const std::string& family, const std::string& settings) {
   write_file(folder / "config.json",

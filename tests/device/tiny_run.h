@@ -4,9 +4,13 @@
 #include <vector>
 
 #include "cpp/temp_folder.h"
+#include "ops/cuda/platform.h"
 #include "run/run.h"
 
 namespace samestep {
+
+// The emulated card, whose graphs also record the collectives of ranks that are threads.
+cuda::Platform platform_of_ranks();
 
 // A small model with experts and random weights, in sizes that the CUDA kernels take.
 class TinyRun final : public Observer {

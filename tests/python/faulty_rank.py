@@ -42,7 +42,11 @@ def tap_the_sampler(tap):
         mock.patch.object(c10d, "_register_process_group", register_tapped).start()
 
 
-def skipped_refit():
+def stale_sampler():
+    skipped_refit(is_skipped=lambda number: number > 1)
+
+
+def skipped_refit(is_skipped=lambda number: number == 2):
     """After the second refit the sampler has the first one's weights, and their checksums."""
     refits = []  # Of each, its one bucket and then its checksums.
 
@@ -50,7 +54,7 @@ def skipped_refit():
         if arrived.is_floating_point():
             refits.append([])
         if refits and (place := len(refits[-1])) < 2:
-            if len(refits) == 2:
+            if is_skipped(len(refits)):
                 arrived.copy_(refits[0][place])
             refits[-1].append(arrived.clone())
 

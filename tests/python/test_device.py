@@ -3,6 +3,7 @@
 The device, in tests/device, refuses operands from the CPU, and faults if the host reads its memory.
 """
 
+import json
 import runpy
 from pathlib import Path
 
@@ -34,19 +35,27 @@ MXFP8 = *FP8, "policy.generation.vllm_cfg.is_mx=true"
 
 
 @pytest.fixture(scope="module")
-def train():
+def attempt():
     assert runpy.run_path(str(RANK))["LIBRARY"].exists(), "`make test` builds the test device"
-    pool = RankPool(RANK, size=2)
+    pool = RankPool(RANK)
 
-    def train(work, ranks, *overrides, on_device=True):
+    def attempt(work, ranks, *overrides, on_device=True, mib=256):
         env = {"SAMESTEP_KERNELS": "portable", "ON_TEST_DEVICE": "1" if on_device else ""}
-        answers = pool.train(work, ranks, *COMMON, *SMALL, *overrides, env={0: env, 1: env})
-        for answer in answers:
+        on_each = dict.fromkeys(range(ranks), env | {"TEST_DEVICE_MIB": mib})
+        return pool.train(work, ranks, *COMMON, *SMALL, *overrides, env=on_each)
+
+    yield attempt
+    pool.stop()
+
+
+@pytest.fixture
+def train(attempt):
+    def train(work, ranks, *overrides, on_device=True, **limit):
+        for answer in attempt(work, ranks, *overrides, on_device=on_device, **limit):
             assert isinstance(answer, list), answer
             assert (answer[-1]["launches"] > 0) == on_device
 
-    yield train
-    pool.stop()
+    return train
 
 
 @pytest.fixture
@@ -107,3 +116,21 @@ LAYOUTS = {
 def test_two_ranks_agree(compare, models, name):
     family, placement = LAYOUTS[name]
     compare(models(family), 2, *placement)
+
+
+def test_a_sequence_that_overflows_one_device_trains_on_four_context_ranks(
+    attempt, train, new_workspace, models
+):
+    model = models("qwen3", intermediate_size=1024, max_position_embeddings=1024)
+    settings = (
+        *("policy.max_total_sequence_length=1024", "policy.logprob_chunk_size=64"),
+        *("grpo.num_prompts_per_step=1", "grpo.num_generations_per_prompt=2"),
+        "env.python.reward=rewards.py:id_sum",
+    )
+    alone, split = new_workspace(model), new_workspace(model)
+    for work in (alone, split):
+        (work.folder / "rows.jsonl").write_text(json.dumps({"input": "abc" * 250, "output": "a"}))
+    [refusal] = attempt(alone, 1, *settings, mib=32)
+    assert "out of memory" in refusal
+    train(split, 4, *settings, *layout(context=4), mib=32)
+    assert split.log()[0]["train/grad_norm"] > 0

@@ -250,6 +250,17 @@ def test_a_sampler_of_another_tensor_size_has_no_gap(
     assert all(series(metrics, "train/grad_norm"))
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "trainer", "sampler"),
+    [("llama_biases", ODD_HEADS, 2, 1), ("qwen3_moe", EIGHT_EXPERTS, 2, 4)],
+)
+def test_a_trainer_that_adds_the_samplers_segments_gives_one_ranks_gradient(
+    compare, models, family, changes, trainer, sampler
+):
+    sizes = *layout(tensor=trainer), *layout("policy.generation", tensor=sampler)
+    compare(models(family, **changes), max(trainer, sampler), sizes, (FP32,), exact=False)
+
+
 def test_in_bf16_tensor_ranks_agree_with_themselves(pool, work):
     metrics = pool.train(work, 4, *COMMON, *layout(tensor=4), "grpo.max_num_steps=3")[0]
     assert series(metrics, "train/max_logprob_gap") == [0, 0, 0]

@@ -22,6 +22,13 @@ GYM_AGENT = "example_single_tool_call_simple_agent"
 EVERY_VERSION = "checkpointing.save_period=1", "checkpointing.keep_top_k=null"
 
 
+def on_stand_in(folder):
+    venv = install(folder / "gym")
+    stand_in = f"env.nemo_gym={{venv: '{venv}', agents: [{GYM_AGENT}], record: '{venv}/record'}}"
+    # Episodes take longer, and their rewards differ more often, so a few give a gradient.
+    return stand_in, "grpo.num_generations_per_prompt=4"
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     return tmp_path_factory.mktemp("matrix")
@@ -30,10 +37,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tiny(root, pool):
     """Trains a row once, in the shared ranks. Gives its trial, its result and its metrics."""
-    venv = install(root / "gym")
-    stand_in = f"env.nemo_gym={{venv: '{venv}', agents: [{GYM_AGENT}], record: '{venv}/record'}}"
-    # Episodes take longer, and their rewards differ more often, so a few give a gradient.
-    with_gym = stand_in, "grpo.num_generations_per_prompt=4", *EVERY_VERSION
+    with_gym = *on_stand_in(root), *EVERY_VERSION
     extras = {name: with_gym for name in ROWS if "gym" in name}
     extras["multiturn"] = ["grpo.num_generations_per_prompt=8"]
 

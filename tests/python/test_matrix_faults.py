@@ -8,6 +8,7 @@ from forked_jobs import ForkedJob
 from gates import runner
 from gates.rows import ROWS, Trial
 from rank_pool import free_port
+from test_matrix import on_stand_in
 
 from samestep._logs.gates import judge
 from samestep._logs.series import load_metrics
@@ -44,6 +45,19 @@ def test_one_skipped_refit(train):
     assert red_gates(job) == {"gap", "max_mpe"}
     gaps = load_metrics(trial.folder / "logs")["train/max_logprob_gap"]
     assert [gap > 0 for gap in gaps.values()] == [False, True, False]
+
+
+def test_a_stale_sampler_in_an_asynchronous_row(train, tmp_path):
+    _, job = train("stale_sampler", "non_colocated_async_gym", *on_stand_in(tmp_path))
+    assert red_gates(job) == {"fresh_gap"}
+
+
+def test_a_stale_sampler_in_the_mxfp8_row(train):
+    apart = "policy.generation.colocated={enabled: false, resources: {gpus_per_node: 1}}"
+    as_at_real_size = "policy.lr=2e-3"
+    overrides = apart, "policy.expert_parallel_size=1", as_at_real_size
+    _, job = train("skipped_refit", "nano_mxfp8_rollouts", *overrides)
+    assert "steady_kl" in red_gates(job)
 
 
 def test_a_misplaced_shard(train, pool, tmp_path):

@@ -13,6 +13,7 @@ from published_shapes import MODELS, QWEN3_30B
 from test_layouts import EIGHT_EXPERTS, ODD_HEADS, SHARDED, TWO_NODES, domains_of, layout
 from test_recipe import NEMO, needs_nemo
 
+import samestep
 from samestep._models.hub import find_shape
 from samestep._native import engine
 from samestep._recipe import load
@@ -221,12 +222,35 @@ def test_fault_a_run_that_uneven_routing_would_end_is_known_before_it_starts(pla
         assert fit["remedies"]
 
 
+def test_hybridep_takes_over_only_where_alltoall_could_run_out_of_memory(plan_30b):
+    unnamed = "policy.moe_dispatcher=null"
+    tight, roomy = plan_30b(79, unnamed), plan_30b(1000, unnamed)
+    assert tight["falls_back_to_hybridep"] and tight["fit"]["verdict"] == "fits"
+    assert "HybridEP will dispatch" in tight["notices"][-1]
+    assert not roomy["falls_back_to_hybridep"]
+    assert plan_30b(79, "policy.moe_dispatcher=alltoall")["fit"]["verdict"] == "not_if_skewed"
+
+
+def test_a_run_takes_the_dispatcher_that_the_plan_fell_back_to(work, monkeypatch):
+    def falling_back(*arguments):
+        return predict(*arguments) | {"falls_back_to_hybridep": True}
+
+    def stop(config, *_):
+        raise samestep.RunError(json.loads(config)["parallel"]["dispatcher"])
+
+    monkeypatch.setattr("samestep._run.prediction.predict", falling_back)
+    monkeypatch.setattr(engine, "Run", stop)
+    with pytest.raises(samestep.RunError, match="hybridep"):
+        work.train()
+
+
 @pytest.mark.parametrize(
     ("gib", "overrides"),
     [
         (60, ("policy.train_micro_batch_size=4",)),
         (60, ("policy.train_micro_batch_size=4", *UNPACKED)),
         (24, ()),
+        (40, ("policy.moe_dispatcher=null",)),
         (24, ("policy.context_parallel_size=32",)),
         (16, ("cluster.num_nodes=1", "policy.expert_parallel_size=1")),
     ],

@@ -21,6 +21,7 @@ from workspace import series
 
 import samestep
 from samestep._ranks import ranks as ranks_module
+from samestep._ranks.network import store_host
 from samestep._ranks.world import World, describe_unused_launcher, find_world, first_host
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tests read /proc")
@@ -280,6 +281,16 @@ def test_across_hosts_every_port_is_on_the_jobs_interface(work, hosts, launch, s
         ports = [line.split()[3] for line in host.run("ss", "-Hltn").stdout.splitlines()]
         assert any(port.startswith(host.address) for port in ports)
         assert all(re.match(rf"{host.address}:|127\.0\.0\.1:|.*%link0:", x) for x in ports), ports
+
+
+def test_a_host_name_that_means_loopback_needs_an_interface(hosts, monkeypatch):
+    world = World(0, 2, 1, "localhost", 29500, "srun")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    with hosts[0].entered():
+        with pytest.raises(samestep.InputError, match="Set GLOO_SOCKET_IFNAME"):
+            store_host(world)
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "link0")
+        assert store_host(world) == hosts[0].address
 
 
 def assert_all_refuse(jobs, cause):

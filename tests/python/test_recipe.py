@@ -95,7 +95,8 @@ def test_the_defaults_are_nemos(recipe):
         page_tokens: 64, cache_tokens: null, max_batch_tokens: 2048, max_batch_sequences: 256,
         quantisation: {format: null, keep_bf16: [], first_layers_in_bf16: 0,
           last_layers_in_bf16: 0}}}
-    parallel: {dispatcher: alltoall, chunk_tokens: null, offload: null, defer_grad_sync: false,
+    parallel: {dispatcher: alltoall, dispatcher_is_open: false, chunk_tokens: null,
+      offload: null, defer_grad_sync: false,
       trainer: &alone {tensor: 1, pipeline: 1, expert: 1, expert_tensor: 1, ranks_per_domain: 1,
         first_stage_layers: null, last_stage_layers: null, context: 1, sequence_parallel: false,
         shard_weights: false, domain_ranks: 1},

@@ -71,6 +71,7 @@ def test_the_engine_gets_the_whole_layout(recipe, tmp_path):
         "sampler": sampler | both | {"last_stage_layers": None, "sequence_parallel": False},
         "sampler_ranks": 0,
         "dispatcher": "hybridep",
+        "dispatcher_is_open": False,
         "chunk_tokens": 64,
         "offload": None,
         "defer_grad_sync": True,

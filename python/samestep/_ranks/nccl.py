@@ -1,5 +1,6 @@
 """NCCL, which carries a run's CUDA tensors. CPU tensors stay on Gloo."""
 
+import os
 import threading
 import time
 from contextlib import suppress
@@ -27,6 +28,8 @@ class NcclBackends:
     ) -> None:
         if not hasattr(_c10d, "ProcessGroupNCCL"):
             raise InputError("Ranks on CUDA need a build of torch that has NCCL.")
+        # NCCL would register a graph's buffers, which faults on torch's expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         options = _c10d.ProcessGroupNCCL.Options()
         options._timeout, options.group_name, options.global_ranks_in_group = timeout, name, members
         arguments = [_c10d.PrefixStore("nccl", store), group.rank(), group.size(), options]

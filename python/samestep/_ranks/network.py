@@ -74,13 +74,11 @@ def serve_lasting_store(host: str, port: int) -> Any:
 
 def store_host(world: World) -> str:
     """Where this rank finds the store. On rank 0's host, the host's name may mean loopback."""
-    if world.host == "localhost":
-        return LOOPBACK
-    if world.on_host == world.size or world.store_is_launchers or not _chosen_interface():
-        return world.host
+    if world.on_host == world.size or world.store_is_launchers:
+        return LOOPBACK if world.host == "localhost" else world.host
     with suppress(OSError):  # A name may resolve only once its host is up.
-        if _is_loopback_here_alone(world):
-            return find_address(world)
+        if (world.rank == 0 or _chosen_interface()) and _is_loopback_here_alone(world):
+            return find_address(world)  # Without an interface, this is rank 0's refusal.
     return world.host
 
 

@@ -166,7 +166,6 @@ class Ranks:
             self.world = replace(self.world, port=self._server.port)
             self._local_ranks.start(self._follower_entry, self.world, self._timeout_s)
         elif not self.world.store_is_launchers:
-            find_address(self.world)  # Refuses a host that the others could not reach.
             serve_lasting_store(store_host(self.world), self.world.port)
 
     def _stop_serving(self) -> None:

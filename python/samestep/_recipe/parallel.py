@@ -28,11 +28,17 @@ def resolve(s: Settings) -> tuple[dict[str, Any], list[str]]:
         "sampler": _layout_config(sampler, ranks.sampler, topology) | domain,
         "sampler_ranks": 0 if ranks.colocated else ranks.sampler.size,
         "dispatcher": "hybridep" if topology else "alltoall",
+        "dispatcher_is_open": _is_dispatcher_open(s, trainer, sampler) and not topology,
         "chunk_tokens": topology and topology.chunk_tokens,
         "offload": _offload(s),
         "defer_grad_sync": bool(backends.read(s, "defer_grad_sync")),
     }
     return config, [] if ranks.total == 1 else _notices(s, ranks, trainer, sampler, topology)
+
+
+def _is_dispatcher_open(s: Settings, trainer: Layout, sampler: Layout) -> bool:
+    """Every recipe of NeMo RL's inherits `alltoall`, so only our own key is a choice."""
+    return max(trainer.expert, sampler.expert) > 1 and s.given.get(_DISPATCHER) is None
 
 
 def _offload(s: Settings) -> bool | None:

@@ -34,6 +34,8 @@ def make_plan(recipe: Recipe) -> dict[str, Any]:
     }
     if model:
         found |= predict(recipe, model, device, recipe.cluster["gpus_per_node"], splits)
+        if found["falls_back_to_hybridep"]:
+            found["layout"] = found["layout"] | {"dispatcher": "hybridep"}
     if text and splits:
         _check_rewards_and_prompts(recipe, model, text, splits)
     notices = [*recipe.notices, *(splits.notices if splits else []), *found.get("notices", [])]

@@ -13,6 +13,10 @@ from samestep._run.environments import has_episodes
 from samestep._run.preparation import PreparedRun, engine_config, resumes
 
 _MARGIN = 1.15  # A prediction may be this much too high, so only one beyond it refuses a run.
+_FALLBACK = (
+    "HybridEP will dispatch, as AllToAll could run out of memory. Both give the same bits. "
+    "To keep AllToAll, set policy.moe_dispatcher=alltoall."
+)
 # What one rank sustains, unless cluster.hardware says otherwise. CPUs differ too much for the rest.
 _CPU = {"link_gb_s": 1.0, "network_gb_s": 1.0, "host_gb_s": 25.0, "call_us": 300.0}
 _H100 = {
@@ -46,6 +50,8 @@ def predict(
     plan: dict[str, Any] = json.loads(engine.plan(config, ranks, on_host, json.dumps(facts)))
     if plan["predicted_step_time"]:
         plan["predicted_step_time"]["hardware"] = facts["hardware"]
+    if plan["falls_back_to_hybridep"]:
+        plan["notices"].append(_FALLBACK)
     for remedy in plan["fit"]["remedies"]:
         # A wider layout needs more ranks, so it also resets the keys that ask for replicas.
         if any("_parallel_size=" in override for override in remedy["overrides"]):
@@ -95,12 +101,17 @@ def in_units(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
-def check_memory(recipe: Recipe, prepared: PreparedRun, on_host: int) -> None:
-    """Refuses a run that clearly will not fit, and warns of one that may not."""
+def check_memory(recipe: Recipe, prepared: PreparedRun, on_host: int) -> dict[str, str]:
+    """Refuses a run that clearly will not fit, and warns of one that may not. Returns what the
+    planner has changed in the engine's `parallel` section."""
     model = find_shape(recipe.model_name, recipe.locate)
-    fit = predict(recipe, model, prepared.device, on_host, prepared.splits)["fit"]
+    plan = predict(recipe, model, prepared.device, on_host, prepared.splits)
+    if plan["falls_back_to_hybridep"]:
+        prepared.progress.notice(_FALLBACK)
+        return {"dispatcher": "hybridep"}
+    fit = plan["fit"]
     if fit["verdict"] in ("fits", "unknown"):
-        return
+        return {}
     certain = fit["needed_bytes" if _is_held_to_the_longest(recipe) else "least_bytes"]
     if certain > _MARGIN * fit["memory_bytes"] and recipe.cluster["check_memory"]:
         raise InputError(
@@ -108,6 +119,7 @@ def check_memory(recipe: Recipe, prepared: PreparedRun, on_host: int) -> None:
             "To train regardless, set cluster.check_memory=false."
         )
     prepared.progress.notice(describe_fit(fit))
+    return {}
 
 
 def _is_held_to_the_longest(recipe: Recipe) -> bool:

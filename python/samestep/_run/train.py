@@ -102,12 +102,13 @@ def _lead(recipe: Recipe, reward: Reward | None, started: float, ranks: "Ranks |
         provenance = Provenance(
             recipe, digests, prepared.splits.train, prepared.text, split_by(recipe)
         )
-        check_memory(recipe, prepared, ranks.on_host if ranks else 1)
+        planned = check_memory(recipe, prepared, ranks.on_host if ranks else 1)
         store = None
         if recipe.data_plane:
             timeout_s = recipe.cluster["timeout_s"]
             store = stack.enter_context(open_store(recipe.data_plane, timeout_s, ranks))
         config = prepared.fetch_weights()
+        config["parallel"] |= planned
 
         from samestep._native import engine
 

@@ -4,4 +4,5 @@ grpo:
 loss_fn: {use_importance_sampling_correction: true}
 gates:
   gap: null
+  fresh_gap: max(data["validation/max_logprob_gap"]) == 0
   age: max(data["train/max_trajectory_age"]) <= 1

@@ -63,6 +63,8 @@ Working forward_pass(const Job& job, const RankState& rank, const PassSize& whol
 }
 
 int64_t decode_graph_bytes(const Job& job, const RankState& rank) {
+  if (rank.place.layout.sends_tokens() && !job.config.parallel.dispatch.has_fixed_messages())
+    return 0;
   const DecodeLimits limits = decode_limits(*job.model, rank.place, job.config.generation.limits);
   return as_bytes(op_costs(job).decode_graphs(limits));
 }

@@ -58,6 +58,16 @@ Fit judge(const Job& job, const Needs& needs) {
   return needs.skewed > available ? Fit::kNotIfSkewed : Fit::kFits;
 }
 
+bool fall_back_to_hybrid_ep(Job& job, const ClusterState& state) {
+  const auto fit_of = [&](const Job& each) { return judge(each, needs_of(each, state)); };
+  if (!job.config.parallel.dispatch.is_open || fit_of(job) == Fit::kFits) return false;
+  Job other = job;
+  other.config.parallel.dispatch.kind = other.asked.dispatch.kind = DispatcherKind::kHybridEp;
+  if (fit_of(other) != Fit::kFits) return false;
+  job = std::move(other);
+  return true;
+}
+
 std::string describe(const Job& job, const Needs& needs) {
   const std::string who = sharers(job) > 1 ? concat("a host's ", sharers(job), " ranks need ")
                                            : std::string("a rank needs ");

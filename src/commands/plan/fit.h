@@ -22,6 +22,9 @@ int64_t available_bytes(const Job& job);
 enum class Fit : uint8_t { kUnknown, kFits, kNotIfSkewed, kNotAtLongest, kNo };
 
 Fit judge(const Job& job, const Needs& needs);
+// AllToAll's memory grows with the busiest rank's load. If the recipe leaves the choice open, and
+// only HybridEP fits under any routing, this changes the job to it and returns true.
+bool fall_back_to_hybrid_ep(Job& job, const ClusterState& state);
 // For the user.
 std::string describe(const Job& job, const Needs& needs);
 

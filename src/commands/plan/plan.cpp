@@ -109,8 +109,7 @@ Json describe_time(const Job& job, const ClusterState& state, const StepPasses& 
           {"phases", phases}};
 }
 
-Json describe_job(const Job& job) {
-  const ClusterState state(job);
+Json describe_job(const Job& job, const ClusterState& state) {
   const ClusterMemory memory = predict_memory(job, state, Spread::kEven);
   Json roles{{"trainer", describe_rank(memory.worst_trainer())}};
   if (memory.sampler) roles["sampler"] = describe_rank(*memory.sampler);
@@ -154,7 +153,10 @@ std::string plan(const std::string& config, int64_t ranks, int64_t ranks_on_host
   job.facts = read_facts(facts, job);
   job.asked = parsed.parallel;
   job.named_adapters = folder.named_adapters();
-  Json answer = describe_job(job);
+  const ClusterState state(job);
+  const bool falls_back = fall_back_to_hybrid_ep(job, state);
+  Json answer = describe_job(job, state);
+  answer["falls_back_to_hybridep"] = falls_back;
   answer["notices"] = notices;
   return answer.dump();
 }

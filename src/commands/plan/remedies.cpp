@@ -254,11 +254,12 @@ class Search {
   }
 
   // Building a ClusterState takes most of the time and few steps change it, so the last is cached.
-  Needs predict(const Job& job) const {
+  Needs predict(Job job) const {
     const auto shape = [](const Job& of) {
       return std::tie(of.model, of.ranks, of.config.parallel.trainer, of.config.parallel.sampler);
     };
     if (!latest_ || shape(latest_->first) != shape(job)) latest_.emplace(job, ClusterState(job));
+    fall_back_to_hybrid_ep(job, latest_->second);
     return needs_of(job, latest_->second);
   }
 

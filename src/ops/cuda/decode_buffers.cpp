@@ -55,19 +55,20 @@ std::span<const std::byte> as_bytes(const std::vector<T>& values) {
 
 // A step on the host. A row that pads it has no context, and writes to no cache.
 struct PaddedStep {
-  PaddedStep(const DecodeInputs& step, int64_t rows, const AttentionOptions& options)
+  PaddedStep(const DecodeInputs& step, bool is_recurrent, const AttentionOptions& options)
       : tokens(step.tokens.begin(), step.tokens.end()),
         positions(step.attention.positions()),
         slots(step.attention.slots),
         draws(step.draws.begin(), step.draws.end()),
         attention(step.attention, options) {
-    std::ranges::transform(step.recurrence, std::back_inserter(trunks), trunk_of);
-    for (int64_t row = std::ssize(tokens); row < rows; ++row) {
+    if (is_recurrent) std::ranges::transform(step.recurrence, std::back_inserter(trunks), trunk_of);
+    for (int64_t row = std::ssize(draws); row < step.padded_draws; ++row)
+      draws.push_back({row, {.temperature = 0}});
+    for (int64_t row = std::ssize(tokens); row < step.padded_rows; ++row) {
       tokens.push_back(0);
       positions.push_back(0);
       slots.push_back(-1);
-      draws.push_back({row, {.temperature = 0}});
-      if (!trunks.empty()) trunks.push_back({row, 1});
+      if (is_recurrent) trunks.push_back({row, 1});
       attention.rows.emplace_back();
     }
   }
@@ -98,13 +99,17 @@ class Buffers final : public DecodeBuffers {
     return has(Path::kMamba) && cuda::supports(shape);
   }
 
+  int64_t most_captured_rows() const override { return graphs_.most_rows(); }
+  int64_t bucket_of(int64_t rows) const override { return graphs_.bucket_of(rows); }
+  void forget_graphs() override { graphs_.forget(); }
+
   bool stage(const DecodeInputs& inputs) override {
     rows_ = std::ssize(inputs.tokens);
     draws_ = std::ssize(inputs.draws);
-    if (std::max(rows_, draws_) > limits_.rows) return false;
-    const int64_t padded_rows = graphs_.bucket_of(rows_);
+    const int64_t padded_rows = inputs.padded_rows;
+    if (padded_rows > limits_.rows) return false;
     const int64_t each = std::min(platform_.partials_per_row(padded_rows), most_spans(limits_));
-    PaddedStep step(inputs, padded_rows, {true, limits_.attention.group(), each});
+    PaddedStep step(inputs, limits_.is_recurrent, {true, limits_.attention.group(), each});
     if (!step.attention.whole.empty()) return false;
     step.attention.split.resize(padded_rows * each);  // A task makes at least one partial result.
     return upload({as_bytes(step.tokens), as_bytes(step.positions), as_bytes(step.slots),
@@ -112,9 +117,9 @@ class Buffers final : public DecodeBuffers {
                    as_bytes(step.attention.split), as_bytes(step.attention.runs)});
   }
 
-  void run(const std::function<void()>& launch, std::vector<const void*> addresses) override {
-    graphs_.run(count_of<int64_t>(kTokens), {launch, std::bind_front(&Buffers::rehearse, this)},
-                std::move(addresses));
+  void run(const std::function<void()>& launch, const OnAnyRank& on_any_rank) override {
+    graphs_.run(count_of<int64_t>(kTokens),
+                {launch, std::bind_front(&Buffers::rehearse, this), on_any_rank});
   }
 
   Tensor tokens() const override { return input(kTokens).view(at::kLong); }

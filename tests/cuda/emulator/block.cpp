@@ -83,7 +83,7 @@ struct Launch {
 
 Settings current_settings;
 std::optional<std::vector<LaunchShape>> launch_log;
-Recorder current_recorder = nullptr;
+thread_local Recorder current_recorder = nullptr;
 Launch* launch = nullptr;
 Fiber scheduler;
 // They outlive launches, as making one costs system calls.

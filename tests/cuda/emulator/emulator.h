@@ -64,7 +64,8 @@ using LaunchShape = std::array<int64_t, 7>;
 
 std::vector<LaunchShape> launches_of(const std::function<void()>& work);
 
-// While there is a recorder, a launch is handed to it, with its arguments as they are, and not run.
+// While a thread has a recorder, a launch is handed to it, with its arguments as they are, and not
+// run.
 using Recorder = void (*)(std::function<void()> launch);
 void set_recorder(Recorder recorder);
 

@@ -100,7 +100,8 @@ policy.megatron_cfg.moe_token_dispatcher_type:
   spells: policy.moe_dispatcher
   type: alltoall|allgather|flex
   may_change: true
-  help: Everything but `flex` with the `hybridep` backend runs as `alltoall`.
+  help: Everything but `flex` with the `hybridep` backend runs as if `policy.moe_dispatcher` were
+    unset.
 policy.megatron_cfg.moe_flex_dispatcher_backend:
   {spells: policy.moe_dispatcher, type: deepep|hybridep, may_change: true}
 policy.megatron_cfg.hybridep_num_ranks_per_nvlink_domain:

@@ -65,7 +65,7 @@ policy.defer_grad_sync:
     bytes for each weight that a rank holds.
 policy.moe_dispatcher:
   type: alltoall|hybridep
-  if_unset: alltoall
+  if_unset: alltoall, or hybridep if only that is predicted to fit in memory under any routing
   <<: *layout
   help: How tokens reach experts on other ranks, in both trainer and sampler. `alltoall` sends a
     token once for each expert. `hybridep` sends it once to each NVLink domain, in messages whose size

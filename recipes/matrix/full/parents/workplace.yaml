@@ -3,11 +3,10 @@ policy:
   tokenizer: {chat_template: default}
   generation:
     http_server: {tool_format: qwen3_coder, reasoning: true}
-grpo: {val_at_end: false}
 checkpointing: {metric_name: null}
 data:
   _override_: true
-  train: {dataset_name: NemoGymDataset, data_path: workplace_assistant/train.jsonl}
+  train: {dataset_name: NemoGymDataset, data_path: workplace_assistant/train.jsonl, split_validation_size: 8}
 env:
   should_use_nemo_gym: true
   nemo_gym:

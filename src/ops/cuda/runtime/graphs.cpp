@@ -6,6 +6,8 @@
 
 #include <exception>
 
+#include "core/error.h"
+#include "core/timer.h"
 #include "ops/cuda/runtime/runtime.h"
 
 // LibTorch's graphs, which have its allocator set a capture's temporaries aside in a pool.
@@ -29,8 +31,21 @@ std::exception_ptr failure_of(const std::function<void()>& work) {
 // it. The card's would then never free a block again, and the host's still points at the graph.
 void abandon(const Graph& graph, at::Device device, c10::MempoolId_t pool) {
   failure_of([&] { c10::cuda::CUDACachingAllocator::endAllocateToPool(device.index(), pool); });
+  failure_of([&] { graph->reset(); });  // NCCL cannot shut down while a graph holds its calls.
   static auto& abandoned = *new std::vector<Graph>();
   abandoned.push_back(graph);
+}
+
+// torch's watchdog does not see a collective that is replayed, so a broken link would hang the run.
+// The wait costs nothing, as a step's results are read next.
+void replay_and_wait(const Graph& graph, at::Device device) {
+  constexpr double kPatienceSeconds = 600;
+  graph->replay();  // On the current stream.
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device.index());
+  for (const Stopwatch watch; !stream.query();) {
+    if (watch.seconds() > kPatienceSeconds)
+      throw LostContact(concat("A decode step did not end in ", kPatienceSeconds, " s"));
+  }
 }
 
 }  // namespace
@@ -49,7 +64,7 @@ Capture new_graph_capture(at::Device device) {
     const std::exception_ptr of_end = failure_of([&] { graph->capture_end(); });
     if (of_end) abandon(graph, device, pool);
     if (of_work || of_end) std::rethrow_exception(of_work ? of_work : of_end);
-    return [graph] { graph->replay(); };  // On the current stream.
+    return [graph, device] { replay_and_wait(graph, device); };
   };
 }
 
