@@ -13,6 +13,7 @@ WORKLOADS = {
     "step-moe": step.sparse,
     "step-long": step.long,
     "step-lora": step.lora,
+    "step-qwen3.5": step.qwen3_5,
     "rollout": rollout.measure,
     "moe": moe.measure,
     "matmul": matmul.measure,

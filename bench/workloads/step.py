@@ -1,4 +1,4 @@
-"""One whole GRPO step against TRL, on SmolLM2 in three ways and on a generated Qwen3-MoE."""
+"""One whole GRPO step against TRL, on SmolLM2 in three ways and on generated models."""
 
 from dataclasses import asdict, dataclass, replace
 from statistics import median
@@ -21,6 +21,18 @@ SPARSE_MODEL = {
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
     "router_aux_loss_coef": 0.0,  # Neither side has a balance loss.
+    "vocab_size": 49152,
+}
+# The layers of Qwen3.5-0.8B, cut to about SmolLM2's size.
+QWEN3_5_MODEL = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
     "vocab_size": 49152,
 }
 _PHASES = "sampling_seconds", "training_seconds"
@@ -94,6 +106,11 @@ def lora(contest: Contest) -> Result:
     work = _Work(lora_rank=16)
     trl = work.best_trl(contest, {}, [])
     return _compare(contest, work, [work.samestep(), *trl, work.packed(1024)])
+
+
+def qwen3_5(contest: Contest) -> Result:
+    work = _Work(str(files.generated("model", **QWEN3_5_MODEL)))
+    return _compare(contest, work, [work.samestep(), *work.best_trl(contest, {}, [])])
 
 
 def sparse(contest: Contest) -> Result:

@@ -56,6 +56,9 @@ constexpr int64_t first_projections(Activation activation) {
   return activation == Activation::kSwiGlu ? 2 : 1;
 }
 
+// What a gate's logit goes through, before it multiplies a value.
+enum class Gate : uint8_t { kSigmoid, kSilu };
+
 // A layer of routed experts, each of which maps `hidden` values through `width` and back.
 struct ExpertShape {
   int64_t experts = 0;

@@ -30,6 +30,12 @@ struct RoutedLayer {
   std::optional<ParameterId> selection_bias;
 };
 
+struct Rope {
+  std::vector<float> frequencies;  // Radians per position, for each pair that turns.
+  float scale = 1;                 // Of its cosines and sines.
+  double theta = 0;                // The frequencies' base, for an exported config.
+};
+
 struct Architecture {
   ParameterTable table;
   ParameterId embedding = 0;
@@ -41,17 +47,19 @@ struct Architecture {
   int64_t vocab = 0;
   int64_t max_positions = 0;
   float norm_eps = 0;
+  float norm_offset = 0;  // A norm multiplies by its weight plus this.
   float embedding_scale = 1;
   float branch_scale = 1;  // Of each layer's output.
   float logit_scale = 1;
-  // RoPE's frequencies. Layers that share a set share its table of cosines and sines.
-  std::vector<std::vector<float>> ropes;
+  std::vector<Rope> ropes;  // Layers that share one share its table of cosines and sines.
 
   // All layers of experts have one shape, as they share a dispatcher and a record of routes.
   ExpertShape experts;
   std::vector<RoutedLayer> routed;
   std::optional<double> aux_loss_coeff;  // The config's, for a recipe that gives none.
 
+  // What PEFT's names have before "layers.", whatever the checkpoint's have.
+  std::string module_root = "model.";
   // Keys that an exported config.json must have, because releases of transformers differ in them.
   std::map<std::string, int64_t> exported_settings;
 
@@ -65,10 +73,16 @@ struct Architecture {
     return layout.pipeline > 1 && id == embedding && id == head;
   }
 
+  ParameterId add_norm(const std::string& name, int64_t width) {
+    const ParameterId id = table.add({{name, width}});
+    table.parameters[id].offset = norm_offset;
+    return id;
+  }
+
   // `add_layer` enters the layer's parameters into the table.
   void add_block(const std::string& norm_name, const std::function<LayerPtr()>& add_layer) {
     const int64_t first = std::ssize(table.parameters);
-    const ParameterId norm = table.add({{norm_name, hidden()}});
+    const ParameterId norm = add_norm(norm_name, hidden());
     LayerPtr layer = add_layer();
     blocks.push_back({norm, std::move(layer), {first, std::ssize(table.parameters) - first}});
   }

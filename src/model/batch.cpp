@@ -29,8 +29,10 @@ Batch upload_rows(const Model& model, const BatchLayout& layout, Interval rows) 
 
 std::vector<Tensor> rope_tables(const Model& model, const Tensor& positions) {
   std::vector<Tensor> tables;
-  for (const Tensor& frequencies : model.rope_frequencies())
-    tables.push_back(model.backend().rope_table(positions, frequencies));
+  for (const Rope& rope : model.architecture().ropes) {
+    const Tensor& frequencies = model.rope_frequencies()[tables.size()];
+    tables.push_back(scaled(model.backend().rope_table(positions, frequencies), rope.scale));
+  }
   return tables;
 }
 

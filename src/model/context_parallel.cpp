@@ -130,6 +130,13 @@ Columns channels_of(const MambaShape& shape, const HeadShare& share) {
   return {share.heads.times(shape.head_dim), states, states.shifted(shape.groups * shape.state)};
 }
 
+// Of queries, keys and values.
+Columns channels_of(const DeltaShape& shape, const HeadShare& share) {
+  const Interval queries = share.groups.times(shape.key_dim);
+  return {queries, queries.shifted(shape.key_width()),
+          share.heads.times(shape.value_dim).shifted(2 * shape.key_width())};
+}
+
 // A layer whose heads each need all rows.
 struct HeadedOp {
   int64_t heads;
@@ -190,6 +197,31 @@ Tensor ContextParallelOps::mamba(const Tensor& projected, const MambaShape& shap
   };
   return run_by_heads(ranks_, layout_.rows(), projected.to(ops_.activation_type()),
                       {shape.heads, shape.groups, shape.head_dim, inputs_of, run, at::kFloat});
+}
+
+// The gates travel as more columns.
+Tensor ContextParallelOps::delta_rule(const Tensor& qkv, const Tensor& gates,
+                                      const DeltaShape& shape, const DeltaWeights& weights,
+                                      const Tensor& /*state_store*/) const {
+  const auto inputs_of = [&](const HeadShare& share) {
+    Columns columns = channels_of(shape, share);
+    for (const int64_t first : {shape.channels(), shape.channels() + shape.heads})
+      columns.push_back(share.heads.shifted(first));
+    return columns;
+  };
+  const auto run = [&](const Tensor& heads, const HeadShare& own) {
+    WeightParts parts;
+    const DeltaWeights held{parts.take(weights.taps, channels_of(shape, own)),
+                            parts.take(weights.dt_bias, {own.heads}),
+                            parts.take(weights.a_log, {own.heads})};
+    const DeltaShape part{own.groups.size, own.heads.size, shape.key_dim, shape.value_dim,
+                          shape.taps};
+    const auto inputs = parts.before(heads).split_with_sizes({part.channels(), 2 * part.heads}, 1);
+    return ops_.delta_rule(inputs[0].contiguous(), inputs[1].contiguous(), part, held,
+                           layout_.recurrence, {});
+  };
+  return run_by_heads(ranks_, layout_.rows(), at::cat({qkv, gates}, 1).to(ops_.activation_type()),
+                      {shape.heads, shape.key_heads, shape.value_dim, inputs_of, run, at::kFloat});
 }
 
 }  // namespace samestep

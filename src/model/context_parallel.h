@@ -15,11 +15,13 @@ class ContextParallelOps final : public SequenceOps {
   ContextParallelOps(const Backend& ops, RankGroup ranks, const BatchLayout& layout)
       : ops_(ops), ranks_(std::move(ranks)), layout_(layout) {}
 
-  // Neither takes a store.
+  // None takes a store.
   Tensor attention(const Tensor& qkv, const AttentionShape& shape, const HeadSteps& steps,
                    const Tensor& kv_store) const override;
   Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                const Tensor& state_store) const override;
+  Tensor delta_rule(const Tensor& qkv, const Tensor& gates, const DeltaShape& shape,
+                    const DeltaWeights& weights, const Tensor& state_store) const override;
 
  private:
   const Backend& ops_;

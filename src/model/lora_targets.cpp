@@ -11,18 +11,17 @@ namespace {
 
 std::string leaf_of(const std::string& path) { return path.substr(path.rfind('.') + 1); }
 
-// transformers 5 calls every root "model".
-std::string renamed(const std::string& path) { return "model" + path.substr(path.find('.')); }
-
 // A module also answers to Megatron's name for it, and a fused one to its parts' names.
-std::vector<std::string> names_of(const std::string& path) {
+std::vector<std::string> names_of(const AdaptableModule& module) {
   static const std::multimap<std::string, std::string> kOtherNames{
       {"q_proj", "linear_qkv"},       {"k_proj", "linear_qkv"},      {"v_proj", "linear_qkv"},
       {"o_proj", "linear_proj"},      {"gate_proj", "linear_fc1"},   {"up_proj", "linear_fc1"},
       {"gate_up_proj", "linear_fc1"}, {"gate_up_proj", "gate_proj"}, {"gate_up_proj", "up_proj"},
-      {"down_proj", "linear_fc2"}};
-  std::vector<std::string> names{path, renamed(path)};
-  const std::string parent = renamed(path.substr(0, path.rfind('.') + 1));
+      {"down_proj", "linear_fc2"},    {"in_proj_qkv", "in_proj"},    {"in_proj_z", "in_proj"},
+      {"in_proj_b", "in_proj"},       {"in_proj_a", "in_proj"}};
+  const std::string path = module.target();
+  std::vector<std::string> names{module.path, path, module.text_target()};
+  const std::string parent = path.substr(0, path.rfind('.') + 1);
   for (auto [other, end] = kOtherNames.equal_range(leaf_of(path)); other != end; ++other) {
     names.push_back(parent + other->second);
   }
@@ -31,7 +30,7 @@ std::vector<std::string> names_of(const std::string& path) {
 
 // The pattern may leave out whole parts from the front of the name.
 bool matches(const std::string& pattern, const AdaptableModule& module) {
-  return std::ranges::any_of(names_of(module.path), [&](const std::string& name) {
+  return std::ranges::any_of(names_of(module), [&](const std::string& name) {
     return fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
            fnmatch(("*." + pattern).c_str(), name.c_str(), 0) == 0;
   });
@@ -54,7 +53,7 @@ void refuse_idle_targets(const std::vector<AdaptableModule>& modules, const Lora
     for (const std::string& leaf : leaves) known += (known.empty() ? "" : ", ") + leaf;
     throw InputError("LoRA's target_modules has \"", pattern, "\", which matches no module that ",
                      "can be adapted. This model has ", known, ", with names such as ",
-                     renamed(modules[0].path));
+                     modules[0].target());
   }
 }
 
@@ -100,7 +99,10 @@ void add_adapter(ParameterTable& table, const AdapterShape& shape, AdapterUse us
 
 }  // namespace
 
-std::string AdaptableModule::target() const { return renamed(path); }
+std::string AdaptableModule::within_root() const {
+  const size_t layers = path.find(".layers.");
+  return path.substr((layers == std::string::npos ? path.find('.') : layers) + 1);
+}
 
 std::vector<AdaptableModule> adaptable_modules(const Architecture& model) {
   std::vector<AdaptableModule> modules;
@@ -116,6 +118,7 @@ std::vector<AdaptableModule> adaptable_modules(const Architecture& model) {
                          parameter.is_default_lora_target});
     }
   }
+  for (AdaptableModule& module : modules) module.root = model.module_root;
   return modules;
 }
 

@@ -17,9 +17,12 @@ struct AdaptableModule {
   std::string path;  // With the checkpoint's root.
   int64_t experts = 0;
   bool is_default_target = true;
+  std::string root = {};  // Architecture::module_root.
 
-  // As transformers 5 names it.
-  std::string target() const;
+  // As transformers 5 names it, in the class that the config names and in the text model alone.
+  std::string target() const { return root + within_root(); }
+  std::string text_target() const { return "model." + within_root(); }
+  std::string within_root() const;
   // One, or one for each expert.
   int64_t adapters() const { return experts > 0 ? experts : 1; }
 };

@@ -37,8 +37,8 @@ Model::Model(std::shared_ptr<const Architecture> architecture,
           std::make_shared<DomainShares>(architecture_->table, shard_, mesh_, *backend_)),
       weights_(architecture_->table.parameters.size()),
       formats_(weights_.size()) {
-  for (const std::vector<float>& rope : architecture_->ropes)
-    rope_frequencies_.push_back(backend_->upload(at::tensor(rope)));
+  for (const Rope& rope : architecture_->ropes)
+    rope_frequencies_.push_back(backend_->upload(at::tensor(rope.frequencies)));
   for (const Slice& slice : shard_.slices) {
     later_segments_.push_back(weights_.size());
     weights_.resize(weights_.size() + slice.segments - 1);
@@ -91,6 +91,7 @@ void Model::pack(ParameterId id, const Tensor& master, Weight& weight) const {
     backend_->pack(master, precision, weight);
   } else {
     hold(master, precision, weight);
+    if (parameter.offset != 0) weight.values.add_(parameter.offset);
   }
 }
 

@@ -52,7 +52,7 @@ class Model {
   void set_gradient(ParameterId id, const Tensor& gradient);
   const DomainShares& domain_shares() const { return *domain_shares_; }
 
-  // Architecture::ropes, on the device.
+  // Those of Architecture::ropes, on the device.
   const std::vector<Tensor>& rope_frequencies() const { return rope_frequencies_; }
 
   // Rises whenever the weights change. Whatever was cached under another version is stale.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -54,8 +55,10 @@ struct Parameter {
   Sharding sharding = {};
   int64_t stack = 0;  // If not 0, the rows are this many matrices: a layer's experts.
   Role role = Role::kOrdinary;
-  bool unrounded = false;  // FP32 at any precision, in the export too.
-  bool frozen = false;     // It has a weight, and no master, moments or gradient.
+  bool unrounded = false;      // FP32 at any precision, in the export too.
+  bool is_quantisable = true;  // If it is among Architecture::linear_weights.
+  float offset = 0;     // Added to a vector's values once they are rounded, as in a norm's 1 + w.
+  bool frozen = false;  // It has a weight, and no master, moments or gradient.
   // What LoRA's targets call a stack of experts. Elsewhere each part is a module of its own.
   std::string lora_module = {};
   bool is_default_lora_target = true;  // If it is among Architecture::linear_weights.
@@ -96,8 +99,8 @@ struct ParameterTable {
   std::vector<Parameter> parameters;
   // Names that a checkpoint may hold as copies of a parameter, such as a tied head.
   std::vector<std::pair<std::string, ParameterId>> aliases;
-  // Tensors whose names begin with this take no part in the model, and go to the export untouched.
-  std::optional<std::string> passenger_prefix;
+  // Tensors whose names begin with these take no part in the model, and go to the export untouched.
+  std::vector<std::string> passenger_prefixes;
   // The format of the checkpoint's 8-bit tensors, if its config declares one.
   std::optional<WeightFormat> quantisation;
 
@@ -111,11 +114,30 @@ struct ParameterTable {
   }
 
   bool is_passenger(const std::string& name) const {
-    return passenger_prefix && name.starts_with(*passenger_prefix);
+    return std::ranges::any_of(passenger_prefixes,
+                               [&](const std::string& prefix) { return name.starts_with(prefix); });
   }
 
   ParameterId add(std::vector<StoredTensor> parts, int64_t columns = 0, Sharding sharding = {}) {
     parameters.push_back({std::move(parts), columns, std::move(sharding)});
+    return parameters.size() - 1;
+  }
+
+  // A depthwise convolution's taps.
+  ParameterId add_convolution(const std::string& name, int64_t taps,
+                              const std::vector<Band>& bands) {
+    int64_t channels = 0;
+    for (const Band& band : bands) channels += band.size();
+    add({{name, channels, channels}}, taps, {bands});
+    parameters.back().stack = channels;
+    parameters.back().role = Role::kConvolution;
+    return parameters.size() - 1;
+  }
+
+  // A value for each head that sits in an exponent, where BF16's steps are too coarse.
+  ParameterId add_exponent(const std::string& name, const Band& heads) {
+    add({{name, heads.size()}}, 0, {.rows = {heads}});
+    parameters.back().unrounded = true;
     return parameters.size() - 1;
   }
 

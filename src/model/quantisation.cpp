@@ -24,7 +24,9 @@ std::vector<std::optional<WeightFormat>> quantised_formats(const Architecture& m
   const Interval blocks =
       Interval{config.first_layers_in_bf16, layers}.times(model.blocks_per_layer);
   for (const ParameterId id : model.linear_weights(blocks)) {
-    if (!is_named(model.table.parameters[id], config.keep_bf16)) formats[id] = config.format;
+    const Parameter& parameter = model.table.parameters[id];
+    if (parameter.is_quantisable && !is_named(parameter, config.keep_bf16))
+      formats[id] = config.format;
   }
   return formats;
 }

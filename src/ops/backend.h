@@ -95,6 +95,12 @@ struct MambaWeights {
   Weight skip;
 };
 
+struct DeltaWeights {
+  Weight taps;     // [channels, 1, taps]
+  Weight dt_bias;  // This and the next have a value for each head.
+  Weight a_log;
+};
+
 // Every op of the model, over activations of [tokens, width]. There may be no token. The residual
 // stream and logits are FP32. What lies between may be of activation_type(), and every op takes
 // either. All but `sum_rows`, the head's and the optimizer's are differentiable, with
@@ -165,10 +171,13 @@ class Backend {
                            const Weight& keys, float eps) const;
   // For each position, the cosines of its products with the frequencies, then their sines.
   virtual Tensor rope_table(const Tensor& positions, const Tensor& frequencies) const;
+  // A table that is narrower than a head rotates only its first values.
   virtual Tensor rope(const Tensor& qkv, const AttentionShape& shape,
                       const Tensor& rope_table) const;
   // With SwiGLU a row holds its gates, then as many other values.
   virtual Tensor activate(const Tensor& x, Activation activation) const;
+  // x times its gates, which have as many columns, or one.
+  virtual Tensor gate(const Tensor& x, const Tensor& logits, Gate kind) const;
 
   virtual Routes route(const Tensor& logits, const Routing& routing,
                        const RouterHints& hints) const;
@@ -186,6 +195,10 @@ class Backend {
   virtual Tensor mamba(const Tensor& projected, const MambaShape& shape,
                        const MambaWeights& weights, const RecurrentLayout& layout,
                        const Tensor& state_store) const;
+  // Gated DeltaNet's convolution and recurrence, on the same terms.
+  virtual Tensor delta_rule(const Tensor& qkv, const Tensor& gates, const DeltaShape& shape,
+                            const DeltaWeights& weights, const RecurrentLayout& layout,
+                            const Tensor& state_store) const;
 
   // Allocates part of the sampler's cache. The host commits memory as it is first written.
   virtual Tensor new_store(at::IntArrayRef shape, at::ScalarType type) const;
@@ -225,6 +238,8 @@ class Backend {
  protected:
   // Gives autograd the gradient of routes that a kernel has computed from these logits.
   static Routes with_gradient(const Tensor& logits, const Routing& routing, Routes routes);
+  // The same for the result of `gate`.
+  Tensor with_gate_gradient(const Tensor& x, const Tensor& logits, Gate kind, Tensor y) const;
   void reset_peak_device_memory() const;
   at::ScalarType cache_type() const { return stored_type(format_of(precision_)); }
 

@@ -38,6 +38,15 @@ MambaWeights CheckInputs::mamba_weights() {
           held({shape.heads}), held({shape.heads})};
 }
 
+// The decay is slow, so that early rows still matter many rows later.
+DeltaWeights CheckInputs::delta_weights() {
+  const DeltaShape& shape = sizes_.delta;
+  DeltaWeights weights{held({shape.channels(), 1, shape.taps}), held({shape.heads}),
+                       held({shape.heads})};
+  weights.a_log.values.sub_(3);
+  return weights;
+}
+
 // The scales make an adapter about as large as its matrix, so that neither hides a fault in the
 // other. They are powers of two, which round alike before a product and after it.
 Linear CheckInputs::adapted_layer(Weight weight, std::optional<Activation> activation) {

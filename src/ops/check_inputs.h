@@ -31,6 +31,7 @@ class CheckInputs {
   Weight matrix(at::IntArrayRef shape, std::optional<Precision> precision = {});
   Weight held(at::IntArrayRef shape);
   MambaWeights mamba_weights();
+  DeltaWeights delta_weights();
   // With a bias, and with adapters of ranks 3 and 8 on its first third and its last.
   Linear adapted_layer(Weight weight, std::optional<Activation> activation);
   void add_adapters(ExpertWeights& weights);

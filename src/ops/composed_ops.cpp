@@ -64,6 +64,14 @@ Tensor Backend::prepare_heads(const Tensor& qkv, const AttentionShape& shape,
   return steps.rope_table.defined() ? rope(normalised, shape, steps.rope_table) : normalised;
 }
 
+Tensor Backend::with_gate_gradient(const Tensor& x, const Tensor& logits, Gate kind,
+                                   Tensor y) const {
+  const auto portable = [this, kind](const std::vector<Tensor>& inputs) {
+    return Backend::gate(inputs[0], inputs[1], kind);
+  };
+  return with_gradient_of(portable, {x, logits}, std::move(y));
+}
+
 Tensor differentiate_logits(const Backend& ops,
                             const std::function<Tensor(const Tensor&)>& logits_of, const Tensor& x,
                             const Tensor& targets, const SamplingFilter& filter,

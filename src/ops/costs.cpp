@@ -47,6 +47,20 @@ Cost OpCosts::mamba(const MambaShape& shape, double rows) const {
           1.5 * scan};
 }
 
+Cost OpCosts::delta_rule(const DeltaShape& shape, double rows) const {
+  const double inner = shape.inner();
+  const double channels = shape.channels();
+  const Cost after = Cost{product_input()}.then(gate()).times(inner * rows);
+  if (on_cpu_) return Cost{2 * channels + 2 * inner, 0, 2 * channels}.times(rows).then(after);
+  // Backward runs the convolution again in ATen, and the sweeps have terms for each head and marks.
+  // Each sequence has two more states. It is taken to have 256 rows.
+  const double states = 1.0 / kDeltaMarkRows + 2.0 / 256;
+  const double sweeps =
+      3.0 * shape.heads * shape.key_dim + 2 * inner + states * shape.state_values();
+  return Cost{Cost::kHalf * channels + 2 * inner, channels, 5 * channels + sweeps}.times(rows).then(
+      after);
+}
+
 // A trace holds the logits and the choices, and the balance loss adds the logits' gradient.
 Cost OpCosts::route(const ExpertShape& shape, bool has_balance_loss) {
   const double logits = shape.experts;

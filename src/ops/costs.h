@@ -54,6 +54,10 @@ class OpCosts {
   Cost attention(const AttentionShape& shape, double rows) const;
   Cost activate(Activation activation, int64_t width) const;
   Cost mamba(const MambaShape& shape, double rows) const;
+  // With the norm and the gate after it.
+  Cost delta_rule(const DeltaShape& shape, double rows) const;
+  // For each value: its two inputs, and the temporaries of its gradient in FP32.
+  Cost gate() const { return {2 * product_input(), 0, 5}; }
   static Cost route(const ExpertShape& shape, bool has_balance_loss);
   Cost experts(const ExpertShape& held, double choices) const;
   // Where only `choices` of the tokens' choices are of held experts, and the host has not counted.

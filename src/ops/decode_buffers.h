@@ -44,6 +44,7 @@ class DecodeBuffers : public SequenceOps {
   // Whether the backend has a decode kernel for a layer of this shape.
   virtual bool supports(const AttentionShape& shape) const = 0;
   virtual bool supports(const MambaShape& shape) const = 0;
+  virtual bool supports(const DeltaShape& shape) const = 0;
 
   // The most rows that a graph may take, and the rows that a step is padded to.
   virtual int64_t most_captured_rows() const = 0;

@@ -47,6 +47,7 @@ class ParityTrial : CheckInputs {
         {CheckedOp::kCachedAttention, &ParityTrial::attention},
         {CheckedOp::kDecodeStep, &ParityTrial::decode_step},
         {CheckedOp::kCachedMamba, &ParityTrial::mamba},
+        {CheckedOp::kDeltaRule, &ParityTrial::delta_rule},
         {CheckedOp::kHead, &ParityTrial::head}};
     const c10::InferenceMode off(false);
     const c10::NoGradGuard no_gradients;
@@ -223,13 +224,13 @@ class ParityTrial : CheckInputs {
   }
 
   // Slot 0 is the prompt's, and each sample has one of the next.
-  void mamba() {
-    const MambaShape& shape = sizes_.mamba;
-    const MambaWeights weights = mamba_weights();
+  void recurrence(const std::string& name, int64_t width, int64_t slot_values,
+                  const std::function<Tensor(const Tensor& x, const RecurrentLayout& layout,
+                                             const Tensor& store)>& op) {
     const RecurrentLayout whole{
         {0, prompt().size, kNoState, kNoState, {sample(0).size, sample(1).size}}};
-    const Tensor projected = activations({sample(1).end(), shape.width()}, 2);
-    const Tensor store = random({3, shape.slot_values()});
+    const Tensor x = activations({sample(1).end(), width}, 2);
+    const Tensor store = random({3, slot_values});
     const auto pass = [&](const Tensor& rows, std::span<const Interval> runs) {
       RecurrentLayout layout;
       for (int64_t row = 0; const Interval& run : runs) {
@@ -237,10 +238,30 @@ class ParityTrial : CheckInputs {
         const int64_t from = run.begin == 0 ? kNoState : owner_of(run.begin - 1) == slot ? slot : 0;
         layout.push_back({std::exchange(row, row + run.size), run.size, from, slot});
       }
-      return ops_.mamba(rows, shape, weights, layout, store);
+      return op(rows, layout, store);
     };
-    as_the_sampler_would("mamba", projected, ops_.mamba(projected, shape, weights, whole, {}),
-                         pass);
+    as_the_sampler_would(name, x, op(x, whole, {}), pass);
+  }
+
+  void mamba() {
+    const MambaShape& shape = sizes_.mamba;
+    const MambaWeights weights = mamba_weights();
+    recurrence("mamba", shape.width(), shape.slot_values(),
+               [&](const Tensor& x, const RecurrentLayout& layout, const Tensor& store) {
+                 return ops_.mamba(x, shape, weights, layout, store);
+               });
+  }
+
+  void delta_rule() {
+    const DeltaShape& shape = sizes_.delta;
+    const DeltaWeights weights = delta_weights();
+    const int64_t channels = shape.channels();
+    recurrence("the delta rule", channels + 2 * shape.heads, shape.slot_values(),
+               [&](const Tensor& x, const RecurrentLayout& layout, const Tensor& store) {
+                 return ops_.delta_rule(x.slice(1, 0, channels).contiguous(),
+                                        x.slice(1, channels).contiguous(), shape, weights, layout,
+                                        store);
+               });
   }
 
   std::string faults_;

@@ -49,6 +49,8 @@ class Trial : CheckInputs {
                                            &Trial::all_experts,
                                            &Trial::sum_rows,
                                            &Trial::mamba,
+                                           &Trial::delta_rule,
+                                           &Trial::gates,
                                            &Trial::eight_bit_linear,
                                            &Trial::heads,
                                            &Trial::optimizer,
@@ -145,6 +147,8 @@ class Trial : CheckInputs {
     prepare("head_norm", true, {});
     prepare("rope", false, table);
     prepare("head_norm and rope", true, table);
+    prepare("partial rope", true,
+            ops_.rope_table(positions, random({ceil_div(shape.head_dim, 8)})));
   }
 
   void activate() {
@@ -345,6 +349,38 @@ class Trial : CheckInputs {
     results_["mamba decode"] =
         ops_.mamba(activations({3, shape.width()}), shape, weights, cached, store);
     results_["mamba state"] = store;
+  }
+
+  // Each backend lays out a slot in its own way, so only what is read from one is compared.
+  void delta_rule() {
+    const DeltaShape& shape = sizes_.delta;
+    const DeltaWeights weights = delta_weights();
+    const int64_t branch = sizes_.continuation_rows;
+    const RecurrentLayout forked{{0, sizes_.prompt_rows, kNoState, kNoState, {branch, 0, branch}}};
+    const Tensor qkv = activation_input(shape.channels(), 2);
+    const Tensor logits = activation_input(2 * shape.heads, 2);
+    differentiate("delta rule", ops_.delta_rule(qkv, logits, shape, weights, forked, {}));
+
+    const c10::NoGradGuard no_gradients;
+    const Tensor store = random({3, shape.slot_values()});
+    const auto run = [&](const RecurrentLayout& layout) {
+      const Tensor rows = activations({4, shape.channels()});
+      return ops_.delta_rule(rows, activations({4, 2 * shape.heads}), shape, weights, layout,
+                             store);
+    };
+    results_["delta rule prefill"] = run({{0, 3, kNoState, 0}, {3, 1, kNoState, 1}});
+    results_["delta rule after a fork"] = run({{0, 2, 0, 2}, {2, 1, 0, kNoState}, {3, 1, 1, 1}});
+    results_["delta rule decode"] = run({{0, 1, 2, 2}, {1, 3, 1, 1}});
+  }
+
+  void gates() {
+    for (const Gate kind : {Gate::kSigmoid, Gate::kSilu}) {
+      for (const int64_t width : {int64_t{1}, sizes_.outputs}) {
+        const Tensor x = activation_input(sizes_.outputs);
+        differentiate(concat(kind == Gate::kSilu ? "SiLU" : "sigmoid", " gate of width ", width),
+                      ops_.gate(x, activation_input(width, 8), kind));
+      }
+    }
   }
 
   void released_store() {

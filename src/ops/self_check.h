@@ -25,6 +25,7 @@ struct CheckSizes {
   MambaShape mamba{4, 5, 2, 19, 4};
   bool every_tile = false;   // Frozen experts also run on each of the backend's tile candidates.
   int64_t context_rows = 9;  // Of the prompt over which decode is compared with training.
+  DeltaShape delta{2, 4, 7, 5, 4};
 };
 
 // The ops that can be checked. A CPU checks those up to kCachedAttention.
@@ -39,6 +40,8 @@ enum class CheckedOp : uint8_t {
   kExperts,
   kSumRows,
   kMamba,
+  kDeltaRule,
+  kGate,
   kEightBitLinear,
   kHead,
   kOptimizer,

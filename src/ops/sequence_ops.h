@@ -15,6 +15,8 @@ class SequenceOps {
                            const Tensor& kv_store) const = 0;
   virtual Tensor mamba(const Tensor& projected, const MambaShape& shape,
                        const MambaWeights& weights, const Tensor& state_store) const = 0;
+  virtual Tensor delta_rule(const Tensor& qkv, const Tensor& gates, const DeltaShape& shape,
+                            const DeltaWeights& weights, const Tensor& state_store) const = 0;
 };
 
 class HostLayoutOps final : public SequenceOps {
@@ -30,6 +32,10 @@ class HostLayoutOps final : public SequenceOps {
   Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                const Tensor& state_store) const override {
     return ops_.mamba(projected, shape, weights, recurrence_, state_store);
+  }
+  Tensor delta_rule(const Tensor& qkv, const Tensor& gates, const DeltaShape& shape,
+                    const DeltaWeights& weights, const Tensor& state_store) const override {
+    return ops_.delta_rule(qkv, gates, shape, weights, recurrence_, state_store);
   }
 
  private:

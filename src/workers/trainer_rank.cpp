@@ -29,7 +29,7 @@ TrainerRank::TrainerRank(Model model, const ModelFolder& folder, const RunConfig
 
 void TrainerRank::load(const std::filesystem::path& checkpoint, int64_t updates) {
   const ModelSource& source = folder.source();
-  if (!lora && folder.architecture()->table.passenger_prefix)
+  if (!lora && !folder.architecture()->table.passenger_prefixes.empty())
     passengers.emplace(folder.path(), kModelStem);
   if (lora) policy.load(source, EightBit::kWiden);
   if (reference) reference->load(source, EightBit::kWiden);

@@ -46,7 +46,7 @@ Architecture mixed_architecture() {
   model.vocab = kTinyVocab;
   model.max_positions = 128;
   model.norm_eps = 1e-6F;
-  model.ropes = {{1, 0.1F, 0.01F}, {1, 0.5F, 0.25F, 0.125F, 0.0625F}};
+  model.ropes = {{{1, 0.1F, 0.01F}}, {{1, 0.5F, 0.25F, 0.125F, 0.0625F}}};
   model.head = model.embedding =
       model.table.add({{"embedding", model.vocab}}, 24, {.rows = {Band{model.vocab}}});
   model.add_block("norm.0", [&] { return add_attention(model, "model.0.", {{4, 2, 6, 0.4F}, 0}); });
@@ -83,7 +83,7 @@ TEST(NewLayer, SamplerAndTrainerAgreeAndEachAttentionHasItsOwnRope) {
   ASSERT_EQ(sample.tokens.size(), 40);
   EXPECT_EQ(sample.old_logprobs, sample.sampler_logprobs);
 
-  architecture.ropes[1][0] = 0.9F;
+  architecture.ropes[1].frequencies[0] = 0.9F;
   fill_old_logprobs(with_random_weights(architecture), groups);
   EXPECT_NE(sample.old_logprobs, sample.sampler_logprobs);
 }

@@ -39,6 +39,14 @@ void write_tiny_model(const std::filesystem::path& folder, const std::string& fa
                           {"routed_scaling_factor", 2.5}};
   if (family == "granitemoe")
     settings.update({{"residual_multiplier", 0.7}, {"attention_multiplier", 0.3}});
+  if (family == "qwen3_5") {
+    settings.update({{"full_attention_interval", 2},
+                     {"partial_rotary_factor", 0.4},
+                     {"linear_num_key_heads", 2},
+                     {"linear_num_value_heads", 4},
+                     {"linear_key_head_dim", 11},
+                     {"linear_value_head_dim", 67}});
+  }
   write_file(folder / "config.json", settings.dump());
   write_tensor_files(folder, kModelStem, {}, nullptr);  // Families may look for a layout.
   const auto architecture = ModelFolder(folder).architecture();
@@ -47,7 +55,7 @@ void write_tiny_model(const std::filesystem::path& folder, const std::string& fa
   for (const Parameter& parameter : architecture->table.parameters) {
     const Tensor& values = weights.emplace_back(at::empty(parameter.shape(), at::kFloat));
     for (float& value : std::span(values.data_ptr<float>(), values.numel())) {
-      value = static_cast<float>(parameter.is_vector() ? dice.uniform(0.5, 1.5)
+      value = static_cast<float>(parameter.is_vector() ? dice.uniform(0.5, 1.5) - parameter.offset
                                                        : dice.uniform(-0.3, 0.3));
     }
   }

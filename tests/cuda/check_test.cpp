@@ -147,6 +147,21 @@ constexpr auto kSabotages = std::to_array<Sabotage>(
           mamba_step(unbiased, stream);
         };
       }},
+     {"Gate", Path::kGate,
+      [](Platform& p) {
+        p.kernels.gate = [](const GatedRows& args, Stream stream) {
+          GatedRows plain = args;
+          plain.kind = Gate::kSigmoid;
+          gate(plain, stream);
+        };
+      }},
+     {"DeltaRule", Path::kDeltaRule,
+      [](Platform& p) {
+        p.kernels.delta_backward = [](const DeltaGradient& args, Stream stream) {
+          delta_backward(args, stream);
+          args.d_log_decays[args.shape.heads * args.shape.key_dim] += 0.1F;
+        };
+      }},
      {"Head", Path::kHead,
       [](Platform& p) {
         p.kernels.draw = [](const Logits& logits, auto... rest) {

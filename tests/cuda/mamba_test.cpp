@@ -57,8 +57,8 @@ TEST(CudaMamba, MatchesThePortableOpWithEveryUseOfSlots) {
     EXPECT_TRUE(close(layer.step(projected, layout, store), expected, kScanTolerance));
     EXPECT_TRUE(close(store, expected_store, kScanTolerance));
   }
-  EXPECT_FALSE(cuda::supports({1, 1, 1, 257, 4}));
-  EXPECT_FALSE(cuda::supports({1, 1, 1, 16, 9}));
+  EXPECT_FALSE(cuda::supports(MambaShape{1, 1, 1, 257, 4}));
+  EXPECT_FALSE(cuda::supports(MambaShape{1, 1, 1, 16, 9}));
 }
 
 TEST(CudaMamba, DecodingGivesTheBitsOfAWholeTrunk) {

@@ -67,6 +67,11 @@ void expect_to_train_as_the_cpu_does(TinyRun& run, int64_t ranks = 1) {
 
 TEST_F(EmulatedCuda, TrainsExpertsAsTheCpuDoes) { expect_to_train_as_the_cpu_does(run_); }
 
+TEST_F(EmulatedCuda, TrainsTheDeltaRuleAsTheCpuDoes) {
+  TinyRun run("qwen3_5_moe");
+  expect_to_train_as_the_cpu_does(run);
+}
+
 TEST_F(EmulatedCuda, TrainsAdaptersAsTheCpuDoes) {
   run_.config.lora.emplace();
   expect_to_train_as_the_cpu_does(run_);
@@ -125,6 +130,12 @@ INSTANTIATE_TEST_SUITE_P(
         TwoRanks{
             "TrainedWithoutThem", "qwen2", {.shard_weights = true}, {}, true, Layout{.tensor = 2}},
         TwoRanks{"Context", "nemotron_h", {.context = 2}},
+        TwoRanks{"DeltaRule",
+                 "qwen3_5_moe",
+                 {.context = 2},
+                 {},
+                 true,
+                 Layout{.tensor = 2, .expert_tensor = 2}},
         TwoRanks{"Pipeline", "qwen3", {.pipeline = 2}},
         TwoRanks{"AllToAll", "qwen3_moe", {.expert = 2}},
         TwoRanks{"HybridEp", "nemotron_h", {.expert = 2}, DispatcherKind::kHybridEp}),
@@ -205,6 +216,7 @@ INSTANTIATE_TEST_SUITE_P(, ExactRun,
                          testing::Values(Recipe{"Dense", "qwen3", false, 90},
                                          Recipe{"Experts", "qwen3_moe", false, 80},
                                          Recipe{"NemotronH", "nemotron_h", false, 90},
+                                         Recipe{"Qwen35", "qwen3_5_moe", false, 90},
                                          Recipe{"Adapters", "qwen3_moe", true, 90}),
                          [](const auto& test) { return test.param.name; });
 

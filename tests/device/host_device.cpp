@@ -193,6 +193,7 @@ Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
                 "A captured copy would read the host's memory later.");
     add_to_capture(
         [from = borrowed(from), to = borrowed(to)] { copy(from.toTensor(), to.toTensor(), true); });
+    seen_from_host(to).copy_(seen_from_host(from));  // A later operator may take it for indices.
     return to;
   }
   ++launches;

@@ -23,7 +23,9 @@ constexpr const char* kSizes = R"(
   "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
   "hybrid_override_pattern": "M*E", "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2,
   "ssm_state_size": 16, "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32,
-  "max_position_embeddings": 1024)";
+  "full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+  "linear_key_head_dim": 16, "linear_value_head_dim": 8, "num_experts": 4,
+  "shared_expert_intermediate_size": 32, "max_position_embeddings": 1024)";
 
 double sum_of_ids(const Group& /*group*/, const Sample& sample) {
   return std::reduce(sample.tokens.begin(), sample.tokens.end());
@@ -51,7 +53,8 @@ TinyRun::TinyRun(const std::string& family, const std::string& settings) {
   std::vector<at::Tensor> weights;
   weights.reserve(model.table.parameters.size());
   for (const Parameter& parameter : model.table.parameters) {
-    weights.push_back(at::randn(parameter.shape(), generator).mul(0.1).add(parameter.is_vector()));
+    const float mean = parameter.is_vector() ? 1 - parameter.offset : 0;
+    weights.push_back(at::randn(parameter.shape(), generator).mul(0.1).add(mean));
   }
   ParameterWriter(model.table, {}, placements_of(model, {}, 1))
       .write(folder.path(), kModelStem, Precision::kBfloat16,

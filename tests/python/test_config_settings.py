@@ -7,7 +7,7 @@ import pytest
 import transformers
 import yaml
 from test_adapters import LORA, ONE_STEP, distance, ours
-from tiny_models import FAMILIES, LLAMA3_ROPE, edit_json, load_oracle
+from tiny_models import FAMILIES, LLAMA3_ROPE, YARN, edit_json, load_oracle
 
 import samestep
 
@@ -37,6 +37,7 @@ def train(work, overrides, *more):
         (NEW_PLAIN, {"rope_scaling": SCALING}, LLAMA3_ROPE, []),
         (NEW_SCALED, {"rope_theta": 90}, LLAMA3_ROPE | {"rope_theta": 90.0}, [LORA]),
         (NEW_SCALED, {"rope_scaling": None}, PLAIN, []),
+        (NEW_SCALED, {"rope_scaling": YARN}, YARN, []),
         (OLD_SCALED, {"rope_parameters": {"factor": 2.0}}, LLAMA3_ROPE | {"factor": 2.0}, []),
     ],
 )
@@ -56,6 +57,10 @@ def test_a_rope_override_takes_effect_in_either_spelling(
         NEW_SCALED | {"rope_scaling": {}},
         NEW_SCALED | {"original_max_position_embeddings": 16},
         NEW_PLAIN | OLD_SCALED,
+        {"rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0, "attention_factor": 1.5}},
+        {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8.0, "beta_slow": 2.0}},
+        {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
         NEW_PLAIN | {"sliding_window": 512, "no_rope_layers": [1, 1], "logits_scaling": 1.0},
     ],
 )
@@ -70,6 +75,7 @@ def test_a_config_is_read_as_transformers_reads_it(models, tmp_path, config):
         ("llama", {"sliding_window": 8}, "sliding_window"),
         ("granite_moe", {"sliding_window": 8}, "sliding_window"),
         ("llama", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"logits_scaling": 8.0}, "logits_scaling"),
         ("qwen3", {"is_causal": False}, "is_causal"),
         ("qwen3", {"attention_chunk_size": 8}, "attention_chunk_size"),
@@ -92,8 +98,8 @@ def test_a_setting_that_is_not_implemented_is_refused(models, tmp_path, family, 
         (
             "llama",
             NEW_PLAIN,
-            {"rope_scaling": {"type": "yarn"}},
-            'rope_scaling.rope_type is "yarn"',
+            {"rope_scaling": {"type": "longrope"}},
+            'rope_scaling.rope_type is "longrope"',
         ),
         ("llama", NEW_PLAIN, {"rope_scaling": {"factor": 2}}, "factor has no effect"),
         ("qwen2", {}, {"attention_bias": False}, "attention_bias is not a setting"),
@@ -121,7 +127,8 @@ IDLE = {"initializer_range", "time_step_min", "time_step_max", "time_step_floor"
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen2", "qwen3_moe", "granite_moe", "nemotron_nano_moe"]
+    "family",
+    ["llama", "qwen2", "qwen3_moe", "granite_moe", "nemotron_nano_moe", "qwen3_5", "smollm3"],
 )
 def test_every_number_and_flag_that_transformers_declares(models, tmp_path, family):
     """Changed alone, each is refused, or gives transformers' logprobs."""

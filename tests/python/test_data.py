@@ -167,7 +167,9 @@ def test_rows_may_differ_in_columns_and_lack_answers_for_python_rewards(load):
         ({"messages": [say("usr", "1")]}, r"the conversation .* its roles are \['usr'\]"),
         ({"messages": [say("user", " ")]}, "the last user message has no content"),
         ({"messages": json.dumps([say("user", "a")])}, "the messages are written out as text"),
-        ({"messages": [say("user", [{"type": "image"}])]}, "a message's content is not text"),
+        ({"messages": [say("user", [{"type": "image"}])]}, "a message's content .* type 'image'"),
+        ({"input": "a", "output": "1", "images": ["cat.PNG"]}, "column 'images' holds an image"),
+        ({"input": "a", "output": "1", "image": {"bytes": ""}}, "column 'image' holds an image"),
         ({"input": "\ud83d", "output": "1"}, "the prompt holds half a surrogate pair"),
     ],
 )

@@ -61,7 +61,7 @@ def test_the_gradient_of_a_step(new_workspace, models, family):
     replay(new_workspace(models(family)), models(family), split, Options(), steps=1)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "nemotron_dense"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "nemotron_dense", "qwen3_5"])
 def test_a_bf16_gradient_is_as_close_to_fp32s_as_autocasts(
     new_workspace, models, family, monkeypatch
 ):

@@ -144,11 +144,11 @@ def test_one_dataset_may_go_to_gym_alone(recipe, key):
 @pytest.mark.parametrize(
     ("overrides", "parsing"),
     [
-        ("", ("hermes", False)),
+        ("", (None, False)),
         (f"{CHAT}={{tool_parser:nemotron_json,reasoning_parser:nano_v3}}", ("nemotron_json", True)),
         (f"{PARSERS}=[deepseek-r1-reasoning,qwen3-coder-tool]", ("qwen3_coder", True)),
         (f"{CHAT}.tool_parser=mistral {SERVER}.tool_format=qwen3_coder", ("qwen3_coder", False)),
-        (f"{PARSERS}=[deepseek-r1-reasoning] {SERVER}.reasoning=false", ("hermes", False)),
+        (f"{PARSERS}=[deepseek-r1-reasoning] {SERVER}.reasoning=false", (None, False)),
     ],
 )
 def test_the_server_reads_either_backends_parsers(recipe, overrides, parsing):

@@ -146,6 +146,16 @@ def under(folder, name):
     return Text(folder, str(next(path for path in trls_templates() if path.stem == name)))
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_coder", "nemotron_3_nano"]
+)
+def test_a_call_as_the_template_writes_it_is_read_by_default(folder, name):
+    text = under(folder, name)
+    turn = shown(text, [*ASKED, calling("multiply"), RESULTS[0]], TOOLS).split("QUESTION")[1]
+    reply = turn.partition("assistant\n")[2].partition("<|im_end|>")[0]
+    assert parse_reply(reply, text.tool_format, TOOLS).calls == [ToolCall("multiply", {"a": 6})]
+
+
 def shown(text, messages, tools=None):
     return text.decode(text.encode_chat(messages, tools), keep_special=True)
 

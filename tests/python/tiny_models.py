@@ -1,6 +1,7 @@
 """Generated Hugging Face folders, written by transformers itself."""
 
 import json
+from copy import deepcopy
 
 import torch
 import transformers
@@ -37,6 +38,22 @@ NEMOTRON_EXPERTS = {
     "moe_shared_expert_intermediate_size": 56,
     "routed_scaling_factor": 2.5,
 }
+DELTA_NET = {
+    "head_dim": 24,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 36,
+    "linear_value_head_dim": 34,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 1]},
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+}
 # Between them: tied and untied heads, every bias, head norms, a head size of its own, and
 # experts in each layout, with and without renormalised weights.
 FAMILIES = {
@@ -49,6 +66,18 @@ FAMILIES = {
         "qwen3_moe",
         {**EXPERTS, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
     ),
+    "qwen3_5": ("qwen3_5_text", {**DELTA_NET, "tie_word_embeddings": True}),
+    "qwen3_5_moe_stacked": (
+        "qwen3_5_moe_text",
+        {
+            **DELTA_NET,
+            "num_experts": 6,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 40,
+            "shared_expert_intermediate_size": 56,
+        },
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "rope_parameters": YARN}),
     "granite_moe": ("granitemoe", {**EXPERTS, **GRANITE_SCALES, "tie_word_embeddings": True}),
     "nemotron_nano_moe": (
         "nemotron_h",
@@ -79,24 +108,30 @@ def write_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", *
         "eos_token_id": EOS,
         "pad_token_id": None,
     }
-    config = transformers.AutoConfig.for_model(model_type, **(settings | extras | changes))
+    config = transformers.AutoConfig.for_model(model_type, **deepcopy(settings | extras | changes))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        # Fresh biases are 0 and fresh norms 1, which would hide a kernel that skipped them.
-        for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.12)
-            if name.endswith("dt_bias"):  # Time steps from 3e-4, with a long memory, to above 1.
-                parameter.copy_(torch.linspace(-8, 1, len(parameter)))
-            if name.endswith((".D", "conv1d.weight")):
-                parameter.mul_(4)
-        for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
-                buffer.normal_(0, 0.1)
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config))
     model.to(dtype).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not family.endswith("stacked")
     )
     return folder
+
+
+@torch.no_grad()
+def randomise(model):
+    """Fresh biases are 0 and fresh norms 1, which would hide a kernel that skipped them."""
+    around_0 = model.config.model_type.startswith("qwen3_5")  # Most of its norms add 1.
+    for name, parameter in model.named_parameters():
+        is_gain = "norm" in name and (not around_0 or "linear_attn" in name)
+        parameter.normal_(1.0 if is_gain else 0.0, 0.12)
+        if name.endswith("dt_bias"):  # Time steps from 3e-4, with a long memory, to above 1.
+            parameter.copy_(torch.linspace(-8, 1, len(parameter)))
+        if name.endswith((".D", "conv1d.weight")):
+            parameter.mul_(4)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
+    return model
 
 
 def load_oracle(folder, dtype=torch.float32):

@@ -26,7 +26,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--port", usual.port, "the port to listen on, or 0 for any free one", type=int)
     flag("--api-key", None, f"what clients must send (default: ${_KEY_VARIABLE})", metavar="KEY")
     flag("--served-model-name", None, "the model's name in the API, if not MODEL", metavar="NAME")
-    flag("--tool-call-parser", usual.tool_format, "the format of tool calls", choices=TOOL_FORMATS)
+    calls = "the format of tool calls (default: the chat template's)"
+    flag("--tool-call-parser", None, calls, choices=TOOL_FORMATS)
     flag("--reasoning", None, "return <think> text in a field of its own", action="store_true")
     flag("--precision", "bfloat16", "the weights' format", choices=["bfloat16", "float32"])
     flag("--device", "auto", "where the model runs; auto prefers a GPU", choices=DEVICES)

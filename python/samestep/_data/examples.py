@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from samestep._data.messages import is_written_out, read_messages
+from samestep._data.messages import is_written_out, read_messages, refuse_images
 from samestep._data.rows import Row, cell, fold, is_blank
 from samestep._data.tools import read_tools
 from samestep._errors import InputError
@@ -39,6 +39,7 @@ class RowFormat:
         return _find(row, self.question_keys)
 
     def example(self, row: Row) -> Example:
+        refuse_images(row)
         question, answer = self.question(row), _find(row, self.answer_keys)
         prompt: Prompt
         if isinstance(question, list):

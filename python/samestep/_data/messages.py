@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from samestep._core.values import dig
-from samestep._data.rows import fold
+from samestep._data.rows import Row, cell, fold
 from samestep._errors import InputError
 
 # ShareGPT's spellings, which many chat datasets have.
@@ -42,5 +42,25 @@ def _message(given: Any) -> dict[str, Any]:
     elif isinstance(content, list) and all(isinstance(dig(x, "text"), str) for x in content):
         message["content"] = "".join(part["text"] for part in content)
     elif not isinstance(content, str):
-        raise InputError("a message's content is not text. Only text is supported.")
+        kinds = [dig(part, "type") for part in content] if isinstance(content, list) else []
+        held = next((f": it has a part of type {x!r:.40}" for x in kinds if x and x != "text"), "")
+        raise InputError(f"a message's content is not text{held}. Only text is supported.")
     return message
+
+
+def refuse_images(row: Row) -> None:
+    """TRL shows these columns to the model, and a question about a picture needs the picture."""
+    for name in ("image", "images"):
+        value = cell(row, name)
+        if any(map(_is_image, value if isinstance(value, list) else [value])):
+            raise InputError(
+                f"column {name!r} holds an image, and only text is supported. "
+                "If the questions can be answered without it, remove the column."
+            )
+
+
+def _is_image(value: Any) -> bool:
+    """As datasets stores one or decodes it, or its file's name."""
+    if isinstance(value, str):
+        return value.lower().endswith((".png", ".jpg", ".jpeg", ".webp"))
+    return ("bytes" in value) if isinstance(value, dict) else hasattr(value, "getpixel")

@@ -21,6 +21,7 @@ _CONFIG_FILES = ["config.json", _ADAPTER_CONFIG, "base_config.json"]
 _TOKENIZER_FILES = [
     *_CONFIG_FILES,  # config.json chooses the tokenizer's class.
     "generation_config.json",
+    "*processor_config.json",  # A multimodal model's, which go to its export.
     "tokenizer*.json",
     "tokenizer.model",
     "special_tokens_map.json",

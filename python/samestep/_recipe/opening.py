@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep._core.secrets import remember_variables
+from samestep._core.values import dig
 from samestep._errors import InputError
 from samestep._models.hub import find_shape, read_json
 from samestep._recipe import Recipe, load, variables
@@ -30,7 +31,9 @@ def open_recipe(path: str | Path, overrides: Sequence[str], **options: Any) -> I
 def _context_of(recipe: Recipe) -> int | None:
     with suppress(InputError, ValueError, TypeError, KeyError):  # Opening the model will say why.
         config = read_json(find_shape(recipe.model_name, recipe.locate).folder / "config.json")
-        config |= recipe.engine["policy"]["hf_config_overrides"]
+        overrides = recipe.engine["policy"]["hf_config_overrides"]
+        for settings in (dig(config, "text_config"), overrides, dig(overrides, "text_config")):
+            config |= settings or {}
         return int(convert("count", config["max_position_embeddings"]))
     return None
 

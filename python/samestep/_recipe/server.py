@@ -48,8 +48,7 @@ def settings(s: Settings) -> dict[str, Any]:
         server["reasoning"] = bool(_backends_parser(s, "reasoning")) or parsers != tool_parsers
     if server["tool_format"] is None:
         stated = _backends_parser(s, "tool_format") or _mcore_tool_format(s, tool_parsers)
-        is_hermes = stated in (None, "qwen3")  # TensorRT-LLM's name for it.
-        server["tool_format"] = "hermes" if is_hermes else stated
+        server["tool_format"] = "hermes" if stated == "qwen3" else stated  # TensorRT-LLM's name.
     return server | {"enabled": s.facts["server"]}
 
 

@@ -15,7 +15,7 @@ from samestep._errors import InputError
 from samestep._server.body_reader import BodyReader
 from samestep._server.broker import Broker
 from samestep._server.choices import ChatChoice, Choice, CompletionChoice, Json
-from samestep._server.errors import ApiError, as_api_error, refuse
+from samestep._server.errors import ApiError, as_api_error
 from samestep._server.guards import check_key, check_token_count, check_value_count
 from samestep._server.jobs import Job
 from samestep._server.prompts import encode_conversation, encode_plain, too_long
@@ -150,9 +150,7 @@ class _Routes:
 
     def _readers(self, request: ChatRequest, prompt: list[int]) -> list[ReplyReader]:
         may_call = request.tools and request.tool_choice == "auto"
-        if may_call and not self._settings.tool_format:
-            raise refuse("tools", "this server was given no tool format, so it cannot read calls.")
-        form = self._settings.tool_format if may_call else None
+        form = (self._settings.tool_format or self._text.tool_format) if may_call else None
         in_thought = opens_thought(self._text.decode(prompt[-16:], keep_special=True))
         options = {"reasoning": self._settings.reasoning, "in_thought": in_thought}
         return [ReplyReader(form, request.tools, **options) for _ in range(request.n)]

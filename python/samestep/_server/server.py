@@ -26,7 +26,7 @@ class ServerSettings:
     port: int = 8000  # 0 is any free port.
     api_key: str | None = field(default=None, repr=False)
     model_name: str = "samestep"
-    tool_format: str | None = "hermes"
+    tool_format: str | None = None  # None for the chat template's.
     reasoning: bool = False
     max_queue: int = 1024  # Unanswered samples. The engine's service must be given the same.
     max_body_bytes: int = 32 << 20  # Gym repeats every earlier turn's ids in each request.

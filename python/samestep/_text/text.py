@@ -12,6 +12,7 @@ from samestep._text.encoder import Encoder
 from samestep._text.escaping import Escaper, unescaped
 from samestep._text.files import TokenizerFiles, has_tokenizer, read_template
 from samestep._text.renderer import RENDERER
+from samestep._text.replies.calls import format_taught_by
 from samestep._text.replies.thoughts import open_tag
 from samestep._text.roles import RoleAdapter
 from samestep._text.template import ChatTemplate
@@ -60,6 +61,7 @@ class Text:
                 f"{folder} has no default template. Set policy.tokenizer.chat_template."
             )
         self._template = ChatTemplate(sources, files.named_tokens | (chat_template_kwargs or {}))
+        self.tool_format = format_taught_by("".join(sources.values()))
         self._is_models_template = bool(sources) and sources == files.templates
 
         every_source = [*files.templates.values(), *sources.values()]
@@ -95,7 +97,7 @@ class Text:
         self, chats: Iterable[Chat], tool_format: str | None = None
     ) -> Iterator[list[int]]:
         """In batches, and so in bounded memory. An error comes in place of its own chat's ids."""
-        texts = self._render(chats, tool_format or "hermes")
+        texts = self._render(chats, tool_format or self.tool_format)
         for batch in _batches(texts, len):
             try:
                 encoded: Iterable[list[int]] = self._encoder.encode_all(batch)
@@ -119,7 +121,7 @@ class Text:
         """
         chat = self._prepared(Chat(history, tools, template_kwargs))
         new_messages = self._roles.fit([*map(self._escaper.message, new_messages)], chat.messages)
-        text = text_after_turn(chat, new_messages, self._template, tool_format or "hermes")
+        text = text_after_turn(chat, new_messages, self._template, tool_format or self.tool_format)
         ids = self._encoder.encode_after(sampled_ids, text)
         return self._without_sampled_ending(ids, sampled_ids)
 

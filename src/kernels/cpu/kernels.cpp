@@ -2,21 +2,22 @@
 
 #include <ATen/cpu/Utils.h>
 
-#define SAMESTEP_DECLARE_KERNELS(isa)                               \
-  namespace samestep::cpu::isa {                                    \
-  extern const MatmulKernels kMatmul;                               \
-  extern const QuantisedKernels kQuantised;                         \
-  extern const AttentionKernels kAttention;                         \
-  extern const RowKernels kRows;                                    \
-  extern const HeadKernels kHead;                                   \
-  extern const ExpertKernels kExperts;                              \
-  extern const ConvolutionKernels kConvolution;                     \
-  extern const ScanKernels kScan;                                   \
-  extern const OptimizerKernels kOptimizer;                         \
-  static Kernels table() {                                          \
-    return {#isa,  kMatmul,  kQuantised,   kAttention, kRows,       \
-            kHead, kExperts, kConvolution, kScan,      kOptimizer}; \
-  }                                                                 \
+#define SAMESTEP_DECLARE_KERNELS(isa)                                         \
+  namespace samestep::cpu::isa {                                              \
+  extern const MatmulKernels kMatmul;                                         \
+  extern const QuantisedKernels kQuantised;                                   \
+  extern const AttentionKernels kAttention;                                   \
+  extern const RowKernels kRows;                                              \
+  extern const HeadKernels kHead;                                             \
+  extern const ExpertKernels kExperts;                                        \
+  extern const ConvolutionKernels kConvolution;                               \
+  extern const ScanKernels kScan;                                             \
+  extern const DeltaKernels kDelta;                                           \
+  extern const OptimizerKernels kOptimizer;                                   \
+  static Kernels table() {                                                    \
+    return {#isa,     kMatmul,      kQuantised, kAttention, kRows,     kHead, \
+            kExperts, kConvolution, kScan,      kDelta,     kOptimizer};      \
+  }                                                                           \
   }
 
 #ifdef __x86_64__
@@ -85,8 +86,8 @@ std::vector<Kernels>& all_kernels() {
 Kernels Kernels::with(std::string_view new_name, const MatmulKernels& products,
                       const QuantisedKernels& codes, const ExpertKernels& expert_products,
                       const AttentionKernels& attention_products) const {
-  return {new_name,        products,    codes, attention_products, rows, head,
-          expert_products, convolution, scan,  optimizer};
+  return {new_name,    products, codes, attention_products, rows, head, expert_products,
+          convolution, scan,     delta, optimizer};
 }
 
 std::vector<Kernels> runnable_kernels() { return all_kernels(); }

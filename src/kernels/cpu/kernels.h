@@ -116,18 +116,33 @@ struct Activations {
   Precision precision;
 };
 
+// A row holds the cosines of so many pairs, then their sines.
+struct RopeTable {
+  const float* data;
+  int64_t rows;
+  int64_t pairs;
+};
+
+// A gate for each value, or one for each row.
+struct Gates {
+  Gate kind;
+  const float* logits;
+  bool is_by_row;
+};
+
 struct RowKernels {
   void (*rms_norm)(const float* x, const float* weight, const NormShape& shape, float* y);
   void (*rms_norm_backward)(const float* x, const float* weight, const float* dy,
                             const NormShape& shape, float* dx, float* dw_partials);
-  // A row of `rope_table` holds cosines, then sines. A direction of -1 gives the gradient.
-  void (*rope)(const float* qkv, const float* rope_table, int64_t rows, const AttentionShape& shape,
+  // A direction of -1 gives the gradient.
+  void (*rope)(const float* qkv, const RopeTable& table, const AttentionShape& shape,
                float direction, float* out);
   // The result has `width` columns.
   void (*activate)(Activation activation, const Activations& x, int64_t rows, int64_t width,
                    float* y);
   void (*activate_backward)(Activation activation, const Activations& x, const float* dy,
                             int64_t rows, int64_t width, float* dx);
+  void (*gate)(const float* x, const Gates& gates, int64_t rows, int64_t width, float* y);
 };
 
 struct HeadKernels {
@@ -212,39 +227,80 @@ struct ExpertKernels {
   void (*sum)(const TokenSums& sums, const float* residual, float* y);
 };
 
-// One pass through a Mamba-2 layer, between its two projections.
+struct Convolution {
+  ConvolutionShape shape;
+  const RecurrentLayout& layout;
+  const float* inputs;
+  int64_t input_stride;
+  const float* taps;  // [taps, channels]
+  const float* bias;  // May be null.
+  float* store;       // Null if no tree names a slot.
+  float* out;         // [rows, channels]
+};
+
+// The gradients of a Convolution's parts. All but the first are overwritten.
+struct ConvolutionGradient {
+  const float* out;
+  float* inputs;
+  float* weights;  // [taps + 1, channels]: of the taps, then of the bias.
+};
+
+// The backward kernels of recurrent layers are only for batches without a state store.
+struct ConvolutionKernels {
+  void (*forward)(const Convolution& layer);
+  void (*backward)(const Convolution& layer, const ConvolutionGradient& gradient);
+};
+
+// One pass through a Mamba-2 layer, after its convolution.
 struct MambaLayer {
   const MambaShape& shape;
   const RecurrentLayout& layout;
   const float* projected;
-  const float* taps;       // [taps, channels]
-  const float* conv_bias;  // May be null.
   const float* dt_bias;
   const float* a_log;
   const float* skip;
-  float* store;      // Null if no tree names a slot.
-  float* convolved;  // [rows, channels]. Forward fills this and the next, and backward reads them.
-  float* scanned;    // [rows, inner], before the gate.
+  float* store;  // Null if no tree names a slot.
+  const float* convolved;
+  float* scanned;  // [rows, inner], before the gate. Forward fills it, and backward reads it.
 };
 
 // The gradients of a MambaLayer's parts. All but the first are overwritten.
 struct MambaGradient {
   const float* y;
   float* projected;
-  float* convolution;  // [taps + 1, channels]: of the taps, then of the bias.
-  float* heads;        // [trees, 3, heads]: partial sums for dt_bias, a_log and skip.
-  float* convolved;    // Workspace.
-};
-
-// The backward kernels are only for batches without a state store.
-struct ConvolutionKernels {
-  void (*forward)(const MambaLayer& layer);
-  void (*backward)(const MambaLayer& layer, const MambaGradient& gradient);
+  float* heads;  // [trees, 3, heads]: partial sums for dt_bias, a_log and skip.
+  float* convolved;
 };
 
 struct ScanKernels {
   void (*forward)(const MambaLayer& layer, float* y);
   void (*backward)(const MambaLayer& layer, const MambaGradient& gradient);
+};
+
+// One pass through the delta rule, after its convolution.
+struct DeltaLayer {
+  const DeltaShape& shape;
+  const RecurrentLayout& layout;
+  const float* gates;
+  const float* dt_bias;
+  const float* a_log;
+  float* store;
+  float* convolved;  // Forward normalises its queries and keys in place,
+  float* scales;     // by these: [rows, 2 * key_heads].
+  float* errors;     // [rows, inner], for backward. May be null.
+};
+
+// The gradients of a DeltaLayer's parts. All but the first are overwritten.
+struct DeltaGradient {
+  const float* y;
+  float* convolved;
+  float* gates;
+  float* a_log;  // A term for each row.
+};
+
+struct DeltaKernels {
+  void (*forward)(const DeltaLayer& layer, float* y);
+  void (*backward)(const DeltaLayer& layer, const DeltaGradient& gradient);
 };
 
 struct AdamWArrays {
@@ -272,6 +328,7 @@ struct Kernels {
   ExpertKernels experts;
   ConvolutionKernels convolution;
   ScanKernels scan;
+  DeltaKernels delta;
   OptimizerKernels optimizer;
 
   // A set that differs from this one in its products alone.

@@ -4,6 +4,7 @@
 
 #include "core/types.h"
 #include "kernels/cuda/block_reduce.cuh"
+#include "kernels/cuda/nonlinearities.cuh"
 #include "kernels/cuda/quad.cuh"
 
 namespace samestep::cuda {
@@ -11,7 +12,6 @@ namespace {
 
 constexpr int kMostThreads = 256;
 
-__device__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 __device__ float relu(float x) { return x < 0 ? 0 : x; }  // Lets a NaN through, as fmaxf would not.
 
 // These store the gradient of a row's sums from `at` on, and return their activated values.
@@ -58,12 +58,30 @@ __global__ void __launch_bounds__(kMostThreads) activate_backward_kernel(Activat
   if (threadIdx.x == 0) experts.d_shares[choice] = d_share;
 }
 
+__global__ void __launch_bounds__(kMostThreads) gate_kernel(GatedRows args) {
+  const int64_t first = int64_t{blockIdx.x} * args.width;
+  const auto open = [&](float x) { return args.kind == Gate::kSilu ? silu(x) : sigmoid(x); };
+  for (int at = threadIdx.x * kQuad; at < args.width; at += blockDim.x * kQuad) {
+    const Quad x = load_quad(args.x + first, at, args.width);
+    store_quad(args.y + first, at, args.width,
+               args.is_by_row
+                   ? x * open(widen(args.logits[blockIdx.x]))
+                   : x * map_quads(open, load_quad(args.logits + first, at, args.width)));
+  }
+}
+
+int64_t threads_for_row(int width) {
+  return std::min<int64_t>(round_up(ceil_div(width, kQuad), kWarpSize), kMostThreads);
+}
+
 }  // namespace
 
 void activate_backward(const ActivationGradient& args, Stream stream) {
-  const int64_t threads =
-      std::min<int64_t>(round_up(ceil_div(args.width, kQuad), kWarpSize), kMostThreads);
-  launch(activate_backward_kernel, args.rows, threads, 0, stream, args);
+  launch(activate_backward_kernel, args.rows, threads_for_row(args.width), 0, stream, args);
+}
+
+void gate(const GatedRows& args, Stream stream) {
+  launch(gate_kernel, args.rows, threads_for_row(args.width), 0, stream, args);
 }
 
 }  // namespace samestep::cuda

@@ -6,7 +6,7 @@
 #include "kernels/cuda/buckets.h"
 #include "kernels/cuda/stream.h"
 
-// The activation's backward pass. Its forward pass is the end of a product.
+// Gates, and the activation's backward pass. Its forward pass is the end of a product.
 namespace samestep::cuda {
 
 // For experts, `d_inner` is the gradient of a row before its share is applied.
@@ -29,5 +29,18 @@ struct ActivationGradient {
 };
 
 void activate_backward(const ActivationGradient& args, Stream stream);
+
+// As Backend::gate, in BF16.
+struct GatedRows {
+  Gate kind = Gate::kSigmoid;
+  int64_t rows = 0;
+  int width = 0;
+  bool is_by_row = false;  // A row has one logit.
+  const uint16_t* x = nullptr;
+  const uint16_t* logits = nullptr;
+  uint16_t* y = nullptr;
+};
+
+void gate(const GatedRows& args, Stream stream);
 
 }  // namespace samestep::cuda

@@ -2,20 +2,11 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/stream.h"
-#include "kernels/recurrent_layout.h"
+#include "kernels/cuda/convolution.h"
 
 // Mamba-2's convolution, scan and gate, for training, prefill and decode. It runs the recurrence a
 // row at a time, so a row's result does not depend on how its sequence was cut up.
 namespace samestep::cuda {
-
-// A SequenceTree without branches. An array of them is an int64 matrix of four columns.
-struct Trunk {
-  int64_t row = 0;
-  int64_t rows = 0;
-  int64_t from_slot = kNoState;
-  int64_t to_slot = kNoState;
-};
 
 struct MambaStep {
   MambaShape shape;

@@ -81,7 +81,8 @@ int threads_for(const RmsNorm& args) {
   return std::clamp<int64_t>(round_up(quads, kWarpSize), kWarpSize, kMostNormThreads);
 }
 
-// The values that RoPE mixes: a quad of a head's first half, and its partner in the second.
+// The values that RoPE mixes: a quad of the first half of what it rotates, and its partner in the
+// second. The rest of a head is paired up likewise.
 struct Pair {
   Quad low;
   Quad high;
@@ -96,10 +97,10 @@ class Head {
     const int64_t head = number();
     size = head < heads ? args.shape.head_dim : 0;
     index = blockIdx.x * heads + head;
-    half_ = (size + 1) / 2;
+    turned_ = max(size - static_cast<int>(args.unrotated), 0);
     if (head >= rotated) return;
     weight = head < args.shape.heads ? args.query_weight : args.key_weight;
-    if (args.rope_table != nullptr) rope_table_ = args.rope_table + int64_t{blockIdx.x} * size;
+    if (args.rope_table != nullptr) rope_table_ = args.rope_table + int64_t{blockIdx.x} * turned_;
   }
 
   // Within its row.
@@ -107,7 +108,11 @@ class Head {
 
   template <class Body>
   __device__ void for_each_pair(const Body& body) const {
-    for (int at = threadIdx.x % kHeadLanes * kQuad; at < half_; at += kHeadLanes * kQuad) body(at);
+    const int first = threadIdx.x % kHeadLanes * kQuad;
+    for (int at = first; at < section_of(0).middle; at += kHeadLanes * kQuad) body(at);
+    if (turned_ == size) return;
+    for (int at = turned_ + first; at < section_of(turned_).middle; at += kHeadLanes * kQuad)
+      body(at);
   }
 
   __device__ Pair read(const uint16_t* rows, int at) const {
@@ -117,8 +122,9 @@ class Head {
   __device__ uint16_t* in(uint16_t* rows) const { return rows + index * size; }
 
   __device__ void write(uint16_t* head, int at, const Pair& pair) const {
-    store_quad(head, at, half_, pair.low);
-    store_quad(head, half_ + at, size, pair.high);
+    const auto [begin, middle, end] = section_of(at);
+    store_quad(head, at, middle, pair.low);
+    store_quad(head, middle + at - begin, end, pair.high);
   }
 
   __device__ Pair weighted(const Pair& pair, int at) const {
@@ -129,7 +135,7 @@ class Head {
 
   // A direction of -1 applies the inverse rotation.
   __device__ Pair rotated(const Pair& pair, int at, float direction) const {
-    if (rope_table_ == nullptr) return pair;
+    if (rope_table_ == nullptr || at >= turned_) return pair;
     const Pair cos_sin = pair_of(rope_table_, at);
     const auto mix = [](float a, float cosine, float b, float sine) {
       return fmaf(a, cosine, b * sine);
@@ -157,12 +163,23 @@ class Head {
   const float* weight = nullptr;  // Null if it is not normalised.
 
  private:
-  template <class Value>
-  __device__ Pair pair_of(const Value* head, int at) const {
-    return {load_quad(head, at, half_), load_quad(head, half_ + at, size)};
+  struct Section {
+    int begin, middle, end;
+  };
+
+  __device__ Section section_of(int at) const {
+    const int begin = at < turned_ ? 0 : turned_;
+    const int end = at < turned_ ? turned_ : size;
+    return {begin, (begin + end + 1) / 2, end};
   }
 
-  int half_;
+  template <class Value>
+  __device__ Pair pair_of(const Value* head, int at) const {
+    const auto [begin, middle, end] = section_of(at);
+    return {load_quad(head, at, middle), load_quad(head, middle + at - begin, end)};
+  }
+
+  int turned_;
   const float* rope_table_ = nullptr;
 };
 
@@ -235,7 +252,8 @@ struct WeightTerms {
   const Value* x;
   const uint16_t* dy;
   const float* scales;  // [rows, width / size]
-  const float* rope_table;
+  const float* rope_table = nullptr;
+  int turned = 0;  // Of each head's values.
 };
 
 int64_t parts_of(int64_t rows) { return std::min<int64_t>(ceil_div(rows, 16), 128); }
@@ -245,7 +263,7 @@ __global__ void __launch_bounds__(kThreads)
     sum_parts_kernel(WeightTerms<Value> terms, float* parts) {
   const int column = blockIdx.x * kThreads + threadIdx.x;
   if (column >= terms.columns) return;
-  const int half = terms.size / 2;
+  const int half = terms.turned / 2;
   const int within = column % terms.size;
   const int to_partner = within < half ? half : -half;
   const int64_t groups = terms.width / terms.size;
@@ -254,8 +272,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t row = blockIdx.y; row < terms.rows; row += gridDim.y) {
     const int64_t at = row * terms.width + column;
     float d = widen(terms.dy[at]);
-    if (terms.rope_table != nullptr) {
-      const float* cos_sin = terms.rope_table + row * terms.size + within % half;
+    if (terms.rope_table != nullptr && within < terms.turned) {
+      const float* cos_sin = terms.rope_table + row * terms.turned + within % half;
       d = fmaf(d, cos_sin[0],
                widen(terms.dy[at + to_partner]) * (within < half ? cos_sin[half] : -cos_sin[half]));
     }
@@ -322,8 +340,7 @@ void rms_norm_backward(const RmsNorm& args, const uint16_t* dy, const float* d_r
   if (d_weight == nullptr) return;
   const int columns = args.width;
   const int size = args.width / args.groups;
-  const WeightTerms<float> terms{args.rows, args.width, columns, size,
-                                 args.x,    dy,         scratch, nullptr};
+  const WeightTerms<float> terms{args.rows, args.width, columns, size, args.x, dy, scratch};
   add_parts(sum_parts(terms, scratch + groups, stream), d_weight, stream);
 }
 
@@ -349,8 +366,10 @@ void head_norm_rope_backward(const HeadNormRope& args, const uint16_t* dy, uint1
   const AttentionShape& shape = args.shape;
   const int columns = shape.query_width() + shape.kv_width();
   const int size = shape.head_dim;
-  const WeightTerms<uint16_t> terms{args.rows, shape.width(), columns,        size, args.qkv,
-                                    dy,        scratch,       args.rope_table};
+  const WeightTerms<uint16_t> terms{
+      args.rows, shape.width(),   columns,
+      size,      args.qkv,        dy,
+      scratch,   args.rope_table, size - static_cast<int>(args.unrotated)};
   PartialSums sums = sum_parts(terms, scratch + args.rows * heads_in_row(shape), stream);
   sums.size = size;
   sums.copies = shape.heads;

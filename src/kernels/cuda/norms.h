@@ -28,7 +28,8 @@ struct HeadNormRope {
   const uint16_t* qkv = nullptr;        // [rows, shape.width()]
   const float* query_weight = nullptr;  // [head_dim]. Both are null for no norm.
   const float* key_weight = nullptr;
-  const float* rope_table = nullptr;  // [rows, head_dim], as Backend::rope's. Null for no RoPE.
+  const float* rope_table = nullptr;  // As Backend::rope's. Null for no RoPE.
+  int64_t unrotated = 0;  // The values at the end of a head that the table has no angle for.
   // If there is a KV store, keys and values go there instead of to the result.
   uint16_t* store = nullptr;
   const int64_t* slots = nullptr;  // Of each row. A negative one is not written.

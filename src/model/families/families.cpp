@@ -47,13 +47,18 @@ const char* setting_that_skips_rope(const JsonFields& config) {
 
 // Each is defined in the file of its name.
 Family llama_family(), qwen2_family(), qwen3_family(), qwen3_moe_family(), granite_moe_family(),
-    nemotron_h_family();
+    nemotron_h_family(), qwen3_5_family(), qwen3_5_moe_family(), smollm3_family();
 
 Family family_of(const JsonFields& config) {
   return config.choose<Family (*)()>("model_type", {{"llama", llama_family},
                                                     {"qwen2", qwen2_family},
                                                     {"qwen3", qwen3_family},
                                                     {"qwen3_moe", qwen3_moe_family},
+                                                    {"qwen3_5", qwen3_5_family},
+                                                    {"qwen3_5_text", qwen3_5_family},
+                                                    {"qwen3_5_moe", qwen3_5_moe_family},
+                                                    {"qwen3_5_moe_text", qwen3_5_moe_family},
+                                                    {"smollm3", smollm3_family},
                                                     {"granitemoe", granite_moe_family},
                                                     {"nemotron_h", nemotron_h_family}})();
 }

@@ -118,7 +118,7 @@ Architecture nemotron_h_architecture(const JsonFields& config, const HasTensor& 
     model.experts = read_routed_experts(config);
     config.read("router_aux_loss_coef", model.aux_loss_coeff);
   }
-  model.table.passenger_prefix = "mtp.";
+  model.table.passenger_prefixes = {"mtp."};
 
   // transformers 5 can also save under a root of its own.
   const std::string root = has_tensor("model.embeddings.weight") ? "model." : "backbone.";

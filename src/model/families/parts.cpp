@@ -59,9 +59,10 @@ void add_embedding(Architecture& model, const JsonFields& config, const std::str
                                     {.rows = {Band{model.vocab}}});
 }
 
-void add_head(Architecture& model, const JsonFields& config, const std::string& norm_name) {
-  model.final_norm = model.table.add({{norm_name, model.hidden()}});
-  if (config.get_or("tie_word_embeddings", false)) {
+void add_head(Architecture& model, const JsonFields& config, const std::string& norm_name,
+              bool usually_tied) {
+  model.final_norm = model.add_norm(norm_name, model.hidden());
+  if (config.get_or("tie_word_embeddings", usually_tied)) {
     model.head = model.embedding;
     model.table.aliases.emplace_back("lm_head.weight", model.embedding);
   } else {

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numbers>
 #include <set>
 
-#include "core/json_fields.h"
 #include "model/files/config_json.h"
 
 namespace samestep {
@@ -20,7 +18,8 @@ constexpr const char* kOldSection = "rope_scaling";
 constexpr const char* kNewSection = "rope_parameters";
 constexpr const char* kContext = "original_max_position_embeddings";
 constexpr const char* kPartial = "partial_rotary_factor";
-constexpr double kDefaultTheta = 10000;
+constexpr const char* kNeedsType = "has no effect without a rope_type, such as yarn";
+constexpr double kUsualTheta = 10000;
 
 double positive(const JsonFields& fields, const std::string& key) {
   const auto value = fields.get<double>(key);
@@ -49,40 +48,44 @@ std::optional<double> theta_in(const JsonFields& config, const std::string& sect
 }
 
 // A section outranks the top level.
-double read_theta(const JsonFields& config) {
-  if (const auto theta = theta_in(config, section_name(config))) return *theta;
+std::optional<double> read_theta(const JsonFields& config) {
+  if (const auto theta = theta_in(config, section_name(config))) return theta;
   if (config.has(kTheta)) return positive(config, kTheta);
-  if (theta_in(config, kNewSection).value_or(kDefaultTheta) != kDefaultTheta) {
+  if (theta_in(config, kNewSection).value_or(kUsualTheta) != kUsualTheta) {
     config.refuse(
         kOldSection, "hides the rope_theta of rope_parameters, and transformers would ",
-        "use 10000. Give config.json a top-level rope_theta with the value that is meant");
+        "use its default. Give config.json a top-level rope_theta with the value that is meant");
   }
-  return kDefaultTheta;
+  return std::nullopt;
 }
 
-// Here the top level outranks the section.
-double read_context(const JsonFields& config, const JsonFields& rope) {
-  if (config.has(kContext)) return positive(config, kContext);
-  return rope.has(kContext) ? positive(rope, kContext)
-                            : positive(config, "max_position_embeddings");
+bool is_scaling_key(const std::string& key) {
+  static const std::set<std::string> kKeys{
+      "factor",    "low_freq_factor", "high_freq_factor", kContext,         "attention_factor",
+      "beta_fast", "beta_slow",       "mscale",           "mscale_all_dim", "truncate"};
+  return kKeys.contains(key);
 }
 
-// Whether the section asks for Llama 3's scaling. It may ask for no other.
-bool is_scaled(const JsonFields& config, const std::string& name) {
-  if (!config.has(name)) return false;
+RopeType read_type(const JsonFields& config, const std::string& name) {
+  if (!config.has(name)) return RopeType::kDefault;
   const JsonFields rope = config.section(name);
   const std::string type = rope.has(kType) ? kType : "type";
-  const bool scaled =
-      rope.has(type) && rope.choose<bool>(type, {{"default", false}, {"llama3", true}});
-  static const std::set<std::string> kPlain{kType, "type", kTheta, kPartial};
-  static const std::set<std::string> kScaling{"factor", "low_freq_factor", "high_freq_factor",
-                                              kContext};
+  using enum RopeType;
+  const RopeType chosen =
+      rope.has(type)
+          ? rope.choose<RopeType>(
+                type,
+                {{"default", kDefault}, {"linear", kLinear}, {"llama3", kLlama3}, {"yarn", kYarn}})
+          : kDefault;
+  // The last two say how images are placed. Text has the same position on all their axes.
+  static const std::set<std::string> kPlain{kType,    "type",          kTheta,
+                                            kPartial, "mrope_section", "mrope_interleaved"};
   for (const auto& [key, value] : config.raw(name).items()) {
     if (value.is_null() || kPlain.contains(key)) continue;
-    if (!kScaling.contains(key)) rope.refuse(key, "is not supported. Check the spelling");
-    if (!rope.has(type)) rope.refuse(key, "has no effect without rope_type: llama3");
+    if (!is_scaling_key(key)) rope.refuse(key, "is not supported. Check the spelling");
+    if (!rope.has(type)) rope.refuse(key, kNeedsType);
   }
-  return scaled;
+  return chosen;
 }
 
 // The one theta that the overrides give, in any of its three places.
@@ -98,42 +101,47 @@ std::optional<double> overriding_theta(const JsonFields& overrides) {
   return theta;
 }
 
-// Llama 3 slows the waves that are long beside the original context, leaves the short ones, and
-// blends those between.
-void stretch_long_waves(const JsonFields& config, const JsonFields& rope,
-                        std::vector<float>& frequencies) {
-  const double factor = positive(rope, "factor");
-  const double low = positive(rope, "low_freq_factor");
-  const double high = positive(rope, "high_freq_factor");
-  if (high <= low) rope.refuse("high_freq_factor", "must be above low_freq_factor");
-  const double context = read_context(config, rope);
-  for (float& frequency : frequencies) {
-    const double waves = context * frequency / (2 * std::numbers::pi);
-    const double kept = std::clamp((waves - low) / (high - low), 0.0, 1.0);
-    frequency = static_cast<float>(frequency * (kept + (1 - kept) / factor));
+// Those of a section's keys that a change of its type leaves.
+json without_scaling(json rope) {
+  for (auto entry = rope.begin(); entry != rope.end();) {
+    const bool goes = entry.key() == kType || is_scaling_key(entry.key());
+    entry = goes ? rope.erase(entry) : std::next(entry);
   }
+  return rope;
 }
 
 }  // namespace
 
-std::vector<float> read_rope_frequencies(const JsonFields& config, int64_t head_dim) {
-  const std::string section = section_name(config);
-  const JsonFields rope = config.has(section) ? config.section(section) : config;
-  for (const JsonFields* fields : {&config, &rope}) {
-    if (fields->get_or(kPartial, 1.0) != 1) {
-      fields->refuse(kPartial, "other than 1 is not supported");
-    }
-  }
-  const double theta = read_theta(config);
+RopeSettings::RopeSettings(const JsonFields& config)
+    : config_(config),
+      section_(config.has(section_name(config)) ? config.section(section_name(config)) : config),
+      type_(read_type(config, section_name(config))) {}
 
-  std::vector<float> frequencies(head_dim / 2);
-  for (size_t i = 0; i < frequencies.size(); ++i) {
-    // Rounded where transformers rounds, since a late position magnifies the last bit.
-    const float exponent = static_cast<float>(2 * i) / static_cast<float>(head_dim);
-    frequencies[i] = 1 / static_cast<float>(std::pow(theta, static_cast<double>(exponent)));
+double RopeSettings::positive(const std::string& key) const {
+  return samestep::positive(section_, key);
+}
+
+std::optional<double> RopeSettings::theta() const { return read_theta(config_); }
+
+// Here the top level outranks the section.
+double RopeSettings::original_context() const {
+  if (config_.has(kContext)) return samestep::positive(config_, kContext);
+  return section_.has(kContext) ? positive(kContext)
+                                : samestep::positive(config_, "max_position_embeddings");
+}
+
+int64_t RopeSettings::rotated_values(int64_t head_dim, std::optional<double> usual_share) const {
+  for (const JsonFields* fields : {&config_, &section_}) {
+    if (!usual_share && fields->get_or(kPartial, 1.0) != 1)
+      fields->refuse(kPartial, "other than 1 is not supported for this model_type");
   }
-  if (is_scaled(config, section)) stretch_long_waves(config, rope, frequencies);
-  return frequencies;
+  const JsonFields& fields = section_.has(kPartial) ? section_ : config_;
+  const double share = fields.get_or(kPartial, usual_share.value_or(1));
+  const auto values =
+      static_cast<int64_t>(static_cast<double>(head_dim) * std::clamp(share, 0.0, 1.0));
+  if (share > 1 || values == 0 || values % 2 != 0)
+    fields.refuse(kPartial, "must leave an even number of a head's ", head_dim, " values");
+  return values;
 }
 
 void override_rope(json& config, const std::string& source, json& overrides) {
@@ -142,10 +150,10 @@ void override_rope(json& config, const std::string& source, json& overrides) {
   const JsonFields own(config, source);
   const JsonFields given(overrides, kOverridesKey);
   const std::optional<double> new_theta = overriding_theta(given);
-  const double theta = new_theta ? *new_theta : read_theta(own);
+  const std::optional<double> theta = new_theta ? new_theta : read_theta(own);
   std::string name = section_name(own);
   json rope = section_of(own, name);
-  const auto drop_scaling = [&] { rope = {{kPartial, rope.value(kPartial, json())}}; };
+  const auto drop_scaling = [&] { rope = without_scaling(rope); };
   for (const char* key : {kNewSection, kOldSection}) {
     if (is_given(key) && !given.has(key)) drop_scaling();
   }
@@ -157,34 +165,33 @@ void override_rope(json& config, const std::string& source, json& overrides) {
     rope.update(section);
     if (rope.value(kType, json()) == "default" && section.contains("factor") &&
         !section.contains(kType))
-      given.section(key).refuse("factor", "has no effect without rope_type: llama3");
+      given.section(key).refuse("factor", kNeedsType);
     name = key;
   }
   for (const char* key : {kTheta, kOldSection, kNewSection}) {
     config.erase(key);
     overrides.erase(key);
   }
-  if (rope.value(kPartial, json()).is_null()) rope.erase(kPartial);
-  rope[kTheta] = theta;
+  if (theta) rope[kTheta] = *theta;
   config[name] = rope;
 }
 
-void spell_rope_both_ways(json& config) {
+void spell_rope_both_ways(json& config, double theta) {
   const JsonFields fields(config, "config.json");
-  const std::string name = section_name(fields);
-  const double theta = read_theta(fields);
-  json scaling;
-  if (is_scaled(fields, name)) {
-    const JsonFields rope = fields.section(name);
-    scaling = {{kType, "llama3"}, {kContext, std::llround(read_context(fields, rope))}};
-    for (const char* key : {"factor", "low_freq_factor", "high_freq_factor"})
-      scaling[key] = rope.get<double>(key);
+  const RopeSettings settings(fields);
+  const RopeType type = settings.type();
+  json rope = section_of(fields, section_name(fields));
+  if (type == RopeType::kDefault) (rope = without_scaling(rope))[kType] = "default";
+  if (type == RopeType::kLlama3 || type == RopeType::kYarn)
+    rope[kContext] = std::llround(settings.original_context());
+  for (const auto& [key, value] : rope.items()) {
+    if (value.is_number() && key != kContext) value = value.get<double>();
   }
-  config[kTheta] = theta;
-  config[kNewSection] = scaling.is_null() ? json{{kType, "default"}} : scaling;
-  config[kNewSection][kTheta] = theta;
+  rope.erase(kTheta);
   config.erase(kOldSection);
-  if (!scaling.is_null()) config[kOldSection] = scaling;
+  if (type != RopeType::kDefault) config[kOldSection] = rope;
+  config[kTheta] = rope[kTheta] = theta;
+  config[kNewSection] = rope;
 }
 
 }  // namespace samestep

@@ -1,22 +1,42 @@
 #pragma once
 
 #include <cstdint>
-#include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
-#include <vector>
 
+#include "core/json_fields.h"
+
+// Where RoPE's settings stand in the configs of transformers 4 and 5.
 namespace samestep {
 
-class JsonFields;
+enum class RopeType : uint8_t { kDefault, kLinear, kLlama3, kYarn };
 
-// Radians per position for each pair of a head, from a transformers 4 or 5 config.
-std::vector<float> read_rope_frequencies(const JsonFields& config, int64_t head_dim);
+class RopeSettings {
+ public:
+  // Refuses a type or a key that is not implemented.
+  explicit RopeSettings(const JsonFields& config);
+
+  RopeType type() const { return type_; }
+  // The type's own keys are here.
+  const JsonFields& section() const { return section_; }
+  double positive(const std::string& key) const;
+
+  std::optional<double> theta() const;
+  double original_context() const;
+  // How many of a head's values turn. Without a usual share, all must.
+  int64_t rotated_values(int64_t head_dim, std::optional<double> usual_share) const;
+
+ private:
+  const JsonFields& config_;
+  JsonFields section_;
+  RopeType type_;
+};
 
 // Moves RoPE's keys from `overrides` into `config`, whichever of the spellings each of them uses.
 // What the overrides leave out, such as theta, stays. `source` names the config.
 void override_rope(nlohmann::json& config, const std::string& source, nlohmann::json& overrides);
 
 // transformers 5 reads rope_parameters, and 4 only rope_theta and rope_scaling.
-void spell_rope_both_ways(nlohmann::json& config);
+void spell_rope_both_ways(nlohmann::json& config, double theta);
 
 }  // namespace samestep

@@ -1,10 +1,15 @@
 #include "model/families/transformer.h"
 
 #include "core/json_fields.h"
-#include "model/families/rope_config.h"
 
 namespace samestep {
 namespace {
+
+constexpr const char* kLayerTypes = "layer_types";
+
+int64_t read_layers(const JsonFields& config) {
+  return read_size(config, "num_hidden_layers", {}, kCountLimit);
+}
 
 void refuse_unsupported_options(const JsonFields& config) {
   if (config.has("hidden_act"))
@@ -12,45 +17,74 @@ void refuse_unsupported_options(const JsonFields& config) {
   for (const char* option : {"use_sliding_window", "rope_interleaved"}) {
     if (config.get_or(option, false)) config.refuse(option, "is not supported");
   }
-  for (const std::string& type : config.get_or<std::vector<std::string>>("layer_types", {})) {
-    if (type != "full_attention") config.refuse("layer_types", "has \"", type, "\": not supported");
-  }
   refuse_dropout(config, "attention_dropout");
+}
+
+std::vector<std::string> listed_types(const JsonFields& config, const std::string& other) {
+  auto types = config.get_or<std::vector<std::string>>(kLayerTypes, {});
+  for (const std::string& type : types) {
+    if (type != kFullAttention && type != other)
+      config.refuse(kLayerTypes, "has \"", type, "\": not supported");
+  }
+  return types;
 }
 
 }  // namespace
 
-AddFeedForward swiglu(const JsonFields& config, bool bias) {
+void require_full_attention(const JsonFields& config) { listed_types(config, kFullAttention); }
+
+std::vector<std::string> read_layer_types(const JsonFields& config, const std::string& other,
+                                          int64_t interval) {
+  std::vector<std::string> types = listed_types(config, other);
+  const int64_t layers = read_layers(config);
+  if (config.has(kLayerTypes) && std::ssize(types) != layers)
+    config.refuse(kLayerTypes, "has ", types.size(), " entries, but num_hidden_layers is ", layers);
+  while (std::ssize(types) < layers)
+    types.push_back((std::ssize(types) + 1) % interval == 0 ? kFullAttention : other);
+  return types;
+}
+
+AddLayer swiglu(const JsonFields& config, bool bias) {
   return [&config, bias](Architecture& model, const std::string& prefix, int64_t /*layer*/) {
     return add_mlp(model, prefix + "mlp.",
                    {read_size(config, "intermediate_size"), Activation::kSwiGlu, bias});
   };
 }
 
-Architecture transformer(const JsonFields& config, AttentionOptions attention,
-                         const AddFeedForward& add_feed_forward, const ExpertShape& experts) {
+Architecture build(const JsonFields& config, const DecoderStack& stack) {
   refuse_unsupported_options(config);
-  const int64_t layers = read_size(config, "num_hidden_layers", {}, kCountLimit);
+  const int64_t layers = read_layers(config);
 
   Architecture model;
-  model.max_positions = read_size(config, "max_position_embeddings", 2048);
+  model.max_positions = read_size(config, "max_position_embeddings", stack.max_positions);
   model.norm_eps = read_positive(config, "rms_norm_eps", 1e-6F);
+  model.norm_offset = stack.norm_offset;
   model.blocks_per_layer = 2;
-  model.experts = experts;
-  if (experts.experts > 0) config.read("router_aux_loss_coef", model.aux_loss_coeff);
-  model.ropes = {read_rope_frequencies(config, attention.shape.head_dim)};
-  attention.rope = 0;
+  model.experts = stack.experts;
+  if (stack.experts.experts > 0) config.read("router_aux_loss_coef", model.aux_loss_coeff);
+  model.ropes = {stack.rope};
 
-  add_embedding(model, config, "model.embed_tokens.weight");
+  add_embedding(model, config, stack.root + "embed_tokens.weight");
   for (int64_t layer = 0; layer < layers; ++layer) {
-    const std::string prefix = concat("model.layers.", layer, ".");
+    const std::string prefix = concat(stack.root, "layers.", layer, ".");
     model.add_block(prefix + "input_layernorm.weight",
-                    [&] { return add_attention(model, prefix + "self_attn.", attention); });
+                    [&] { return stack.add_mixer(model, prefix, layer); });
     model.add_block(prefix + "post_attention_layernorm.weight",
-                    [&] { return add_feed_forward(model, prefix, layer); });
+                    [&] { return stack.add_feed_forward(model, prefix, layer); });
   }
-  add_head(model, config, "model.norm.weight");
+  add_head(model, config, stack.root + "norm.weight", stack.ties_head);
   return model;
+}
+
+Architecture transformer(const JsonFields& config, AttentionOptions attention,
+                         const AddLayer& add_feed_forward, const ExpertShape& experts) {
+  require_full_attention(config);
+  attention.rope = 0;
+  const auto add_mixer = [&](Architecture& model, const std::string& prefix, int64_t /*layer*/) {
+    return add_attention(model, prefix + "self_attn.", attention);
+  };
+  return build(config,
+               {add_mixer, add_feed_forward, experts, read_rope(config, attention.shape.head_dim)});
 }
 
 }  // namespace samestep

@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "model/families/parts.h"
+#include "model/families/rope.h"
 
 // What the families with Llama's layout and tensor names share.
 namespace samestep {
@@ -18,14 +20,36 @@ constexpr const char* kTransformerSettings =
 // Qwen has no window unless use_sliding_window is set, and that is refused.
 constexpr const char* kQwenWindowSettings = " sliding_window max_window_layers";
 
-// Adds what follows a decoder layer's attention. `prefix` is such as "model.layers.3.".
-using AddFeedForward =
+constexpr const char* kFullAttention = "full_attention";
+
+// Each layer's type: full attention, or `other`. Unless the config lists them, every `interval`-th
+// is full.
+std::vector<std::string> read_layer_types(const JsonFields& config, const std::string& other,
+                                          int64_t interval);
+void require_full_attention(const JsonFields& config);
+
+// Adds half of a decoder layer. `prefix` is such as "model.layers.3.".
+using AddLayer =
     std::function<LayerPtr(Architecture& model, const std::string& prefix, int64_t layer)>;
 
-AddFeedForward swiglu(const JsonFields& config, bool bias = false);
+AddLayer swiglu(const JsonFields& config, bool bias = false);
 
-// Every layer's attention gets the config's RoPE. A family with experts gives their shape.
+// How a family fills Llama's layout.
+struct DecoderStack {
+  AddLayer add_mixer = {};  // Attention, or what takes its place.
+  AddLayer add_feed_forward = {};
+  ExpertShape experts = {};
+  Rope rope = {};
+  std::string root = "model.";
+  float norm_offset = 0;
+  int64_t max_positions = 2048;  // This and the next hold where the config is silent.
+  bool ties_head = false;
+};
+
+Architecture build(const JsonFields& config, const DecoderStack& stack);
+
+// The usual case, where every layer has this attention and the config's RoPE.
 Architecture transformer(const JsonFields& config, AttentionOptions attention,
-                         const AddFeedForward& add_feed_forward, const ExpertShape& experts = {});
+                         const AddLayer& add_feed_forward, const ExpertShape& experts = {});
 
 }  // namespace samestep

@@ -61,6 +61,28 @@ std::vector<std::string> spellings_of(const std::string& key, const std::string&
   return {};
 }
 
+void override_settings(json& config, const std::string& source, json overrides,
+                       const std::string& settings) {
+  const JsonFields fields(overrides, kOverridesKey);
+  const std::string known = concat(settings, ' ', kCommonSettings, ' ', kPassedOn);
+  for (const auto& [key, value] : overrides.items()) {
+    const std::vector<std::string> spellings = spellings_of(key, known);
+    const bool changes = !value.is_null() && value != config.value(key, json());
+    if (spellings.empty() && (changes || !config.contains(key))) {
+      fields.refuse(key, "is not a setting that this model_type implements. Check the spelling. ",
+                    "It has: ", settings);
+    }
+    for (const std::string& other : spellings) {
+      if (other == key) continue;
+      if (fields.has(other) && fields.has(key) && fields.raw(other) != value)
+        fields.refuse(key, "and ", other, " are one setting, and differ. Give only one");
+      config.erase(other);
+    }
+  }
+  override_rope(config, source, overrides);
+  config.update(overrides, /*merge_objects=*/true);
+}
+
 }  // namespace
 
 nlohmann::json read_config_json(const std::filesystem::path& path) {
@@ -88,26 +110,28 @@ std::optional<double> as_float(const nlohmann::json& value) {
   return std::nullopt;
 }
 
+json& text_config_of(json& config) {
+  const auto found = config.find(kTextConfig);
+  return found != config.end() && found->is_object() ? *found : config;
+}
+
+// A setting of a multimodal model's text may be given in its section, or beside it.
 void apply_overrides(json& config, const std::string& source, json overrides,
                      const std::string& settings) {
-  const JsonFields fields(overrides, kOverridesKey);
-  const std::string known = concat(settings, ' ', kCommonSettings, ' ', kPassedOn);
-  for (const auto& [key, value] : overrides.items()) {
-    const std::vector<std::string> spellings = spellings_of(key, known);
-    const bool changes = !value.is_null() && value != config.value(key, json());
-    if (spellings.empty() && (changes || !config.contains(key))) {
-      fields.refuse(key, "is not a setting that this model_type implements. Check the spelling. ",
-                    "It has: ", settings);
-    }
-    for (const std::string& other : spellings) {
-      if (other == key) continue;
-      if (fields.has(other) && fields.has(key) && fields.raw(other) != value)
-        fields.refuse(key, "and ", other, " are one setting, and differ. Give only one");
-      config.erase(other);
-    }
+  json& text = text_config_of(config);
+  if (&text == &config) return override_settings(config, source, std::move(overrides), settings);
+  for (const char* key : {"model_type", "architectures", "quantization_config"}) {
+    if (overrides.contains(key)) config[key] = overrides[key];
+    overrides.erase(key);
   }
-  override_rope(config, source, overrides);
-  config.update(overrides, /*merge_objects=*/true);
+  if (json& nested = text_config_of(overrides); &nested != &overrides) {
+    const json own = std::move(nested);
+    overrides.erase(kTextConfig);
+    overrides.update(own, /*merge_objects=*/true);
+  }
+  if (const char* key = "tie_word_embeddings"; overrides.contains(key))
+    config[key] = overrides[key];
+  override_settings(text, source, std::move(overrides), settings);
 }
 
 // Families differ in their code too. Gemma has Llama's tensors, and other norms.

@@ -16,6 +16,11 @@ std::string dump_config_json(const nlohmann::json& config);
 // Reads a number, such a word, or transformers 5's {"__float__": word}.
 std::optional<double> as_float(const nlohmann::json& value);
 
+// A multimodal model's config keeps the language model's settings under this key.
+constexpr const char* kTextConfig = "text_config";
+// That section, or the whole config if there is none.
+nlohmann::json& text_config_of(nlohmann::json& config);
+
 constexpr const char* kOverridesKey = "policy.hf_config_overrides";
 
 // Merges a recipe's overrides into a config, so that no other spelling of a setting outranks them.

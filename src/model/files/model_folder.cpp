@@ -18,6 +18,7 @@ constexpr const char* kConfig = "config.json";
 constexpr const char* kGenerationConfig = "generation_config.json";
 constexpr const char* kBaseConfig = "base_config.json";
 constexpr const char* kQuantisation = "quantization_config";
+constexpr const char* kTied = "tie_word_embeddings";
 constexpr const char* kStopIds = "eos_token_id";
 
 WeightFormat read_quantisation(const JsonFields& config) {
@@ -34,28 +35,45 @@ WeightFormat read_quantisation(const JsonFields& config) {
                 "form of FP8, use the unquantised model");
 }
 
-Architecture read_architecture(const JsonFields& config, const HasTensor& has_tensor) {
+// Either level of a multimodal config may tie the head, as transformers' classes read different
+// ones.
+json text_settings(json config) {
+  const bool is_tied = config.value(kTied, json()) == true;
+  json text = text_config_of(config);
+  if (is_tied) text[kTied] = true;
+  text.emplace("model_type", config["model_type"]);
+  return text;
+}
+
+Architecture read_architecture(const json& whole, const std::string& place,
+                               const HasTensor& has_tensor) {
+  const JsonFields config(whole, place);
   const Family family = family_of(config);
+  const bool is_multimodal = config.has(kTextConfig);
   for (const std::string& name : config.get_or<std::vector<std::string>>("architectures", {})) {
-    if (!name.ends_with("ForCausalLM")) {
-      config.refuse("architectures", "has ", name,
-                    ", but only causal language models can be trained");
-    }
+    if (name.ends_with("ForCausalLM")) continue;
+    if (is_multimodal && name.ends_with("ForConditionalGeneration")) continue;
+    config.refuse("architectures", "has ", name,
+                  ", but only causal language models can be trained");
   }
   std::optional<WeightFormat> quantisation;
   if (config.has(kQuantisation)) quantisation = read_quantisation(config.section(kQuantisation));
-  Architecture model = family.build(config, has_tensor);
-  refuse_foreign_settings(config, family.settings, model.max_positions);
+  const json settings = text_settings(whole);
+  const JsonFields text(settings, place, is_multimodal ? concat(kTextConfig, ".") : "");
+  Architecture model = family.build(text, has_tensor);
+  refuse_foreign_settings(text, family.settings, model.max_positions);
   model.table.quantisation = quantisation;
+  if (is_multimodal) model.module_root = "model.language_model.";
   return model;
 }
 
 // The weights are opened only for a family that asks. A folder that lacks them can be planned for,
 // and is refused when it is loaded.
-Architecture read_architecture(const JsonFields& config, const std::filesystem::path& folder) {
+Architecture read_architecture(const json& config, const std::string& place,
+                               const std::filesystem::path& folder) {
   std::optional<TensorFiles> files;
   bool looked = false;
-  return read_architecture(config, [&](const std::string& name) {
+  return read_architecture(config, place, [&](const std::string& name) {
     if (!std::exchange(looked, true) && TensorFiles::are_in(folder, kModelStem)) {
       files.emplace(folder, kModelStem);
     }
@@ -89,7 +107,8 @@ Tokens stop_ids_in(const JsonFields& config) {
 }
 
 // What transformers takes from config.json when a model has no generation_config.json.
-json generation_settings_in(const json& config) {
+json generation_settings_in(json whole) {
+  const json& config = text_config_of(whole);
   json settings = json::object();
   for (const char* key : {"bos_token_id", "pad_token_id", kStopIds}) {
     if (!config.value(key, json()).is_null()) settings[key] = config[key];
@@ -101,7 +120,7 @@ json generation_settings_in(const json& config) {
 
 Architecture architecture_without_weights(const std::filesystem::path& folder) {
   const json config = read_config_json(folder / kConfig);
-  return read_architecture({config, folder / kConfig}, [](const std::string&) { return false; });
+  return read_architecture(config, folder / kConfig, [](const std::string&) { return false; });
 }
 
 ModelFolder::ModelFolder(ModelSource source, const std::string& config_overrides,
@@ -120,8 +139,7 @@ ModelFolder::ModelFolder(ModelSource source, const std::string& config_overrides
     apply_overrides(config, place, overrides, family.settings);
     place += concat(" with ", kOverridesKey);
   }
-  const JsonFields fields(config, place);
-  Architecture model = read_architecture(fields, path());
+  Architecture model = read_architecture(config, place, path());
   if (!overrides.empty()) check_forced_model_type(own, overrides);
 
   if (additions.adapter) named_adapters_ = PeftAdapter(*additions.adapter, model).shapes();
@@ -133,7 +151,8 @@ ModelFolder::ModelFolder(ModelSource source, const std::string& config_overrides
   architecture_ = std::make_shared<Architecture>(std::move(model));
   config_ = config.dump();
   config_is_changed_ = config != plain;
-  stop_ids_ = stop_ids_in(fields);
+  stop_ids_ = stop_ids_in({config, place});
+  add_new(stop_ids_in({text_config_of(config), place}), stop_ids_);
   const std::filesystem::path published = path() / kGenerationConfig;
   for (const auto& file : {published, additions.generation_config.value_or(published)}) {
     if (!std::filesystem::exists(file)) continue;
@@ -146,14 +165,21 @@ ModelFolder::ModelFolder(ModelSource source, const std::string& config_overrides
 void ModelFolder::write_configs(const std::filesystem::path& folder, Precision precision,
                                 const Tokens& more_stop_ids) const {
   json config = json::parse(config_);
+  json& text = text_config_of(config);
   // transformers 5 reads the first key of each pair, and 4 and its dependants the second.
-  config["dtype"] = config["torch_dtype"] =
+  config["dtype"] = config["torch_dtype"] = text["dtype"] = text["torch_dtype"] =
       precision == Precision::kBfloat16 ? "bfloat16" : "float32";
-  for (const auto& [key, value] : architecture_->exported_settings) config[key] = value;
-  if (!architecture_->ropes.empty()) spell_rope_both_ways(config);
+  if (architecture_->head == architecture_->embedding) config[kTied] = text[kTied] = true;
+  for (const auto& [key, value] : architecture_->exported_settings) text[key] = value;
+  if (!architecture_->ropes.empty()) spell_rope_both_ways(text, architecture_->ropes[0].theta);
   config.erase(kQuantisation);  // The weights have been widened.
   config.erase("auto_map");     // It names code files, which are not exported.
   write_file(folder / kConfig, dump_config_json(config));
+  // Servers do not load a multimodal model without these.
+  for (const char* name :
+       {"preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"}) {
+    if (std::filesystem::exists(path() / name)) write_file(folder / name, read_file(path() / name));
+  }
   write_generation_config(folder, more_stop_ids);
 }
 

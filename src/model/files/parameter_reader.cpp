@@ -34,6 +34,45 @@ Tensor part_of(const Tensor& values, int64_t row, at::IntArrayRef shape) {
   return values.view(-1).narrow(0, first, c10::multiply_integers(shape)).view(shape);
 }
 
+Tensor read_stored(const TensorFiles& files, const std::string& name, const Box& box) {
+  const auto [rows, taken] = box;
+  const std::vector<int64_t>& shape = files.find(name)->shape;
+  const int64_t columns = shape.size() == 1 ? 1 : shape.back();
+  Tensor stored = at::empty({rows.size, taken.size}, scalar_type(files.find(name)->dtype));
+  const int64_t runs = taken.size == columns ? 1 : rows.size;
+  const size_t run_bytes = stored.nbytes() / runs;
+  for (int64_t run = 0; run < runs; ++run) {
+    const int64_t first = (rows.begin + run) * columns + taken.begin;
+    files.read(name, first * stored.element_size(),
+               bytes_of(stored).subspan(run * run_bytes, run_bytes));
+  }
+  return stored;
+}
+
+Quantised read_codes(const TensorFiles& files, WeightFormat format, const std::string& name,
+                     Interval rows) {
+  const std::vector<int64_t>& shape = files.find(name)->shape;
+  const Tensor codes = read_stored(files, name, {rows, {0, shape.back()}});
+  if (codes.view(at::kByte).bitwise_and(0x7f).max().item<int>() == 0x7f) {
+    throw InputError(files.place_of(name), " holds NaN");
+  }
+  const Tensor stored = read_stored_tensor(files, name + kScaleSuffix);
+  const Tensor scales = stored.to(at::kFloat);
+  if (!scales.isfinite().all().item<bool>()) {
+    throw InputError(files.place_of(name + kScaleSuffix), " holds NaN or infinity");
+  }
+  const Tensor by_row = format == WeightFormat::kMxFp8
+                            ? stored.view(at::kByte)
+                            : scales.repeat_interleave(scale_block(format).outputs, -2)
+                                  .narrow(-2, 0, shape.end()[-2]);
+  return {format, codes, by_row.flatten(0, -2).narrow(0, rows.begin, rows.size)};
+}
+
+bool is_widened(const ParameterTable& table, const TensorFiles& files, const std::string& name) {
+  const TensorInfo& info = *files.find(name);
+  return table.quantisation && info.dtype == kCodeType && info.shape.size() >= 2;
+}
+
 }  // namespace
 
 ParameterReader::ParameterReader(ParameterTable table, const std::filesystem::path& folder,
@@ -58,7 +97,10 @@ ParameterReader::ParameterReader(ParameterTable table, const std::filesystem::pa
   for (const std::string& name : files_.names()) {
     // Old checkpoints saved RoPE's frequencies, which follow from the config.
     if (known.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
-    if (table_.is_passenger(name)) continue;
+    if (table_.is_passenger(name)) {
+      if (is_widened(table_, files_, name)) check_scales(name, files_.find(name)->shape);
+      continue;
+    }
     throw InputError(files_.place_of(name),
                      " has no place in the model that config.json describes");
   }
@@ -109,23 +151,26 @@ Tensor read_stored_tensor(const TensorFiles& files, const std::string& name) {
   return stored;
 }
 
-Quantised ParameterReader::read_codes(const std::string& name, Interval rows) const {
-  const WeightFormat format = *table_.quantisation;
-  const std::vector<int64_t>& shape = files_.find(name)->shape;
-  const Tensor codes = read_stored(name, {rows, {0, shape.back()}});
-  if (codes.view(at::kByte).bitwise_and(0x7f).max().item<int>() == 0x7f) {
-    throw InputError(files_.place_of(name), " holds NaN");
+std::vector<TensorInfo> exported_passengers(const ParameterTable& table, const TensorFiles& files) {
+  std::vector<TensorInfo> infos;
+  for (const std::string& name : files.names()) {
+    if (!table.is_passenger(name) || (table.quantisation && name.ends_with(kScaleSuffix))) continue;
+    TensorInfo& info = infos.emplace_back(*files.find(name));
+    if (is_widened(table, files, name)) info.dtype = "BF16";
   }
-  const Tensor stored = read_stored_tensor(files_, name + kScaleSuffix);
-  const Tensor scales = stored.to(at::kFloat);
-  if (!scales.isfinite().all().item<bool>()) {
-    throw InputError(files_.place_of(name + kScaleSuffix), " holds NaN or infinity");
+  return infos;
+}
+
+Tensor read_passenger(const ParameterTable& table, const TensorFiles& files,
+                      const std::string& name) {
+  const TensorInfo& info = *files.find(name);
+  if (is_widened(table, files, name)) {
+    const int64_t rows = c10::multiply_integers(info.shape) / info.shape.back();
+    return read_codes(files, *table.quantisation, name, {0, rows}).widened().to(at::kBFloat16);
   }
-  const Tensor by_row = format == WeightFormat::kMxFp8
-                            ? stored.view(at::kByte)
-                            : scales.repeat_interleave(scale_block(format).outputs, -2)
-                                  .narrow(-2, 0, shape.end()[-2]);
-  return {format, codes, by_row.flatten(0, -2).narrow(0, rows.begin, rows.size)};
+  Tensor bytes = at::empty({info.byte_size()}, at::kByte);
+  files.read(name, bytes_of(bytes));
+  return bytes;
 }
 
 bool ParameterReader::is_quantised(ParameterId id) const {
@@ -138,27 +183,12 @@ Quantised ParameterReader::read_quantised(ParameterId id) const {
   Quantised whole = Quantised::empty(parameter.shape(), *table_.quantisation);
   int64_t row = 0;
   for (const auto& [name, rows, stack] : parameter.parts) {
-    const Quantised part = read_codes(name, {0, rows});
+    const Quantised part = read_codes(files_, *table_.quantisation, name, {0, rows});
     part_of(whole.codes, row, part.codes.sizes()).copy_(part.codes);
     part_of(whole.scales, row, part.scales.sizes()).copy_(part.scales);
     row += rows;
   }
   return whole;
-}
-
-Tensor ParameterReader::read_stored(const std::string& name, const Box& box) const {
-  const auto [rows, taken] = box;
-  const std::vector<int64_t>& shape = files_.find(name)->shape;
-  const int64_t columns = shape.size() == 1 ? 1 : shape.back();
-  Tensor stored = at::empty({rows.size, taken.size}, scalar_type(files_.find(name)->dtype));
-  const int64_t runs = taken.size == columns ? 1 : rows.size;
-  const size_t run_bytes = stored.nbytes() / runs;
-  for (int64_t run = 0; run < runs; ++run) {
-    const int64_t first = (rows.begin + run) * columns + taken.begin;
-    files_.read(name, first * stored.element_size(),
-                bytes_of(stored).subspan(run * run_bytes, run_bytes));
-  }
-  return stored;
 }
 
 void ParameterReader::read_box(ParameterId id, const Box& box, const Tensor& into) const {
@@ -170,16 +200,16 @@ void ParameterReader::read_box(ParameterId id, const Box& box, const Tensor& int
     if (rows.size == 0) continue;
     const Tensor part = into.narrow(0, rows.begin - box.rows.begin, rows.size);
     const Box own{rows.shifted(-whole.begin), box.columns};
-    part.copy_(
-        holds_codes(name)
-            ? read_codes(name, own.rows).widened().narrow(1, own.columns.begin, own.columns.size)
-            : read_stored(name, own));
+    part.copy_(holds_codes(name) ? read_codes(files_, *table_.quantisation, name, own.rows)
+                                       .widened()
+                                       .narrow(1, own.columns.begin, own.columns.size)
+                                 : read_stored(files_, name, own));
     if (!std::isfinite(part.sum().item<float>()))
       throw InputError(files_.place_of(name), " holds NaN or infinity");
   }
   for (const auto& [alias, of] : table_.aliases) {
     if (of != id || files_.find(alias) == nullptr) continue;
-    if (!read_stored(alias, box).to(at::kFloat).equal(into)) {
+    if (!read_stored(files_, alias, box).to(at::kFloat).equal(into)) {
       throw InputError(files_.file_of(alias).string(), ": ", alias, " differs from ",
                        parameter.parts[0].name, ", to which config.json ties it. Set ",
                        "tie_word_embeddings to false in policy.hf_config_overrides");

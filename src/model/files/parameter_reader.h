@@ -36,9 +36,7 @@ class ParameterReader {
   void check_values(const std::string& name, const std::vector<int64_t>& shape) const;
   void check_scales(const std::string& name, std::vector<int64_t> shape) const;
   bool holds_codes(const std::string& name) const;
-  Tensor read_stored(const std::string& name, const Box& box) const;
   void read_box(ParameterId id, const Box& box, const Tensor& into) const;
-  Quantised read_codes(const std::string& name, Interval rows) const;
 
   ParameterTable table_;
   std::filesystem::path folder_;
@@ -47,6 +45,12 @@ class ParameterReader {
 
 // A whole tensor, in the type that it is stored in.
 Tensor read_stored_tensor(const TensorFiles& files, const std::string& name);
+
+// The table's passenger tensors, as an export has them: untouched, except that 8-bit ones are
+// widened to BF16, since the export's config has no quantisation. The second gives one's bytes.
+std::vector<TensorInfo> exported_passengers(const ParameterTable& table, const TensorFiles& files);
+Tensor read_passenger(const ParameterTable& table, const TensorFiles& files,
+                      const std::string& name);
 
 // Fills a contiguous FP32 tensor on any device, one box at a time, through matrices on the host.
 using FillBox = std::function<void(const Box& box, const Tensor& values)>;

@@ -1,11 +1,10 @@
 #include "model/files/parameter_writer.h"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 #include <deque>
 
 #include "core/error.h"
+#include "model/files/parameter_reader.h"
 
 namespace samestep {
 namespace {
@@ -88,10 +87,8 @@ void ParameterFiles::write(const std::filesystem::path& folder, const std::strin
                      parameter.shape_of(parameter.parts[part])});
     writers.push_back(writer);
   }
-  for (const std::string& name :
-       passengers != nullptr ? passengers->names() : std::vector<std::string>()) {
-    if (table_.is_passenger(name)) infos.push_back(*passengers->find(name));
-  }
+  if (passengers != nullptr)
+    std::ranges::copy(exported_passengers(table_, *passengers), std::back_inserter(infos));
   writers.resize(infos.size(), entries_.back().writer);
 
   Tensor current;
@@ -101,8 +98,7 @@ void ParameterFiles::write(const std::filesystem::path& folder, const std::strin
       const Entry& entry = entries_[index];
       current = values_of(entry.id, entry.rows).to(at::kCPU, type_of(entry.id, precision));
     } else {
-      current = at::empty({infos[index].byte_size()}, at::kByte);
-      passengers->read(infos[index].name, bytes_of(current));
+      current = read_passenger(table_, *passengers, infos[index].name);
     }
     return bytes_of(current);
   };

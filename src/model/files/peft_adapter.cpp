@@ -19,14 +19,15 @@ constexpr const char* kB = ".lora_B.weight";
 // PEFT wraps the experts' module once for each adapted stack, the first innermost. So a lone
 // wrapper's tensors have the same names for either stack, and the settings tell which it is.
 std::optional<std::string> prefix_in(const TensorFiles& files, const PeftConfig& config,
-                                     const AdaptableModule& module, const std::string& path) {
+                                     const AdaptableModule& module, const std::string& path,
+                                     const std::string& target) {
   const auto has = [&](const std::string& prefix) { return files.find(prefix + kA) != nullptr; };
   std::string prefix = kPeftRoot + path;
   if (module.experts > 0) {
     prefix.erase(prefix.rfind('.'));
     if (has(prefix + ".base_layer")) {
       if (!path.ends_with(".down_proj")) prefix += ".base_layer";
-    } else if (!config.lists_parameter(module.target())) {
+    } else if (!config.lists_parameter(target)) {
       return std::nullopt;
     }
   }
@@ -109,9 +110,13 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const Architecture
     : folder_(folder), files_(folder, kPeftStem) {
   const PeftConfig config(folder);
   for (const AdaptableModule& module : adaptable_modules(model)) {
-    const std::string target = module.target();
-    auto prefix = prefix_in(files_, config, module, target);
-    if (!prefix) prefix = prefix_in(files_, config, module, module.path);
+    std::string target = module.target();
+    auto prefix = prefix_in(files_, config, module, target, target);
+    if (!prefix) prefix = prefix_in(files_, config, module, module.path, target);
+    if (!prefix) {
+      target = module.text_target();
+      prefix = prefix_in(files_, config, module, target, target);
+    }
     if (!prefix) continue;
     const int64_t rank = config.rank_of(target);
     const int64_t ranks = rank * module.adapters();
@@ -119,7 +124,7 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const Architecture
     check_tensor(*prefix + kA, {ranks, model.table.parameters[module.id].columns});
     check_tensor(*prefix + kB, {module.rows.size / module.adapters(), ranks});
     shapes_.push_back({module, rank, config.alpha_of(target)});
-    prefixes_[target] = *prefix;
+    prefixes_[module.target()] = *prefix;
   }
   refuse_other_tensors();
   if (shapes_.empty()) throw InputError(folder.string(), ": the adapter has no tensors");

@@ -1,25 +1,36 @@
 #include "model/layers/attention.h"
 
+#include <ATen/ops/cat.h>
+
 #include "model/pass.h"
 #include "ops/decode_buffers.h"
 
 namespace samestep {
 namespace {
 
+// The queries, keys and values of a gated projection, and its gates.
+std::pair<Tensor, Tensor> split_off_gates(const Tensor& projected, const AttentionShape& shape) {
+  const auto parts = projected.split_with_sizes({2 * shape.query_width(), 2 * shape.kv_width()}, 1);
+  const auto halves = parts[0].unflatten(1, {shape.heads, 2, shape.head_dim}).unbind(2);
+  return {at::cat({halves[0].flatten(1), parts[1]}, 1), halves[1].contiguous().flatten(1)};
+}
+
 class AttentionLayer final : public Layer {
  public:
   AttentionLayer(Architecture& model, const std::string& prefix, const AttentionOptions& options)
       : shape_(options.shape),
         rope_(options.rope),
+        gated_(options.gated),
         queries_{shape_.kv_heads, shape_.group(), shape_.head_dim},
         keys_{shape_.kv_heads, 1, shape_.head_dim} {
     ParameterTable& table = model.table;
+    const Band rows{shape_.kv_heads, shape_.group(), (gated_ ? 2 : 1) * shape_.head_dim};
     qkv_ = table.add_projection(
-        prefix, {{"q_proj", queries_.size()}, {"k_proj", keys_.size()}, {"v_proj", keys_.size()}},
-        model.hidden(), options.qkv_bias, {.rows = {queries_, keys_, keys_}});
+        prefix, {{"q_proj", rows.size()}, {"k_proj", keys_.size()}, {"v_proj", keys_.size()}},
+        model.hidden(), options.qkv_bias, {.rows = {rows, keys_, keys_}});
     if (options.head_norms) {
-      query_norm_ = table.add({{prefix + "q_norm.weight", shape_.head_dim}});
-      key_norm_ = table.add({{prefix + "k_norm.weight", shape_.head_dim}});
+      query_norm_ = model.add_norm(prefix + "q_norm.weight", shape_.head_dim);
+      key_norm_ = model.add_norm(prefix + "k_norm.weight", shape_.head_dim);
     }
     out_ = table.add_projection(prefix, {{"o_proj", model.hidden()}}, queries_.size(),
                                 options.out_bias, {.columns = queries_});
@@ -30,9 +41,12 @@ class AttentionLayer final : public Layer {
     const HeadSteps steps{pass.weight_or_empty(query_norm_), pass.weight_or_empty(key_norm_),
                           pass.model().architecture().norm_eps,
                           rope_ ? pass.batch().rope_tables[*rope_] : Tensor()};
-    const Tensor heads = pass.batch().sequences->attention(pass.project(x, qkv_),
-                                                           shape_at(pass.place()), steps, cache);
-    return pass.project_out(heads, out_, residual);
+    const AttentionShape shape = shape_at(pass.place());
+    const auto [qkv, gates] = gated_ ? split_off_gates(pass.project(x, qkv_), shape)
+                                     : std::pair(pass.project(x, qkv_), Tensor());
+    const Tensor heads = pass.batch().sequences->attention(qkv, shape, steps, cache);
+    return pass.project_out(gated_ ? pass.ops().gate(heads, gates, Gate::kSigmoid) : heads, out_,
+                            residual);
   }
 
   void check_layout(const LayoutCheck& check) const override {
@@ -44,8 +58,10 @@ class AttentionLayer final : public Layer {
 
   Cost cost(const CostQuery& query) const override {
     const AttentionShape shape = shape_at(query.place);
-    return query.ops.attention(shape, query.rows) +
-           query.ops.head_norm_and_rope(shape, query_norm_.has_value()).times(query.rows);
+    const Cost cost =
+        query.ops.attention(shape, query.rows) +
+        query.ops.head_norm_and_rope(shape, query_norm_.has_value()).times(query.rows);
+    return gated_ ? cost.then(query.ops.gate().times(query.rows * shape.query_width())) : cost;
   }
 
   CacheEntry cache_entry(const Place& place) const override { return {shape_at(place)}; }
@@ -65,6 +81,7 @@ class AttentionLayer final : public Layer {
 
   AttentionShape shape_;
   std::optional<size_t> rope_;
+  bool gated_;
   Band queries_;
   Band keys_;  // The values are split alike.
   Projection qkv_;

@@ -13,6 +13,7 @@ struct AttentionOptions {
   bool qkv_bias = false;
   bool out_bias = false;
   bool head_norms = false;  // An RMS norm of each query and key head.
+  bool gated = false;       // In q_proj, each head is followed by as many gates for its output.
 };
 
 // Causal grouped-query attention, with its tensors' names under `prefix`.

@@ -17,19 +17,13 @@ class Mamba2Layer final : public Layer {
     ParameterTable& table = model.table;
     in_ = table.add_projection(prefix, {{"in_proj", shape_.width()}}, model.hidden(), options.bias,
                                {.rows = {inner, inner, shared, shared, heads}});
-    add_convolution(table, prefix + "conv1d.", options.conv_bias,
-                    {.rows = {inner, shared, shared}});
-
-    // These sit in an exponent, where BF16's steps are too coarse.
-    const auto add_unrounded = [&](const char* name) {
-      const ParameterId id = table.add({{prefix + name, shape_.heads}}, 0, {.rows = {heads}});
-      table.parameters[id].unrounded = true;
-      return id;
-    };
-    dt_bias_ = add_unrounded("dt_bias");
-    a_log_ = add_unrounded("A_log");
-    skip_ = add_unrounded("D");
-
+    const std::vector channels{inner, shared, shared};
+    taps_ = table.add_convolution(prefix + "conv1d.weight", shape_.taps, channels);
+    if (options.conv_bias)
+      conv_bias_ = table.add({{prefix + "conv1d.bias", shape_.channels()}}, 0, {channels});
+    dt_bias_ = table.add_exponent(prefix + "dt_bias", heads);
+    a_log_ = table.add_exponent(prefix + "A_log", heads);
+    skip_ = table.add_exponent(prefix + "D", heads);
     norm_ = table.add({{prefix + "norm.weight", shape_.inner()}}, 0, {.rows = {inner}});
     out_ = table.add_projection(prefix, {{"out_proj", model.hidden()}}, shape_.inner(),
                                 options.bias, {.columns = inner});
@@ -65,15 +59,6 @@ class Mamba2Layer final : public Layer {
   }
 
  private:
-  void add_convolution(ParameterTable& table, const std::string& prefix, bool bias,
-                       const Sharding& sharding) {
-    const int64_t channels = shape_.channels();
-    taps_ = table.add({{prefix + "weight", channels, channels}}, shape_.taps, sharding);
-    table.parameters[taps_].stack = channels;
-    table.parameters[taps_].role = Role::kConvolution;
-    if (bias) conv_bias_ = table.add({{prefix + "bias", channels}}, 0, sharding);
-  }
-
   MambaShape shape_at(const Place& place) const {
     MambaShape shape = shape_;
     shape.groups = Band{shape_.groups}.part(place.tensor_rank(), place.layout.tensor).size;

@@ -14,18 +14,27 @@ class MlpLayer final : public Layer {
             prefix, up_modules(activation_, options.width), model.hidden(), options.bias,
             {.rows = std::vector<Band>(first_projections(activation_), width_)})),
         down_(model.table.add_projection(prefix, {{"down_proj", model.hidden()}}, options.width,
-                                         options.bias, {.columns = width_})) {}
+                                         options.bias, {.columns = width_})) {
+    if (!options.gate) return;
+    const std::string parent = prefix.substr(0, prefix.rfind('.', prefix.size() - 2) + 1);
+    gate_ = model.table.add_projection(parent, {{*options.gate, 1}}, model.hidden(), false);
+    model.table.parameters[gate_->weight].is_quantisable = false;
+  }
 
   Tensor forward(const Pass& pass, const Tensor& x, const Tensor& residual,
                  const Tensor& /*cache*/) const override {
-    return pass.project_out(pass.project(x, up_, activation_), down_, residual);
+    Tensor inner = pass.project(x, up_, activation_);
+    // Before the last product, so that tensor ranks' terms and the residual add up as usual.
+    if (gate_) inner = pass.ops().gate(inner, pass.project(x, *gate_), Gate::kSigmoid);
+    return pass.project_out(inner, down_, residual);
   }
 
   void check_layout(const LayoutCheck& check) const override { check.require_width(width_.size()); }
 
   Cost cost(const CostQuery& query) const override {
     const int64_t width = width_.part(query.place.tensor_rank(), query.place.layout.tensor).size;
-    return query.ops.activate(activation_, width).times(query.rows);
+    const Cost gate = gate_ ? query.ops.gate().times(width) : Cost();
+    return query.ops.activate(activation_, width).then(gate).times(query.rows);
   }
 
  private:
@@ -33,6 +42,7 @@ class MlpLayer final : public Layer {
   Band width_;
   Projection up_;
   Projection down_;
+  std::optional<Projection> gate_;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,8 @@ struct MlpOptions {
   int64_t width = 0;
   Activation activation = Activation::kSwiGlu;
   bool bias = false;
+  // A module beside this one, whose one logit gates a token's whole output. There is then no bias.
+  std::optional<std::string> gate = {};
 };
 
 // A feed-forward network, with its tensors' names under `prefix`.

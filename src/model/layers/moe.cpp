@@ -14,7 +14,7 @@ class MoeLayer final : public Layer {
     ParameterTable& table = model.table;
     add_router(table, prefix, options, model.hidden());
     add_experts(table, prefix, options.stacked);
-    if (options.shared) shared_ = add_mlp(model, prefix + "shared_experts.", *options.shared);
+    if (options.shared) shared_ = add_mlp(model, prefix + options.shared_name, *options.shared);
     if (options.latent) {
       latent_in_ = table.add_projection(prefix, {{"fc1_latent_proj", shape_.hidden}},
                                         model.hidden(), options.latent_bias);

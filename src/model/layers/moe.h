@@ -21,7 +21,8 @@ struct MoeOptions {
   // A bias that steers only the choice of experts. It and the router then stay in FP32, as BF16's
   // steps are too coarse for the differences that decide a choice.
   std::optional<std::string> selection_bias = {};
-  std::optional<MlpOptions> shared = {};  // An expert that serves every token, unweighted.
+  std::optional<MlpOptions> shared = {};  // An expert that serves every token.
+  std::string shared_name = "shared_experts.";
   // Routed experts may work in a narrower space than the model's, between two projections.
   bool latent = false;
   bool latent_bias = false;

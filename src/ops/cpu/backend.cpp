@@ -105,7 +105,8 @@ Tensor CpuBackend::rope(const Tensor& qkv, const AttentionShape& shape,
                         const Tensor& rope_table) const {
   const auto rotate = [this, shape, rope_table](const Tensor& x, float direction) {
     Tensor y = recycled_tensor(x.sizes());
-    kernels_.rows.rope(data(x), data(rope_table), x.size(0), shape, direction, data(y));
+    kernels_.rows.rope(data(x), {data(rope_table), x.size(0), rope_table.size(1) / 2}, shape,
+                       direction, data(y));
     return y;
   };
   return record(rotate(qkv, 1), {qkv},
@@ -129,6 +130,13 @@ Tensor CpuBackend::activate(const Tensor& x, Activation activation) const {
     return Gradients{dx};
   };
   return record(forward(x), {x}, backward, std::bind_front(forward, kept));
+}
+
+Tensor CpuBackend::gate(const Tensor& x, const Tensor& logits, Gate kind) const {
+  Tensor y = recycled_tensor(x.sizes());
+  kernels_.rows.gate(data(x), {kind, data(logits), logits.size(1) == 1}, x.size(0), x.size(1),
+                     data(y));
+  return with_gate_gradient(x, logits, kind, std::move(y));
 }
 
 Tensor CpuBackend::new_kv_store(const AttentionShape& shape, int64_t tiles) const {

@@ -32,6 +32,7 @@ class CpuBackend final : public Backend {
   Tensor rope(const Tensor& qkv, const AttentionShape& shape,
               const Tensor& rope_table) const override;
   Tensor activate(const Tensor& x, Activation activation) const override;
+  Tensor gate(const Tensor& x, const Tensor& logits, Gate kind) const override;
   Routes route(const Tensor& logits, const Routing& routing,
                const RouterHints& hints) const override;
   Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
@@ -40,6 +41,9 @@ class CpuBackend final : public Backend {
                 const Tensor& into) const override;
   Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                const RecurrentLayout& layout, const Tensor& state_store) const override;
+  Tensor delta_rule(const Tensor& qkv, const Tensor& gates, const DeltaShape& shape,
+                    const DeltaWeights& weights, const RecurrentLayout& layout,
+                    const Tensor& state_store) const override;
   Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const override;
   Tensor attention(const Tensor& qkv, const AttentionShape& shape, const AttentionLayout& layout,
                    const Tensor& kv_store) const override;

@@ -8,7 +8,7 @@
 namespace samestep::cuda {
 
 struct UploadedAttention;
-struct UploadedMamba;
+struct UploadedRecurrence;
 
 // The BF16 ops on a GPU. Each op takes a fast path if one is enabled and supports its shape, and
 // otherwise runs in its portable form. The constructor checks no path: see check.h.
@@ -41,6 +41,7 @@ class CudaBackend final : public Backend {
   Tensor rope_table(const Tensor& positions, const Tensor& frequencies) const override;
   Tensor prepare_heads(const Tensor& qkv, const AttentionShape& shape,
                        const HeadSteps& steps) const override;
+  Tensor gate(const Tensor& x, const Tensor& logits, Gate kind) const override;
   Routes route(const Tensor& logits, const Routing& routing,
                const RouterHints& hints) const override;
   Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
@@ -49,6 +50,9 @@ class CudaBackend final : public Backend {
                 const Tensor& into) const override;
   Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                const RecurrentLayout& layout, const Tensor& state_store) const override;
+  Tensor delta_rule(const Tensor& qkv, const Tensor& gates, const DeltaShape& shape,
+                    const DeltaWeights& weights, const RecurrentLayout& layout,
+                    const Tensor& state_store) const override;
   Tensor new_store(at::IntArrayRef shape, at::ScalarType type) const override;
   void release_store(const Tensor& store) const override;
   void reclaim_store(const Tensor& store) const override;
@@ -79,7 +83,7 @@ class CudaBackend final : public Backend {
   std::shared_ptr<StoreMeter> meter_ = std::make_shared<StoreMeter>();
   mutable LibraryProducts library_{platform_};  // These three each have a lock.
   mutable RecentPlans<UploadedAttention> attention_plans_;
-  mutable RecentPlans<UploadedMamba> mamba_plans_;
+  mutable RecentPlans<UploadedRecurrence> recurrent_plans_;
 };
 
 inline std::shared_ptr<const Backend> make_backend(const Platform& platform, EnabledPaths paths) {

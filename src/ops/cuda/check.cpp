@@ -43,6 +43,7 @@ const std::vector<Check>& checks() {
        {{kEmbed, kInFp32}, {kEightBitLinear, kInFp32}}},
       {Path::kRmsNorm, "RMS norm", kInexact, {{kRmsNorm, kInFp32}}},
       {Path::kHeadNormRope, "head norm and RoPE", kInexact, {{kHeadNormAndRope, kInFp32}}},
+      {Path::kGate, "gates", kInexact, {{kGate, kInFp32}}},
       {Path::kProducts, "products", kInexact, {{kLinear, kInBf16}, {kProjection, kInBf16}}},
       {Path::kFp32Products, "FP32 products", kInexact, {{kFp32Linear, kInFp32}}},
       {Path::kRouting, "routing", kInexact, {{kRoute, kInFp32}}},
@@ -72,6 +73,7 @@ const std::vector<Check>& checks() {
       {Path::kFixedAddresses, "virtual memory", kExact, {{kReleasedStore, 0}}},
       {Path::kMamba, "Mamba recurrence", kInexact, {{kMamba, kInFp32}, {kCachedMamba, kInFp32}}},
       {Path::kChunkedScan, "chunked scan", kExact, {{kMamba, kInFp32}}},
+      {Path::kDeltaRule, "delta rule", kInexact, {{kDeltaRule, kInFp32}}},
       {Path::kHead, "logprobs and sampling", kInexact, {{kHead, kInFp32}, {kFusedHead, kInBf16}}},
       {Path::kDecodeBuffers, "decode buffers", kExact, {{kDecodeStep, 0}}},
       {Path::kOptimizer, "optimizer", kExact, {{kOptimizer, kInFp32}}},
@@ -118,6 +120,8 @@ std::vector<CheckSizes> sizes_for_a_card() {
       {1, 150, 29, 272, 1003, {8, 2, 128, 0.09F}, 6, 144, 3, {4, 64, 2, 128, 4}, true},
       {2, 37, 14, 128, 136, {6, 2, 64, 0.125F}, 40, 64, 8, {2, 16, 1, 16, 4}},
       {3, 67, 2, 32, 24, {2, 1, 256, 0.06F}, 4, 16, 2, {1, 2, 1, 136, 2}}};
+  sizes[0].delta = {1, 1, 128, 128, 4};
+  sizes[2].delta = {1, 2, 136, 3, 2};
   // Decode is in its third span, crosses into its second, and is in its second.
   sizes[0].context_rows = 2 * kSpanKeys + 19;
   sizes[1].context_rows = kSpanKeys - 7;

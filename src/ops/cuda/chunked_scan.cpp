@@ -29,6 +29,17 @@ Tensor split_into(int64_t parts, const Tensor& values) {
   return values.unflatten(2, {parts, -1}).transpose(1, 2);
 }
 
+// [chunks, kRows, channels]. The bias may be empty.
+Tensor convolve_chunks(const Tensor& x, const Weight& weight, const Weight& bias,
+                       const ScanPlan& plan) {
+  const Tensor history = gather(at::cat({x, x.new_zeros({1, x.size(1)})}), plan.inputs);
+  const auto taps = read(weight).flatten(1).unbind(1);
+  Tensor sums = history.narrow(1, 0, kRows) * taps[0];
+  for (int64_t tap = 1; tap < std::ssize(taps); ++tap)
+    sums = sums.addcmul(history.narrow(1, tap, kRows), taps[tap]);
+  return at::silu(bias.values.defined() ? sums + read(bias) : sums);
+}
+
 class Scan {
  public:
   Scan(const MambaShape& shape, const MambaWeights& weights, const ScanPlan& plan)
@@ -38,8 +49,8 @@ class Scan {
     const int64_t shared = shape_.groups * shape_.state;
     const auto parts =
         projected.split_with_sizes({shape_.inner(), shape_.channels(), shape_.heads}, 1);
-    const Tensor inputs = at::cat({parts[1], projected.new_zeros({1, shape_.channels()})});
-    const auto xbc = convolve(inputs).split_with_sizes({shape_.inner(), shared, shared}, 2);
+    const auto xbc = convolve_chunks(parts[1], weights_.taps, weights_.conv_bias, plan_)
+                         .split_with_sizes({shape_.inner(), shared, shared}, 2);
     const Tensor x = split_into(shape_.heads, xbc[0]);
     const Tensor b = split_into(shape_.groups, xbc[1]);
     const Tensor c = split_into(shape_.groups, xbc[2]);
@@ -58,16 +69,6 @@ class Scan {
   }
 
  private:
-  Tensor convolve(const Tensor& inputs) const {
-    const Tensor history = gather(inputs, plan_.inputs);
-    const auto taps = read(weights_.taps).flatten(1).unbind(1);
-    Tensor sums = history.narrow(1, 0, kRows) * taps[0];
-    for (int64_t tap = 1; tap < shape_.taps; ++tap) {
-      sums = sums.addcmul(history.narrow(1, tap, kRows), taps[tap]);
-    }
-    return at::silu(weights_.conv_bias.values.defined() ? sums + read(weights_.conv_bias) : sums);
-  }
-
   // Along the last dimension: the sum up to and including each value, or of those after it.
   static Tensor sums_through(const Tensor& values) { return values.matmul(ones(values).triu()); }
   static Tensor sums_after(const Tensor& values) { return values.matmul(ones(values).tril(-1)); }
@@ -117,6 +118,10 @@ class Scan {
 };
 
 }  // namespace
+
+Tensor convolve_rows(const Tensor& x, const Weight& taps, const ScanPlan& plan) {
+  return gather(convolve_chunks(x, taps, {}, plan).flatten(0, 1), plan.places);
+}
 
 Tensor chunked_scan(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                     const ScanPlan& plan) {

@@ -26,6 +26,9 @@ struct ScanPlan {
   Tensor ancestry;    // [chunks, chunks]: 1 for the terms of the state that enters a chunk.
 };
 
+// The convolution alone, with its SiLU and no bias.
+Tensor convolve_rows(const Tensor& x, const Weight& taps, const ScanPlan& plan);
+
 // Backend::mamba without a store.
 Tensor chunked_scan(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                     const ScanPlan& plan);

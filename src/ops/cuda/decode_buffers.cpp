@@ -98,6 +98,9 @@ class Buffers final : public DecodeBuffers {
   bool supports(const MambaShape& shape) const override {
     return has(Path::kMamba) && cuda::supports(shape);
   }
+  bool supports(const DeltaShape& shape) const override {
+    return has(Path::kDeltaRule) && cuda::supports(shape);
+  }
 
   int64_t most_captured_rows() const override { return graphs_.most_rows(); }
   int64_t bucket_of(int64_t rows) const override { return graphs_.bucket_of(rows); }
@@ -138,6 +141,14 @@ class Buffers final : public DecodeBuffers {
                const Tensor& state_store) const override {
     Tensor out = platform_.empty({projected.size(0), shape.inner()});
     step_trunks(platform_, plain_bf16(projected), shape, weights, input(kTrunks), state_store, out);
+    return out;
+  }
+
+  Tensor delta_rule(const Tensor& qkv, const Tensor& gates, const DeltaShape& shape,
+                    const DeltaWeights& weights, const Tensor& state_store) const override {
+    Tensor out = platform_.empty({qkv.size(0), shape.inner()});
+    step_trunks(platform_, {plain_bf16(qkv), plain_bf16(gates), out}, shape, weights,
+                input(kTrunks), state_store);
     return out;
   }
 

@@ -3,8 +3,8 @@
 #include "ops/backend.h"
 #include "ops/cuda/platform.h"
 
-// Attention and Mamba, given a layout that is already on the GPU. Both the backend's ops and its
-// DecodeBuffers call these, with plain BF16 activations.
+// Attention and the recurrences, given a layout that is already on the GPU. Both the backend's ops
+// and its DecodeBuffers call these, with plain BF16 activations.
 namespace samestep::cuda {
 
 // Backend::prepare_heads. If there is a store, keys and values go to their slots instead.
@@ -29,5 +29,16 @@ Trunk trunk_of(const SequenceTree& tree);
 void step_trunks(const Platform& platform, const Tensor& projected, const MambaShape& shape,
                  const MambaWeights& weights, const Tensor& trunks, const Tensor& store,
                  const Tensor& out);
+
+// As in DeltaStep.
+struct DeltaTensors {
+  Tensor qkv;
+  Tensor gates;
+  Tensor out;
+  Tensor errors = {};
+};
+
+void step_trunks(const Platform& platform, const DeltaTensors& tensors, const DeltaShape& shape,
+                 const DeltaWeights& weights, const Tensor& trunks, const Tensor& store);
 
 }  // namespace samestep::cuda

@@ -11,6 +11,7 @@
 #include "kernels/cuda/activation.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/buckets.h"
+#include "kernels/cuda/delta_rule.h"
 #include "kernels/cuda/head.h"
 #include "kernels/cuda/mamba.h"
 #include "kernels/cuda/norms.h"
@@ -47,6 +48,7 @@ struct Kernels {
   decltype(&cuda::add_weight_gradient) add_weight_gradient = cuda::add_weight_gradient;
   decltype(&cuda::quantise_rows) quantise_rows = cuda::quantise_rows;
   decltype(&cuda::activate_backward) activate_backward = cuda::activate_backward;
+  decltype(&cuda::gate) gate = cuda::gate;
   decltype(&cuda::rms_norm) rms_norm = cuda::rms_norm;
   decltype(&cuda::rms_norm_backward) rms_norm_backward = cuda::rms_norm_backward;
   decltype(&cuda::rope_table) rope_table = cuda::rope_table;
@@ -58,6 +60,8 @@ struct Kernels {
   decltype(&cuda::attend) attend = cuda::attend;
   decltype(&cuda::attend_backward) attend_backward = cuda::attend_backward;
   decltype(&cuda::mamba_step) mamba_step = cuda::mamba_step;
+  decltype(&cuda::delta_step) delta_step = cuda::delta_step;
+  decltype(&cuda::delta_backward) delta_backward = cuda::delta_backward;
   decltype(&cuda::score) score = cuda::score;
   decltype(&cuda::differentiate_score) differentiate_score = cuda::differentiate_score;
   decltype(&cuda::draw) draw = cuda::draw;

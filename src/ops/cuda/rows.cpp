@@ -48,7 +48,8 @@ HeadNormRope arguments_of(const Platform& platform, const Tensor& qkv, const Att
           platform.data<uint16_t>(qkv),
           platform.data(steps.query_norm.values),
           platform.data(steps.key_norm.values),
-          platform.data(steps.rope_table)};
+          platform.data(steps.rope_table),
+          steps.rope_table.defined() ? shape.head_dim - steps.rope_table.size(1) : 0};
 }
 
 }  // namespace
@@ -76,6 +77,18 @@ Branch CudaBackend::branch(const Tensor& x, const Weight& weight, float eps) con
     return Gradients{Tensor()};
   };
   return {record(norm.forward(), {residual}, wait), residual};
+}
+
+Tensor CudaBackend::gate(const Tensor& x, const Tensor& logits, Gate kind) const {
+  if (!platform_.takes(Path::kGate)) return Backend::gate(x, logits, kind);
+  const Tensor values = plain_bf16(x);
+  const Tensor gates = plain_bf16(logits);
+  Tensor y = platform_.empty(x.sizes(), at::kBFloat16);
+  const auto at = [&](const Tensor& tensor) { return platform_.data<uint16_t>(tensor); };
+  platform_.kernels.gate({kind, x.size(0), static_cast<int>(x.size(1)), logits.size(1) == 1,
+                          at(values), at(gates), at(y)},
+                         platform_.stream());
+  return with_gate_gradient(x, logits, kind, std::move(y));
 }
 
 Tensor CudaBackend::rope_table(const Tensor& positions, const Tensor& frequencies) const {

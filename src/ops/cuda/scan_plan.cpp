@@ -59,8 +59,7 @@ Tensor as_matrix(const std::vector<Indices>& ones, int64_t columns) {
 }  // namespace
 
 ScanPlan::ScanPlan(const RecurrentLayout& layout, int64_t taps, const Upload& upload) {
-  const SequenceTree& last = layout.back();
-  const int64_t row_of_zeros = last.row + last.trunk_rows + total(last.branch_rows);
+  const int64_t row_of_zeros = layout.back().end_row();
   Chunks chunks;
   for (const SequenceTree& tree : layout) {
     Past trunk{Indices(taps - 1, row_of_zeros), {}};

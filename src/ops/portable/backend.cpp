@@ -155,10 +155,12 @@ Tensor Backend::rope_table(const Tensor& positions, const Tensor& frequencies) c
 Tensor Backend::rope(const Tensor& qkv, const AttentionShape& shape,
                      const Tensor& rope_table) const {
   const auto parts = split_heads(qkv, shape);
-  const auto halves = at::cat({parts[0], parts[1]}, 1).chunk(2, 2);
+  const int64_t pairs = rope_table.size(1) / 2;
+  const auto halves = at::cat({parts[0], parts[1]}, 1)
+                          .split_with_sizes({pairs, pairs, shape.head_dim - 2 * pairs}, 2);
   const auto cos_sin = rope_table.unsqueeze(1).chunk(2, 2);
   const Tensor rotated = at::cat({halves[0] * cos_sin[0] - halves[1] * cos_sin[1],
-                                  halves[1] * cos_sin[0] + halves[0] * cos_sin[1]},
+                                  halves[1] * cos_sin[0] + halves[0] * cos_sin[1], halves[2]},
                                  2);
   return at::cat({rotated, parts[2]}, 1).flatten(1);
 }
@@ -167,6 +169,11 @@ Tensor Backend::activate(const Tensor& x, Activation activation) const {
   if (activation == Activation::kSquaredRelu) return x.to(at::kFloat).relu().square();
   const auto halves = x.to(at::kFloat).chunk(2, 1);
   return at::silu(halves[0]) * halves[1];
+}
+
+Tensor Backend::gate(const Tensor& x, const Tensor& logits, Gate kind) const {
+  const Tensor wide = logits.to(at::kFloat);
+  return x.to(at::kFloat) * (kind == Gate::kSilu ? at::silu(wide) : wide.sigmoid());
 }
 
 Routes Backend::route(const Tensor& logits, const Routing& routing,

@@ -26,6 +26,11 @@ Cases production_cases(Path path) {
     nano.prompt_rows = 150;
     return {{"Nemotron-3-Nano", nano}};
   }
+  if (path == Path::kDeltaRule) {
+    qwen.prompt_rows = 150;
+    qwen.delta = {4, 8, 128, 128, 4};
+    return {{"Qwen3.5-9B, on 4 tensor ranks", qwen}};
+  }
   if (path == Path::kHead) {
     qwen.outputs = 151936;
     nano.outputs = 131072;

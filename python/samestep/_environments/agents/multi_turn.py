@@ -154,5 +154,7 @@ class MultiTurnRunner:
         schemas = [schema_of(tool) for tool in stack.enter_context(pool)]
         self.text.encode_chat([{"role": "user", "content": "Hello"}], schemas)  # Fails early.
         self.files_read |= stack.enter_context(scorer).files_read
-        parsing = settings.get("tool_format") or "hermes", settings.get("reasoning", False)
-        return ToolLoop(pool, schemas, barrier, self.text, stops, *parsing)
+        form = settings.get("tool_format") or self.text.tool_format
+        return ToolLoop(
+            pool, schemas, barrier, self.text, stops, form, settings.get("reasoning", False)
+        )

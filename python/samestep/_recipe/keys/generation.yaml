@@ -127,11 +127,11 @@ policy.generation.http_server.max_queue:
     429. The default rises to `env.nemo_gym.num_samples_in_parallel` if that is higher.
 policy.generation.http_server.tool_format:
   type: hermes|qwen3_coder|nemotron_json
-  if_unset: hermes
+  if_unset: the chat template's, or hermes if it has none of these
   ignored_if: no parsing
-  help: How the model writes tool calls, for `env.agent` as well as the server. Use `hermes` for
-    Qwen2.5 and Qwen3, `qwen3_coder` for Qwen3-Coder and Nemotron 3, and `nemotron_json` for
-    Nemotron Nano v2.
+  help: How the model writes tool calls, for `env.agent` as well as the server. Qwen2.5, Qwen3
+    and SmolLM3 use `hermes`. Qwen3-Coder, Qwen3.5 and Nemotron 3 use `qwen3_coder`, and Nemotron Nano
+    v2 uses `nemotron_json`.
 policy.generation.http_server.reasoning:
   type: flag
   if_unset: false

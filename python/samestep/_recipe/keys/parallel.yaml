@@ -15,7 +15,7 @@ intro: |
 policy.tensor_parallel_size:
   <<: &size {type: count, if_unset: 1, may_change: true, to_engine: false, one_when_unset: true}
   help: Ranks that split each layer's heads and widths, and the vocabulary. It may be at most the
-    number of Mamba groups, and at most the number of key-value heads or a multiple of that. It
+    number of Mamba groups or DeltaNet key heads, and at most the number of key-value heads or a multiple of that. It
     changes logprobs by rounding, but alike in sampler and trainer.
 policy.pipeline_parallel_size:
   <<: *size

@@ -183,6 +183,13 @@ FORMATS = {
 TOOL_FORMATS = tuple(FORMATS)
 
 
+def format_taught_by(template: str) -> str:
+    """The format that a chat template writes calls in. Hermes suits one that has none."""
+    if "<function=" in template and "<parameter=" in template:
+        return "qwen3_coder"
+    return "nemotron_json" if "<TOOLCALL>" in template else "hermes"
+
+
 def take_calls(text: str, form: Format, tools: ToolSchemas) -> tuple[str, list[ToolCall], bool]:
     """The text without its calls, the calls, and whether a broken one stayed in the text.
 

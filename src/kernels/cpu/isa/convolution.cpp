@@ -5,7 +5,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/threads.h"
 
-// Mamba's causal depthwise convolution, and the SiLU after it.
+// A recurrent layer's causal depthwise convolution, and the SiLU after it.
 namespace samestep::cpu::SAMESTEP_ISA {
 namespace {
 
@@ -38,7 +38,7 @@ void for_each_stretch(const SequenceTree& tree, const Body& body) {
 // One task's share of the channels of one tree.
 class Channels {
  public:
-  Channels(const MambaLayer& layer, const SequenceTree& tree, int64_t part)
+  Channels(const Convolution& layer, const SequenceTree& tree, int64_t part)
       : layer_(layer),
         shape_(layer.shape),
         first_(part * kTaskChannels),
@@ -46,19 +46,18 @@ class Channels {
 
   template <class Body>
   SAMESTEP_INLINE void for_each(const Body& body) const {
-    for_each_vector(std::min(kTaskChannels, shape_.channels() - first_),
+    for_each_vector(std::min(kTaskChannels, shape_.channels - first_),
                     [&](int64_t at, int64_t n) { body(first_ + at, n); });
   }
 
   SAMESTEP_INLINE Vec input(int64_t row, int64_t channel, int64_t n) const {
-    if (row >= 0)
-      return load(layer_.projected + row * shape_.width() + shape_.inner() + channel, n);
+    if (row >= 0) return load(layer_.inputs + row * layer_.input_stride + channel, n);
     if (window_ == nullptr) return {0};
-    return load(window_ + (shape_.taps - 1 + row) * shape_.channels() + channel, n);
+    return load(window_ + (shape_.taps - 1 + row) * shape_.channels + channel, n);
   }
 
   SAMESTEP_INLINE Vec weight(int64_t tap, int64_t channel, int64_t n) const {
-    return load(layer_.taps + tap * shape_.channels() + channel, n);
+    return load(layer_.taps + tap * shape_.channels + channel, n);
   }
 
   int64_t source(const Stretch& stretch, int64_t index, int64_t tap) const {
@@ -67,7 +66,7 @@ class Channels {
 
   SAMESTEP_INLINE Vec convolve(const Stretch& stretch, int64_t index, int64_t channel,
                                int64_t n) const {
-    Vec sum = layer_.conv_bias != nullptr ? load(layer_.conv_bias + channel, n) : Vec(0);
+    Vec sum = layer_.bias != nullptr ? load(layer_.bias + channel, n) : Vec(0);
     for (int64_t tap = 0; tap < shape_.taps; ++tap) {
       sum = fma(input(source(stretch, index, tap), channel, n), weight(tap, channel, n), sum);
     }
@@ -80,24 +79,24 @@ class Channels {
     for (int64_t tap = 0; to != nullptr && tap + 1 < shape_.taps; ++tap) {
       const int64_t row = source({tree.row, tree.trunk_rows}, tree.trunk_rows, tap);
       for_each([&](int64_t channel, int64_t n) {
-        store(input(row, channel, n), to + tap * shape_.channels() + channel, n);
+        store(input(row, channel, n), to + tap * shape_.channels + channel, n);
       });
     }
   }
 
  private:
   float* slot(int64_t index) const {
-    return index == kNoState ? nullptr : layer_.store + index * shape_.slot_values();
+    return index == kNoState ? nullptr : layer_.store + index * shape_.slot_values;
   }
 
-  const MambaLayer& layer_;
-  MambaShape shape_;
+  const Convolution& layer_;
+  ConvolutionShape shape_;
   int64_t first_;
   const float* window_;
 };
 
-void forward(const MambaLayer& layer) {
-  const int64_t width = layer.shape.channels();
+void forward(const Convolution& layer) {
+  const int64_t width = layer.shape.channels;
   const int64_t parts = ceil_div(width, kTaskChannels);
   run_tasks(std::ssize(layer.layout) * parts, [&](int64_t task) {
     const SequenceTree& tree = layer.layout[task / parts];
@@ -106,7 +105,7 @@ void forward(const MambaLayer& layer) {
       for (int64_t i = 0; i < stretch.rows; ++i) {
         channels.for_each([&](int64_t channel, int64_t n) {
           const Vec sum = channels.convolve(stretch, i, channel, n);
-          store(sum * sigmoid(sum), layer.convolved + (stretch.row + i) * width + channel, n);
+          store(sum * sigmoid(sum), layer.out + (stretch.row + i) * width + channel, n);
         });
       }
     });
@@ -115,36 +114,36 @@ void forward(const MambaLayer& layer) {
 }
 
 // Rows ascend, so a row's gradient is zeroed here before any later row adds to it.
-void differentiate_row(const MambaShape& shape, const MambaGradient& d, const Channels& channels,
-                       const Stretch& stretch, int64_t index) {
+void differentiate_row(const Convolution& layer, const ConvolutionGradient& d,
+                       const Channels& channels, const Stretch& stretch, int64_t index) {
+  const ConvolutionShape& shape = layer.shape;
   const int64_t row = stretch.row + index;
   channels.for_each([&](int64_t channel, int64_t n) {
     const auto add = [n](Vec term, float* to) { store(load(to, n) + term, to, n); };
-    float* d_inputs = d.projected + shape.inner() + channel;
+    float* d_inputs = d.inputs + channel;
     const Vec d_sum = gated_silu_gradient(channels.convolve(stretch, index, channel, n), Vec(1),
-                                          load(d.convolved + row * shape.channels() + channel, n))
+                                          load(d.out + row * shape.channels + channel, n))
                           .gate;
-    store(Vec(0), d_inputs + row * shape.width(), n);
-    add(d_sum, d.convolution + shape.window_values() + shape.channels() + channel);
+    store(Vec(0), d_inputs + row * layer.input_stride, n);
+    add(d_sum, d.weights + shape.window_values() + shape.channels + channel);
     for (int64_t tap = 0; tap < shape.taps; ++tap) {
       const int64_t source = channels.source(stretch, index, tap);
       if (source < 0) continue;
-      add(d_sum * channels.input(source, channel, n),
-          d.convolution + tap * shape.channels() + channel);
-      add(d_sum * channels.weight(tap, channel, n), d_inputs + source * shape.width());
+      add(d_sum * channels.input(source, channel, n), d.weights + tap * shape.channels + channel);
+      add(d_sum * channels.weight(tap, channel, n), d_inputs + source * layer.input_stride);
     }
   });
 }
 
-void backward(const MambaLayer& layer, const MambaGradient& d) {
-  const MambaShape& shape = layer.shape;
-  std::fill_n(d.convolution, (shape.taps + 1) * shape.channels(), 0.0F);
-  run_tasks(ceil_div(shape.channels(), kTaskChannels), [&](int64_t part) {
+void backward(const Convolution& layer, const ConvolutionGradient& d) {
+  const ConvolutionShape& shape = layer.shape;
+  std::fill_n(d.weights, (shape.taps + 1) * shape.channels, 0.0F);
+  run_tasks(ceil_div(shape.channels, kTaskChannels), [&](int64_t part) {
     for (const SequenceTree& tree : layer.layout) {
       const Channels channels(layer, tree, part);
       for_each_stretch(tree, [&](const Stretch& stretch) {
         for (int64_t i = 0; i < stretch.rows; ++i)
-          differentiate_row(shape, d, channels, stretch, i);
+          differentiate_row(layer, d, channels, stretch, i);
       });
     }
   });

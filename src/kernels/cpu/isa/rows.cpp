@@ -55,16 +55,18 @@ void rms_norm_backward(const float* x, const float* weight, const float* dy, con
   });
 }
 
-void rope(const float* qkv, const float* rope_table, int64_t rows, const AttentionShape& shape,
-          float direction, float* out) {
-  const int64_t half = shape.head_dim / 2;
+void rope(const float* qkv, const RopeTable& table, const AttentionShape& shape, float direction,
+          float* out) {
+  const int64_t half = table.pairs;
   const int64_t rotated = shape.query_width() + shape.kv_width();
-  for_each_row(rows, shape.width(), [&](int64_t row) {
+  const int64_t first_copied = 2 * half < shape.head_dim ? 0 : rotated;
+  for_each_row(table.rows, shape.width(), [&](int64_t row) {
     const float* from = qkv + row * shape.width();
     float* to = out + row * shape.width();
+    std::copy(from + first_copied, from + shape.width(), to + first_copied);
     for_each_vector(half, [&](int64_t at, int64_t n) {
-      const Vec cos = load(rope_table + row * shape.head_dim + at, n);
-      const Vec sin = load(rope_table + row * shape.head_dim + half + at, n) * Vec(direction);
+      const Vec cos = load(table.data + 2 * row * half + at, n);
+      const Vec sin = load(table.data + (2 * row + 1) * half + at, n) * Vec(direction);
       for (int64_t i = at; i < rotated; i += shape.head_dim) {
         const Vec first = load(from + i, n);
         const Vec second = load(from + i + half, n);
@@ -72,7 +74,6 @@ void rope(const float* qkv, const float* rope_table, int64_t rows, const Attenti
         store(second * cos + first * sin, to + i + half, n);
       }
     });
-    std::copy_n(from + rotated, shape.kv_width(), to + rotated);
   });
 }
 
@@ -115,8 +116,19 @@ void activate_backward(Activation activation, const Activations& x, const float*
   });
 }
 
+void gate(const float* x, const Gates& gates, int64_t rows, int64_t width, float* y) {
+  for_each_row(rows, width, [&](int64_t row) {
+    for_each_vector(width, [&](int64_t column, int64_t n) {
+      const int64_t at = row * width + column;
+      const Vec logit = gates.is_by_row ? Vec(gates.logits[row]) : load(gates.logits + at, n);
+      const Vec open = gates.kind == Gate::kSilu ? logit * sigmoid(logit) : sigmoid(logit);
+      store(load(x + at, n) * open, y + at, n);
+    });
+  });
+}
+
 }  // namespace
 
-extern const RowKernels kRows{rms_norm, rms_norm_backward, rope, activate, activate_backward};
+extern const RowKernels kRows{rms_norm, rms_norm_backward, rope, activate, activate_backward, gate};
 
 }  // namespace samestep::cpu::SAMESTEP_ISA

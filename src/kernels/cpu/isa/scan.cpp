@@ -243,9 +243,7 @@ void backward(const MambaLayer& layer, const MambaGradient& d) {
     const int64_t index = task / shape.groups;
     const SequenceTree& tree = layer.layout[index];
     const Head first(layer, task % shape.groups * group_heads);
-    int64_t end = tree.row + tree.trunk_rows;
-    for (const int64_t rows : tree.branch_rows) end += rows;
-    for (int64_t row = tree.row; row < end; ++row) {
+    for (int64_t row = tree.row; row < tree.end_row(); ++row) {
       std::fill_n(d.convolved + first.b_at(row), shape.state, 0.0F);
       std::fill_n(d.convolved + first.c_at(row), shape.state, 0.0F);
     }

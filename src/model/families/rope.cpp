@@ -1,0 +1,93 @@
+#include "model/families/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/json_fields.h"
+#include "model/families/rope_config.h"
+
+namespace samestep {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// Llama 3 slows the waves that are long beside the original context, leaves the short ones, and
+// blends those between.
+void stretch_long_waves(const RopeSettings& settings, Rope& rope) {
+  const double factor = settings.positive("factor");
+  const double low = settings.positive("low_freq_factor");
+  const double high = settings.positive("high_freq_factor");
+  if (high <= low) settings.section().refuse("high_freq_factor", "must be above low_freq_factor");
+  const double context = settings.original_context();
+  for (float& frequency : rope.frequencies) {
+    const double kept = std::clamp((context * frequency / kTurn - low) / (high - low), 0.0, 1.0);
+    frequency = static_cast<float>(frequency * (kept + (1 - kept) / factor));
+  }
+}
+
+double yarn_scale(const RopeSettings& settings, double factor) {
+  const JsonFields& section = settings.section();
+  if (section.has("attention_factor")) return settings.positive("attention_factor");
+  const auto gain = [&](double slope) {
+    return factor > 1 ? 0.1 * slope * std::log(factor) + 1 : 1;
+  };
+  const double own = section.get_or("mscale", 0.0);
+  const double of_all = section.get_or("mscale_all_dim", 0.0);
+  return own != 0 && of_all != 0 ? gain(own) / gain(of_all) : gain(1);
+}
+
+// YaRN does the same with a blend that is linear in the pair's index, and sharpens the scores.
+void apply_yarn(const RopeSettings& settings, Rope& rope) {
+  const double factor = settings.positive("factor");
+  const auto pairs = static_cast<double>(rope.frequencies.size());
+  const auto pair_that_turns = [&](const char* key, double usual) {
+    const double turns = settings.section().has(key) ? settings.positive(key) : usual;
+    return pairs * std::log(settings.original_context() / (turns * kTurn)) / std::log(rope.theta);
+  };
+  double first = pair_that_turns("beta_fast", 32);
+  double last = pair_that_turns("beta_slow", 1);
+  if (settings.section().get_or("truncate", true)) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, 2 * pairs - 1);
+  for (double pair = 0; float& frequency : rope.frequencies) {
+    const double slowed =
+        std::clamp((pair++ - first) / (last == first ? 1e-3 : last - first), 0.0, 1.0);
+    frequency = static_cast<float>(frequency * (1 - slowed + slowed / factor));
+  }
+  rope.scale = static_cast<float>(yarn_scale(settings, factor));
+}
+
+}  // namespace
+
+Rope read_rope(const JsonFields& config, int64_t head_dim, const RopeDefaults& defaults) {
+  const RopeSettings settings(config);
+  const int64_t size = settings.rotated_values(head_dim, defaults.rotated_share);
+  Rope rope{std::vector<float>(size / 2), 1, settings.theta().value_or(defaults.theta)};
+  for (size_t i = 0; i < rope.frequencies.size(); ++i) {
+    // Rounded where transformers rounds, since a late position magnifies the last bit.
+    const float exponent = static_cast<float>(2 * i) / static_cast<float>(size);
+    rope.frequencies[i] =
+        1 / static_cast<float>(std::pow(rope.theta, static_cast<double>(exponent)));
+  }
+  switch (settings.type()) {
+    case RopeType::kDefault:
+      break;
+    case RopeType::kLinear:
+      for (float& frequency : rope.frequencies)
+        frequency /= static_cast<float>(settings.positive("factor"));
+      break;
+    case RopeType::kLlama3:
+      stretch_long_waves(settings, rope);
+      break;
+    case RopeType::kYarn:
+      apply_yarn(settings, rope);
+      break;
+  }
+  return rope;
+}
+
+}  // namespace samestep
