@@ -1,8 +1,9 @@
 """Runs clang-tidy on every C++ file of a build folder, and remembers those that passed.
 
-Files that are compiled in one batch are checked in one. A verdict is keyed by the files, the
-project headers that they reach, their flags, and the versions of the tools and of torch. Paths are
-taken from the checkout's root, so clones share their verdicts.
+A folder's files that are compiled in batches are checked in one, since most of the time goes on
+ATen's headers. A verdict is keyed by the files, the project headers that they reach, their flags,
+and the versions of the tools and of torch. Paths are taken from the checkout's root, so clones
+share their verdicts.
 """
 
 import hashlib
@@ -12,6 +13,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -29,14 +31,19 @@ Batch = tuple[Path, ...]
 
 def read_flags(build: Path) -> dict[Batch, list[str]]:
     """A kernel is listed once for each instruction set. The last, widest one is checked."""
-    flags = {}
+    groups: defaultdict[tuple[Path, str], list[Path]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        if batch := sources_of(Path(entry["file"]).resolve(), build):
-            words = shlex.split(entry["command"])
-            line = shlex.join(words[1 : words.index("-o")])
-            # GCC's precompiled headers and warnings mean nothing to Clang.
-            flags[batch] = shlex.split(re.sub(r" -include \S+| -W\S+| -fopenmp", "", line))
-    return flags
+        compiled = Path(entry["file"]).resolve()
+        if sources := sources_of(compiled, build):
+            group = sources[0].parent if compiled.is_relative_to(build) else compiled
+            groups[group, clang_flags(entry["command"])] += sources
+    return {tuple(sorted(set(files))): shlex.split(line) for (_, line), files in groups.items()}
+
+
+def clang_flags(command: str) -> str:
+    """GCC's precompiled headers and warnings mean nothing to Clang."""
+    words = shlex.split(command)
+    return re.sub(r" -include \S+| -W\S+| -fopenmp", "", shlex.join(words[1 : words.index("-o")]))
 
 
 def sources_of(compiled: Path, build: Path) -> Batch:
