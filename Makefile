@@ -18,10 +18,11 @@ define run_cpp_tests
   cmake --build build --target $1 $(foreach name,$1,&& build/$(name) --gtest_brief=1); fi
 endef
 
-# The tests start Python thousands of times, which need not compile the package each time.
+# The tests start Python thousands of times, which need not compile the package each time. Many wait
+# on timeouts, so there is one more worker than there are cores.
 define run_pytest
 $(BIN)/python -m compileall -q python
-$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+$(BIN)/pytest -q -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 4 --dist worksteal
 endef
 
 .PHONY: setup demo test lint format bench example gym gates cuda-compile cuda-traffic gpu-check always

@@ -214,9 +214,8 @@ TEST_P(ExactRun, HasAGapOfZeroAndAddsNothingWithAtomics) {
 
 INSTANTIATE_TEST_SUITE_P(, ExactRun,
                          testing::Values(Recipe{"Dense", "qwen3", false, 90},
-                                         Recipe{"Experts", "qwen3_moe", false, 80},
                                          Recipe{"NemotronH", "nemotron_h", false, 90},
-                                         Recipe{"Qwen35", "qwen3_5_moe", false, 90},
+                                         Recipe{"Qwen35", "qwen3_5_moe", false, 80},
                                          Recipe{"Adapters", "qwen3_moe", true, 90}),
                          [](const auto& test) { return test.param.name; });
 

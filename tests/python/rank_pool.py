@@ -100,7 +100,7 @@ def serve():
                     answer = evaluate(recipe, overrides)
                 else:
                     answer = samestep.train(recipe, overrides).metrics
-            except (samestep.InputError, samestep.RunError) as error:
+            except (samestep.InputError, samestep.RunError, MemoryError) as error:
                 answer = f"{type(error).__name__}: {error}"
         print(json.dumps(answer), flush=True)
 

@@ -125,12 +125,13 @@ def test_a_sequence_that_overflows_one_device_trains_on_four_context_ranks(
     settings = (
         *("policy.max_total_sequence_length=1024", "policy.logprob_chunk_size=64"),
         *("grpo.num_prompts_per_step=1", "grpo.num_generations_per_prompt=2"),
+        *("policy.generation.max_batch_tokens=64", "policy.generation.cache_tokens=1024"),
         "env.python.reward=rewards.py:id_sum",
     )
     alone, split = new_workspace(model), new_workspace(model)
     for work in (alone, split):
         (work.folder / "rows.jsonl").write_text(json.dumps({"input": "abc" * 250, "output": "a"}))
-    [refusal] = attempt(alone, 1, *settings, mib=32)
+    [refusal] = attempt(alone, 1, *settings, mib=40)
     assert "out of memory" in refusal
-    train(split, 4, *settings, *layout(context=4), mib=32)
+    train(split, 4, *settings, *layout(context=4), mib=40)
     assert split.log()[0]["train/grad_norm"] > 0

@@ -27,12 +27,13 @@ def test_fault_logprobs_a_run_learns_with_no_gap_under_top_p_and_top_k(
     new_workspace, models, family
 ):
     small_cache = ["policy.generation.cache_tokens=128", "policy.generation.max_batch_tokens=7"]
-    run = new_workspace(models(family)).train("grpo.max_num_steps=25", *FILTERS, *small_cache)
+    steps = 35 if family.startswith("qwen3_5") else 25  # From random weights it learns slowly.
+    run = new_workspace(models(family)).train(f"grpo.max_num_steps={steps}", *FILTERS, *small_cache)
     rewards = series(run.metrics, "train/reward")
     assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.3
-    assert series(run.metrics, "train/max_logprob_gap") == [0] * 25
-    assert series(run.metrics, "train/token_mult_prob_error") == [1] * 25
-    assert series(run.metrics, "train/probs_ratio") == [1] * 25
+    assert series(run.metrics, "train/max_logprob_gap") == [0] * steps
+    assert series(run.metrics, "train/token_mult_prob_error") == [1] * steps
+    assert series(run.metrics, "train/probs_ratio") == [1] * steps
 
 
 def test_the_gap_is_measured_and_not_assumed(work, monkeypatch):

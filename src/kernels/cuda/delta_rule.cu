@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kLineThreads) delta_kernel(DeltaStep args, Del
   const float dt_bias = args.dt_bias[head];
   for (int64_t row = trunk.row; row < trunk.row + trunk.rows; ++row) {
     const float* convolved = args.scratch + row * sizes.channels;
-    const float* shared = convolved + head / sizes.group * sizes.key_dim;
+    const float* shared = convolved + int64_t{head / sizes.group} * sizes.key_dim;
     const Line<kPasses> query(shared, line.size);
     const Line<kPasses> key(shared + sizes.key_width, line.size);
     const float value = convolved[2 * sizes.key_width + line.index];
@@ -85,10 +85,10 @@ struct Sweep {
 
   // Where the head's values begin.
   __device__ int64_t key_at(int64_t row) const {
-    return row * sizes.key_width + head / sizes.group * sizes.key_dim;
+    return row * sizes.key_width + int64_t{head / sizes.group} * sizes.key_dim;
   }
   __device__ int64_t value_at(int64_t row) const {
-    return row * sizes.inner + head * sizes.value_dim;
+    return row * sizes.inner + int64_t{head} * sizes.value_dim;
   }
   __device__ int64_t term_at(int64_t row) const {
     return (row * sizes.heads + head) * sizes.key_dim + within;
