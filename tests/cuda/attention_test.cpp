@@ -1,6 +1,7 @@
 #include "kernels/cuda/attention.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
@@ -75,7 +76,7 @@ struct Batch {
     const Tensor partials = poisoned({plan.partials, cuda::partial_floats(shape)});
     Tensor out = poisoned({qkv.size(0), shape.query_width()}, at::kBFloat16);
     cuda::attend({shape, list(plan.rows), plan.runs.data(), list(plan.whole), list(plan.split),
-                  bf16s(qkv), bf16s(store), bf16s(out), nullptr, floats(partials)},
+                  bf16s(qkv), bf16s(store), bf16s(out), nullptr, floats(partials), emulator::settings().shared_bytes},
                  nullptr);
     return out;
   }
@@ -138,6 +139,24 @@ TEST(CudaAttention, NoBitDependsOnHowTheWorkIsSharedOut) {
   const Tensor whole = batch.attend(0);
   for (const int64_t partials : {1, 2, 4, 5}) EXPECT_TRUE(batch.attend(partials).equal(whole));
   for (const int64_t group : {1, 200}) EXPECT_TRUE(batch.attend(3, group).equal(whole));
+}
+
+TEST(CudaAttention, NoBitDependsOnTheKindOfMmaOrTheNumberOfBuffers) {
+  AttentionLayout layout;
+  layout.add_prompt(70);
+  layout.add_continuation(61);
+  const AttentionShape shape = shape_of(1, 1, 72);
+  const auto attend_and_differentiate = [&](const emulator::Settings& settings) {
+    const emulator::ScopedSettings scope(settings);
+    Dice dice(7);
+    const Tensor qkv = on_card(normal({131, shape.width()}, dice).to(at::kBFloat16)).requires_grad_();
+    const auto backend = card();
+    const Tensor out = backend->attention(qkv, shape, layout, {});
+    backpropagate(out, out.detach());
+    return at::cat({out.detach().cpu(), qkv.grad().cpu()}, 1);
+  };
+  EXPECT_TRUE(attend_and_differentiate({.shared_bytes = 99 << 10, .architecture = 86})
+                  .equal(attend_and_differentiate({})));
 }
 
 TEST(CudaAttention, DecodeAndPrefillGiveTheBitsOfTraining) {

@@ -71,6 +71,13 @@ constexpr auto kSabotages = std::to_array<Sabotage>(
           if (!warpgroups) add_weight_gradient(args, warpgroups, stream);
         };
       }},
+     {"OneTmaShape", Path::kTmaProducts,
+      [](Platform& p) {
+        p.kernels.multiply_with_tma = [](const Product& args, TileShape shape, auto... rest) {
+          multiply_with_tma(args, shape, rest...);
+          if (shape.columns == 192 && args.is_fp32) *static_cast<uint32_t*>(args.results) ^= 1;
+        };
+      }},
      {"RmsNorm", Path::kRmsNorm,
       [](Platform& p) {
         p.kernels.rms_norm = [](const RmsNorm& args, auto... rest) {
@@ -198,6 +205,7 @@ TEST_P(WrongKernel, FailsItsCheck) {
   CheckSizes sizes = kSmall;
   if (path == Path::kSplitAttention) sizes.context_rows = kSpanKeys + 9;
   if (path == Path::kProducts) sizes.prompt_rows = 9;
+  sizes.every_tile = path == Path::kTmaProducts;
   EXPECT_TRUE(check_path(spoilt({GetParam().name}), path, sizes).ends_with(" differs"));
 }
 

@@ -207,5 +207,34 @@ TEST(Emulator, HoldsWarpgroupsToTheirProtocol) {
   expect_fault([] { run(multiply_as_warpgroup<true>, 128, 1024); }, "only sm_90");
 }
 
+// Thread 0 asks for 8 lines, from 8 columns before a matrix of ones. All threads then read a value.
+template <int kExpectedBytes, bool kWaits = true>
+void copy_with_tma(float* out) {
+  alignas(16) static const std::array<uint16_t, 8> kOnes = {0x3F80, 0x3F80};
+  auto* barrier = &static_shared<Barrier>();
+  if (threadIdx.x == 0) {
+    init_barrier(barrier, 1);
+    arrive_expecting(barrier, kExpectedBytes);
+    copy_box(dynamic_shared<char>(), tensor_map(kOnes.data(), 1, 1, 8, 8), -1, -8, barrier);
+  }
+  __syncthreads();
+  if (kWaits) wait_for_phase(barrier, 0);
+  out[threadIdx.x] = widen(dynamic_shared<uint16_t>()[64 + threadIdx.x]);
+}
+
+TEST(Emulator, LandsABoxSwizzledAndOnlyOnceItIsWaitedFor) {
+  std::vector<float> second_line(64);
+  second_line[0] = 1;  // The second line's first two chunks change places.
+  EXPECT_EQ(run(copy_with_tma<1024>, 64, 1024), second_line);
+  EXPECT_TRUE(std::isnan(run(copy_with_tma<1024, false>, 64, 1024)[0]));
+  expect_fault(copy_with_tma<2048>, "never ends");
+}
+
+TEST(Emulator, HoldsEarlyLaunchesToTheirWait) {
+  const auto launch_one = [](void (*kernel)()) { launch_early(kernel, 1, 2, 0, nullptr); };
+  launch_one([] { wait_for_earlier_kernels(); });
+  expect_fault([&] { launch_one([] {}); }, "must wait");
+}
+
 }  // namespace
 }  // namespace samestep::cuda

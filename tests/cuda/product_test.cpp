@@ -1,4 +1,5 @@
 #include "emulator/emulator.h"
+#include "ops/cuda/check.h"
 #include "ops/cuda/products.h"
 #include "ops/parity_check.h"
 #include "ops/portable/weights.h"
@@ -19,20 +20,20 @@ Weight packed(const Backend& backend, const Tensor& master) {
 // Sums in FP32 leave nothing of the tolerance for a missing or a repeated term.
 TEST(CudaProduct, MatchesThePortableOpInFp32WithBiasAdaptersActivationAndResidual) {
   const c10::NoGradGuard no_gradients;
-  const auto project = [](const Backend& backend, int64_t rows, int64_t inputs,
+  const auto project = [](const Backend& backend, int64_t rows, int64_t inputs, int64_t outputs,
                           std::optional<Activation> activation) {
     Dice dice(1);
     // Small integers, which no rounding of the narrow values changes.
     const auto whole = [&](at::IntArrayRef shape) { return normal(shape, dice).mul(0.5).round(); };
     const Linear layer{
-        packed(backend, normal({150, inputs}, dice).mul(0.1)),
-        weight_of(backend.upload(normal({150}, dice))),
+        packed(backend, normal({outputs, inputs}, dice).mul(0.1)),
+        weight_of(backend.upload(normal({outputs}, dice))),
         {{packed(backend, whole({1, inputs})), packed(backend, normal({7, 1}, dice)), 2, 3},
          {packed(backend, whole({70, inputs})), packed(backend, normal({60, 70}, dice)), 0.125F,
           10},
          {packed(backend, whole({8, inputs})), packed(backend, normal({79, 8}, dice)), 0.5F, 71}},
         activation};
-    const Tensor residual = activation ? Tensor() : backend.upload(normal({rows, 150}, dice));
+    const Tensor residual = activation ? Tensor() : backend.upload(normal({rows, outputs}, dice));
     return backend.project(backend.upload(whole({rows, inputs})), layer, residual, at::kFloat)
         .cpu();
   };
@@ -40,13 +41,28 @@ TEST(CudaProduct, MatchesThePortableOpInFp32WithBiasAdaptersActivationAndResidua
     const emulator::ScopedSettings settings({.architecture = architecture});
     for (const std::optional<Activation> activation :
          {std::optional<Activation>(), {Activation::kSwiGlu}, {Activation::kSquaredRelu}}) {
-      for (const auto& [rows, inputs] : {std::pair{1, 5}, {33, 64}, {130, 141}}) {
-        EXPECT_TRUE(close(project(*card(), rows, inputs, activation),
-                          project(ops(), rows, inputs, activation), 1e-4))
+      // The TMA product takes the last two.
+      for (const auto& [rows, inputs, outputs] : {std::tuple{1, 5, 150}, {33, 64, 150}, {130, 141, 150}, {1, 5, 176}, {130, 141, 176}}) {
+        EXPECT_TRUE(close(project(*card(), rows, inputs, outputs, activation),
+                          project(ops(), rows, inputs, outputs, activation), 1e-4))
             << rows << " rows on sm_" << architecture;
       }
     }
   }
+}
+
+// With 15 slabs and the adapters', even the longest ring comes round within one tile.
+TEST(CudaProduct, TheTmaProductGivesTheGeneralOnesBitsInEveryTile) {
+  const CheckSizes deep{.prompt_rows = 3, .continuation_rows = 0, .inputs = 950, .outputs = 24, .every_tile = true};
+  EXPECT_EQ(cuda::check_path(cuda::emulated_platform(), Path::kTmaProducts, deep), "");
+  const CheckSizes wide{.prompt_rows = 135, .continuation_rows = 0, .inputs = 70, .outputs = 264, .every_tile = true};
+  EXPECT_EQ(cuda::check_path(cuda::emulated_platform(), Path::kTmaProducts, wide), "");
+}
+
+TEST(CudaProduct, TheTmaProductKeepsItsBitsInEveryOrderOfThreads) {
+  const CheckSizes sizes{.prompt_rows = 140, .continuation_rows = 0, .inputs = 400, .outputs = 24};
+  emulator::in_every_order(
+      [&] { EXPECT_EQ(compare_batches(*card(), CheckedOp::kProjection, sizes), ""); });
 }
 
 TEST(CudaProduct, GivesARowTheSameBitsInAnyBatchOnEveryKindOfCard) {
@@ -125,7 +141,8 @@ TEST(CudaProduct, TheLibraryTakesOnlySizesAtWhichItHasGivenOurBits) {
     cuda::Platform platform = cuda::emulated_platform();
     platform.library_rows = 16;
     platform.kernels.library_product = library;
-    const auto backend = cuda::make_backend(platform, EnabledPaths::all());
+    const auto backend =
+        cuda::make_backend(platform, EnabledPaths::all().without(Path::kTmaProducts));
     const Weight weight = packed(*backend, values);
     library_calls.clear();
     for (const int64_t rows : {37, 33, 15, 16}) {

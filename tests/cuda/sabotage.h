@@ -6,21 +6,26 @@
 namespace samestep::cuda {
 
 // With few rows, an FP32 result is the sum of two products over halves of the inner dimension.
+template <auto kMultiply>
+void multiply_in_halves(const Product& whole, auto... rest) {
+  if (whole.rows > 8 || !whole.is_fp32 || whole.activation || whole.depth % 32 != 0)
+    return kMultiply(whole, rest...);
+  Product half = whole;
+  half.depth /= 2;
+  kMultiply(half, rest...);
+  for (Factor* factor : {&half.inputs, &half.weights})
+    factor->values = static_cast<const uint16_t*>(factor->values) + half.depth;
+  half.residual = static_cast<const float*>(whole.results);
+  half.bias = nullptr;
+  half.adapter = {};
+  kMultiply(half, rest...);
+}
+
 inline void split_small_products(Platform& platform) {
-  platform.kernels.multiply = [](const Product& whole, const ExpertTiles& tiles, bool warpgroups,
-                                 Stream stream) {
-    if (whole.rows > 8 || !whole.is_fp32 || whole.activation || whole.depth % 32 != 0)
-      return multiply(whole, tiles, warpgroups, stream);
-    Product half = whole;
-    half.depth /= 2;
-    multiply(half, tiles, warpgroups, stream);
-    for (Factor* factor : {&half.inputs, &half.weights})
-      factor->values = static_cast<const uint16_t*>(factor->values) + half.depth;
-    half.residual = static_cast<const float*>(whole.results);
-    half.bias = nullptr;
-    half.adapter.depth = 0;
-    multiply(half, tiles, warpgroups, stream);
+  platform.kernels.multiply = [](const Product& product, const ExpertTiles& tiles, auto... rest) {
+    multiply_in_halves<multiply>(product, tiles, rest...);
   };
+  platform.kernels.multiply_with_tma = multiply_in_halves<multiply_with_tma>;
 }
 
 // In decode, the second span starts a block early.

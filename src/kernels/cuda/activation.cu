@@ -59,6 +59,7 @@ __global__ void __launch_bounds__(kMostThreads) activate_backward_kernel(Activat
 }
 
 __global__ void __launch_bounds__(kMostThreads) gate_kernel(GatedRows args) {
+  wait_for_earlier_kernels();
   const int64_t first = int64_t{blockIdx.x} * args.width;
   const auto open = [&](float x) { return args.kind == Gate::kSilu ? silu(x) : sigmoid(x); };
   for (int at = threadIdx.x * kQuad; at < args.width; at += blockDim.x * kQuad) {
@@ -81,7 +82,7 @@ void activate_backward(const ActivationGradient& args, Stream stream) {
 }
 
 void gate(const GatedRows& args, Stream stream) {
-  launch(gate_kernel, args.rows, threads_for_row(args.width), 0, stream, args);
+  launch_early(gate_kernel, args.rows, threads_for_row(args.width), 0, stream, args);
 }
 
 }  // namespace samestep::cuda

@@ -11,6 +11,7 @@
 // any queries may share an MMA. Whole tasks merge their spans in registers. Split tasks are the
 // same kernel with one warp, and leave the rest of the merge to a second kernel.
 namespace samestep::cuda {
+int g_split_buffers = 1, g_split_blocks = 2;
 namespace attention {
 namespace {
 
@@ -54,18 +55,17 @@ struct Span {
       for (int i = 0; i < kBlockKeys / 4; ++i)
         visit(column_in(i / 2, i % 2), scores[i / 2][2 * half + i % 2]);
     };
-    float peak = peaks[half];
-    for_each_score([&](int key, float& score) {
-      score = key < visible ? score * scale : -INFINITY;
-      peak = fmaxf(peak, score);
-    });
-    peak = warp_max<4>(peak);
+    if (__any_sync(kAllLanes, visible < kBlockKeys))
+      for_each_score([&](int key, float& score) { score = key < visible ? score : -INFINITY; });
+    float highest = -INFINITY;
+    for_each_score([&](int, float score) { highest = fmaxf(highest, score); });
+    const float peak = fmaxf(peaks[half], warp_max<4>(highest) * scale);
     const float origin = origin_at(peak);
     const float shrink = exp2_fast(peaks[half] - origin);
     peaks[half] = peak;
     totals[half] *= shrink;
     for_each_score([&](int, float& score) {
-      score = exp2_fast(score - origin);
+      score = exp2_fast(fmaf(score, scale, -origin));
       totals[half] += score;
     });
 #pragma unroll
@@ -84,12 +84,18 @@ class QueryTile {
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kRows = kWarps * kWarpRows;
   static constexpr int kColumns = kColumnsOf<kDim>;
-  static constexpr int kSharedBytes =
-      SharedMatrix<kRows>::bytes(kDim) + SharedMatrix<kBlockKeys>::bytes(kDim + kColumns);
+  static constexpr int kQueryBytes = SharedMatrix<kRows>::bytes(kDim);
+  using Stream = ContextStream<kWarps, kDim, kColumns>;
 
   __device__ __forceinline__ QueryTile(const Attention& args, const QueryTask& task,
-                                       const Queries& queries, int first)
-      : args_(args), task_(task), queries_(queries), first_(first), context_(args, task) {
+                                       const Queries& queries, int first, int buffers)
+      : args_(args),
+        task_(task),
+        queries_(queries),
+        first_(first),
+        query_tile_(fetch_queries()),
+        context_(args, task, {key_head()}, {value_head(args.shape), first_column<kDim>()},
+                 dynamic_shared<uint8_t>() + kQueryBytes, buffers) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = own_query(half);
@@ -99,11 +105,6 @@ class QueryTile {
   }
 
   __device__ __forceinline__ void attend() {
-    const AttentionShape& shape = args_.shape;
-    fetch_rows<kDim, kThreads>(query_tile_, queries_.count - first_, shape.head_dim, [&](int row) {
-      return queries_.in(args_.qkv, shape.width(), shape.head_dim, first_ + row);
-    });
-    fetch_keys(task_.first_key);
 #pragma unroll 1
     for (int begin = task_.first_key; begin < task_.end_key; begin += kSpanKeys) {
       Span<kColumns> span;
@@ -123,24 +124,28 @@ class QueryTile {
     return first_ + row_in_block(2 * half);
   }
 
-  __device__ __forceinline__ void fetch_keys(int first_key) {
-    context_.advance_to(first_key);
-    context_.fetch<kDim, kThreads>(key_tile_, blockIdx.y);
+  __device__ __forceinline__ SharedMatrix<kRows> fetch_queries() const {
+    const AttentionShape& shape = args_.shape;
+    const SharedMatrix<kRows> tile{dynamic_shared<uint8_t>()};
+    fetch_rows<kDim, kThreads>(tile, queries_.count - first_, shape.head_dim, [&](int row) {
+      return queries_.in(args_.qkv, shape.width(), shape.head_dim, first_ + row);
+    });
+    return tile;
   }
 
-  // Values travel while keys are in use, and the next keys while values are.
   __device__ __forceinline__ void add_block(Span<kColumns>& span, int key) {
-    finish_copies();
-    context_.fetch<kColumns, kThreads>(value_tile_, args_.shape.kv_heads + blockIdx.y,
-                                       first_column<kDim>());
+    using Cores = Products<kWarps>;
     Tiles<kBlockKeys> scores;
-    multiply_rows<kDim>(scores, query_tile_, key_tile_);
+    const auto keys = context_.await_first();
+    Cores::overlap([&] { Cores::template multiply_rows<kDim>(scores, query_tile_, keys); },
+                   [&] { context_.fetch_ahead(key + kBlockKeys); });
+    Cores::finish(scores);
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       span.weigh(scores, half, end_keys_[half] - key, args_.shape.scale * kLog2E);
-    finish_copies();
-    fetch_keys(key + kBlockKeys);
-    add_weighted_rows<kColumns>(span.sums, scores, value_tile_);
+    Cores::template add_weighted_rows<kColumns>(span.sums, scores,
+                                                context_.await_second(key + kBlockKeys));
+    Cores::finish(span.sums);
   }
 
   __device__ __forceinline__ void merge(const Span<kColumns>& span) {
@@ -183,11 +188,8 @@ class QueryTile {
   const QueryTask& task_;
   const Queries& queries_;
   int first_;
-  Context context_;
-  SharedMemory memory_;
-  SharedMatrix<kRows> query_tile_ = memory_.matrix<kRows>(kDim);
-  SharedMatrix<kBlockKeys> key_tile_ = memory_.matrix<kBlockKeys>(kDim);
-  SharedMatrix<kBlockKeys> value_tile_ = memory_.matrix<kBlockKeys>(kColumns);
+  SharedMatrix<kRows> query_tile_;
+  Stream context_;
   int end_keys_[2];
   MergedSpans merged_[2];
   Tiles<kColumns> sums_ = {};
@@ -196,21 +198,25 @@ class QueryTile {
 // The grid is tasks by key heads by parts of a head.
 template <int kDim, int kWarps>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
-    attention_kernel(const __grid_constant__ Attention args, List<QueryTask> tasks) {
+    attention_kernel(const __grid_constant__ Attention args, List<QueryTask> tasks, int buffers) {
+  wait_for_earlier_kernels();
 #pragma unroll 1
   for (int index = blockIdx.x; index < tasks.size; index += gridDim.x) {
     const QueryTask task = tasks.first[index];
     if (task.rows == 0) return;
     const Queries queries(args.shape, task.first_row, task.rows);
 #pragma unroll 1
-    for (int first = 0; first < queries.count; first += kWarps * kWarpRows)
-      QueryTile<kDim, kWarps>(args, task, queries, first).attend();
+    for (int first = 0; first < queries.count; first += kWarps * kWarpRows) {
+      QueryTile<kDim, kWarps>(args, task, queries, first, buffers).attend();
+      __syncthreads();
+    }
     if (kWarps > 1) return;  // Each whole task has a block, and the loop would cost registers.
   }
 }
 
 // A thread for each four values of a row.
 __global__ void __launch_bounds__(kMergeThreads) merge_spans_kernel(Attention args) {
+  wait_for_earlier_kernels();
   const AttentionShape& shape = args.shape;
   const AttentionRow row = args.rows.first[blockIdx.x];
   const int column = (blockIdx.y * kMergeThreads + threadIdx.x) * kQuad;
@@ -233,15 +239,19 @@ __global__ void __launch_bounds__(kMergeThreads) merge_spans_kernel(Attention ar
 
 template <int kDim, int kWarps>
 void launch_tasks(const Attention& args, List<QueryTask> tasks, int64_t blocks, Stream stream) {
-  launch(attention_kernel<kDim, kWarps>, dim3(blocks, args.shape.kv_heads, kDim / kColumnsOf<kDim>),
-         kWarps * kWarpSize, QueryTile<kDim, kWarps>::kSharedBytes, stream, args, tasks);
+  using Tile = QueryTile<kDim, kWarps>;
+  // Single warps gain more from sharing a processor with others.
+  const int buffers =
+      kWarps == 1 ? g_split_buffers : buffers_within(args.shared_bytes - Tile::kQueryBytes, Tile::Stream::kBufferBytes);
+  launch_early(attention_kernel<kDim, kWarps>, dim3(blocks, args.shape.kv_heads, kDim / kColumnsOf<kDim>),
+         kWarps * kWarpSize, Tile::kQueryBytes + buffers * Tile::Stream::kBufferBytes, stream, args, tasks, buffers);
 }
 
 }  // namespace
 }  // namespace attention
 
 bool supports(const AttentionShape& shape) {
-  return shape.head_dim % kChunkValues == 0 && shape.head_dim <= 256;
+  return shape.head_dim % kChunkValues == 0 && shape.head_dim <= 256 && shape.scale > 0;
 }
 
 int64_t partial_floats(const AttentionShape& shape) {
@@ -253,7 +263,7 @@ void attend(const Attention& args, Stream stream) {
   // A decode step's list is padded for the longest contexts, and even an idle block takes time.
   constexpr int64_t kFewestBlocks = 1024;
   const int64_t split_blocks = std::min(
-      args.split.size, std::max(2 * args.rows.size, ceil_div(kFewestBlocks, args.shape.kv_heads)));
+      args.split.size, std::max(g_split_blocks * args.rows.size, ceil_div(kFewestBlocks, args.shape.kv_heads)));
   for_head_size(args.shape, [&]<int kDim>() {
     launch_tasks<kDim, kWarpsOf<kDim>>(args, args.whole, args.whole.size, stream);
     launch_tasks<kDim, 1>(args, args.split, split_blocks, stream);
@@ -261,7 +271,7 @@ void attend(const Attention& args, Stream stream) {
   if (args.split.size == 0) return;
   const dim3 grid(args.rows.size,
                   ceil_div(args.shape.query_width(), int64_t{kMergeThreads} * kQuad));
-  launch(merge_spans_kernel, grid, kMergeThreads, 0, stream, args);
+  launch_early(merge_spans_kernel, grid, kMergeThreads, 0, stream, args);
 }
 
 }  // namespace samestep::cuda

@@ -28,9 +28,10 @@ struct Attention {
   uint16_t* out = nullptr;          // [rows, shape.query_width()]
   float* log_sums = nullptr;  // [rows, heads], in base 2. Only whole tasks write it, if at all.
   float* partials = nullptr;  // Of partial_floats for each of the plan's.
+  int64_t shared_bytes = 0;   // The most that a block may have. More is faster, with the same bits.
 };
 
-// head_dim must be a multiple of 8, up to 256.
+// head_dim must be a multiple of 8, up to 256, and the scale above 0.
 bool supports(const AttentionShape& shape);
 int64_t partial_floats(const AttentionShape& shape);
 

@@ -11,7 +11,10 @@ namespace samestep::cuda {
 namespace attention {
 namespace {
 
-constexpr int kReaderTile = 32;  // Queries at a time. More would not fit in registers.
+#ifndef READERS
+#define READERS 32
+#endif
+constexpr int kReaderTile = READERS;  // Queries at a time. More would not fit in registers.
 constexpr int kSumThreads = 128;
 
 template <int kDim>
@@ -80,43 +83,46 @@ __device__ QueryTerms terms_of(const AttentionGradient& args, const Queries& que
 }
 
 template <int kDim>
-constexpr int kQueryKernelBytes =
-    QueryRows<kDim, kRowsOf<kDim>>::kBytes + 2 * SharedMatrix<kBlockKeys>::bytes(kDim);
+using OwnQueries = QueryRows<kDim, kRowsOf<kDim>>;
+template <int kDim>
+using ValuesThenKeys = ContextStream<kWarpsOf<kDim>, kDim, kDim>;
+
+template <int kDim>
+constexpr int query_kernel_bytes(int buffers) {
+  return OwnQueries<kDim>::kBytes + buffers * ValuesThenKeys<kDim>::kBufferBytes;
+}
 
 template <int kDim>
 __device__ __forceinline__ void differentiate_queries(const AttentionGradient& args,
                                                       const QueryTask& task, const Queries& queries,
-                                                      int first) {
+                                                      int first, int buffers) {
+  using Cores = Products<kWarpsOf<kDim>>;
   const AttentionShape& shape = args.forward.shape;
   SharedMemory memory;
-  const QueryRows<kDim, kRowsOf<kDim>> own(memory);
-  const auto key_tile = memory.matrix<kBlockKeys>(kDim);
-  const auto value_tile = memory.matrix<kBlockKeys>(kDim);
-  Context context(args.forward, task);
-  const auto fetch_values = [&](int first_key) {
-    context.advance_to(first_key);
-    context.fetch<kDim, kThreadsOf<kDim>>(value_tile, shape.kv_heads + blockIdx.y);
-  };
+  const OwnQueries<kDim> own(memory);
   own.fetch(args, queries, first);
-  fetch_values(0);
+  ValuesThenKeys<kDim> context(args.forward, task, {value_head(shape)}, {key_head()}, memory.next,
+                               buffers);
   const QueryTerms terms[2] = {terms_of(args, queries, first + row_in_block(0)),
                                terms_of(args, queries, first + row_in_block(2))};
   Tiles<kColumnsOf<kDim>> sums = {};
 #pragma unroll 1
   for (int key = 0; key < task.end_key; key += kBlockKeys) {
     Tiles<kBlockKeys> scores, d_scores;
-    finish_copies();
-    context.fetch<kDim, kThreadsOf<kDim>>(key_tile, blockIdx.y);
-    multiply_rows<kDim>(d_scores, own.d_outs, value_tile);
-    finish_copies();
-    fetch_values(key + kBlockKeys);
-    multiply_rows<kDim>(scores, own.queries, key_tile);
+    const auto values = context.await_first();
+    Cores::overlap([&] { Cores::template multiply_rows<kDim>(d_scores, own.d_outs, values); },
+                   [&] { context.fetch_ahead(key + kBlockKeys); });
+    Cores::finish(d_scores);
+    const auto keys = context.await_second(key + kBlockKeys);
+    Cores::template multiply_rows<kDim>(scores, own.queries, keys);
+    Cores::finish(scores);
 #pragma unroll
     for (int i = 0; i < kBlockKeys / 2; ++i) {
       terms[i % 4 / 2].weigh(key + column_in(i / 4, i % 4), shape.scale, scores[i / 4][i % 4],
                              d_scores[i / 4][i % 4]);
     }
-    add_weighted_rows<kColumnsOf<kDim>>(sums, d_scores, own_columns<kDim>(key_tile));
+    Cores::template add_weighted_rows<kColumnsOf<kDim>>(sums, d_scores, own_columns<kDim>(keys));
+    Cores::finish(sums);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -130,12 +136,12 @@ __device__ __forceinline__ void differentiate_queries(const AttentionGradient& a
 // The grid is tasks by key heads by parts of a head, as is the next kernel's.
 template <int kDim>
 __global__ void __launch_bounds__(kThreadsOf<kDim>, 1)
-    query_gradient_kernel(const __grid_constant__ AttentionGradient args) {
+    query_gradient_kernel(const __grid_constant__ AttentionGradient args, int buffers) {
   const QueryTask task = args.forward.whole.first[blockIdx.x];
   const Queries queries(args.forward.shape, task.first_row, task.rows);
 #pragma unroll 1
   for (int first = 0; first < queries.count; first += kRowsOf<kDim>) {
-    differentiate_queries<kDim>(args, task, queries, first);
+    differentiate_queries<kDim>(args, task, queries, first, buffers);
     __syncthreads();
   }
 }
@@ -143,8 +149,9 @@ __global__ void __launch_bounds__(kThreadsOf<kDim>, 1)
 // One of the two buffers that a task's readers pass through.
 template <int kDim>
 struct Readers {
-  static constexpr int kBytes =
-      QueryRows<kDim, kReaderTile>::kBytes + kReaderTile * sizeof(QueryTerms);
+  // The swizzle repeats after 8 lines, and the second buffer must start it afresh.
+  static constexpr int kBytes = round_up(
+      QueryRows<kDim, kReaderTile>::kBytes + kReaderTile * sizeof(QueryTerms), 8 * kLineBytes);
 
   __device__ __forceinline__ explicit Readers(SharedMemory memory)
       : rows(memory), terms(reinterpret_cast<QueryTerms*>(memory.next)) {}
@@ -186,15 +193,15 @@ class KeyRows {
     buffer(0).fetch(args_, queries, 0);
 #pragma unroll 1
     for (int tile = 0; tile * kReaderTile < queries.count; ++tile) {
-      finish_copies();
-      buffer(tile + 1).fetch(args_, queries, (tile + 1) * kReaderTile);
-      add(buffer(tile));
+      Cores::finish_copies();
+      add(buffer(tile), [&] { buffer(tile + 1).fetch(args_, queries, (tile + 1) * kReaderTile); });
     }
     store(d_keys_, blockIdx.y, shape_.scale);
     store(d_values_, shape_.kv_heads + blockIdx.y, 1);
   }
 
  private:
+  using Cores = Products<kWarpsOf<kDim>>;
   using Sums = Tiles<kColumnsOf<kDim>>;
 
   __device__ __forceinline__ Readers<kDim> buffer(int tile) const {
@@ -212,18 +219,25 @@ class KeyRows {
     });
   }
 
-  __device__ __forceinline__ void add(const Readers<kDim>& readers) {
+  template <class FetchAhead>
+  __device__ __forceinline__ void add(const Readers<kDim>& readers, const FetchAhead& fetch_ahead) {
+    const auto [queries, d_outs] = readers.rows;
     Tiles<kReaderTile> scores, d_scores;
-    multiply_rows<kDim>(scores, keys_, readers.rows.queries);
-    multiply_rows<kDim>(d_scores, values_, readers.rows.d_outs);
+    const auto multiply = [&] {
+      Cores::template multiply_rows<kDim>(scores, keys_, readers.rows.queries);
+      Cores::template multiply_rows<kDim>(d_scores, values_, readers.rows.d_outs);
+    };
+    Cores::overlap(multiply, fetch_ahead);
+    Cores::finish(scores, d_scores);
 #pragma unroll
     for (int i = 0; i < kReaderTile / 2; ++i) {
       const QueryTerms terms = readers.terms[column_in(i / 4, i % 4)];
       terms.weigh(task_.position + first_ + row_in_block(i % 4), shape_.scale, scores[i / 4][i % 4],
                   d_scores[i / 4][i % 4]);
     }
-    add_weighted_rows<kColumnsOf<kDim>>(d_values_, scores, own_columns<kDim>(readers.rows.d_outs));
-    add_weighted_rows<kColumnsOf<kDim>>(d_keys_, d_scores, own_columns<kDim>(readers.rows.queries));
+    Cores::template add_weighted_rows<kColumnsOf<kDim>>(d_values_, scores, own_columns<kDim>(d_outs));
+    Cores::template add_weighted_rows<kColumnsOf<kDim>>(d_keys_, d_scores, own_columns<kDim>(queries));
+    Cores::finish(d_values_, d_keys_);
   }
 
   __device__ __forceinline__ void store(const Sums& sums, int64_t head, float factor) const {
@@ -286,7 +300,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_key_partials_kernel(Attention
 int64_t backward_shared_bytes(const AttentionShape& shape) {
   using namespace attention;
   return for_head_size(shape, [&]<int kDim>() {
-    return std::max(kQueryKernelBytes<kDim>, KeyRows<kDim>::kSharedBytes);
+    return std::max(query_kernel_bytes<kDim>(1), KeyRows<kDim>::kSharedBytes);
   });
 }
 
@@ -296,8 +310,10 @@ void attend_backward(const AttentionGradient& args, Stream stream) {
     const auto grid = [&](int64_t tasks) {
       return dim3(tasks, args.forward.shape.kv_heads, kDim / kColumnsOf<kDim>);
     };
+    const int buffers = buffers_within(args.forward.shared_bytes - query_kernel_bytes<kDim>(0),
+                                       ValuesThenKeys<kDim>::kBufferBytes);
     launch(query_gradient_kernel<kDim>, grid(args.forward.whole.size), kThreadsOf<kDim>,
-           kQueryKernelBytes<kDim>, stream, args);
+           query_kernel_bytes<kDim>(buffers), stream, args, buffers);
     launch(key_gradient_kernel<kDim>, grid(args.key_tasks.size), kThreadsOf<kDim>,
            KeyRows<kDim>::kSharedBytes, stream, args);
   });

@@ -3,14 +3,13 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/attention_products.cuh"
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/shared_matrix.cuh"
 
-// What attention's forward and backward kernels share. A warp has 16 rows of every product. Lane
-// 4r + c holds, of each tile of 8 columns, columns 2c and 2c + 1 of rows r and r + 8.
+// What attention's forward and backward kernels share: how their tiles come and go.
 namespace samestep::cuda::attention {
 
-constexpr int kWarpRows = 16;
 constexpr float kLog2E = 1.44269504F;
 
 // Heads are padded with zeros to kDim values. A block makes at most 128 columns of a result, as
@@ -26,17 +25,6 @@ auto for_head_size(const AttentionShape& shape, const Choose& choose) {
   if (shape.head_dim <= 64) return choose.template operator()<64>();
   if (shape.head_dim <= 128) return choose.template operator()<128>();
   return choose.template operator()<256>();
-}
-
-template <int kColumns>
-using Tiles = float[kColumns / 8][4];
-
-// Of this lane's value v in a tile.
-__device__ __forceinline__ int row_in_block(int v) {
-  return warp_index() * kWarpRows + lane_index() / 4 + v / 2 * 8;
-}
-__device__ __forceinline__ int column_in(int tile, int v) {
-  return 8 * tile + lane_index() % 4 * 2 + v % 2;
 }
 
 // Hands out the block's dynamic shared memory.
@@ -67,13 +55,6 @@ __device__ __forceinline__ void fetch_rows(SharedMatrix<kRows> into, int rows, i
     const int row = i * kRowsAtOnce + threadIdx.x / kRowChunks;
     copy_async_16(into.chunk(row, chunk), row_of(row) + column, inside && row < rows);
   }
-}
-
-// Waits for this block's copies. It is also a barrier.
-__device__ __forceinline__ void finish_copies() {
-  commit_copies();
-  wait_for_copies<0>();
-  __syncthreads();
 }
 
 // The heads of some rows that share a key head, one row after another.
@@ -142,47 +123,82 @@ class Context {
   int places_[2] = {};
 };
 
-// The products of this warp's rows of `a` with every row of `b`.
-template <int kDim, int kRows, int kLines>
-__device__ __forceinline__ void multiply_rows(Tiles<kLines>& sums, SharedMatrix<kRows> a,
-                                              SharedMatrix<kLines> b) {
-#pragma unroll
-  for (int i = 0; i < kLines / 2; ++i) sums[i / 4][i % 4] = 0;
-#pragma unroll
-  for (int column = 0; column < kDim; column += 16) {
-    uint32_t first[4];
-    a.load_first(first, warp_index() * kWarpRows, column);
-#pragma unroll
-    for (int line = 0; line < kLines; line += 16) {
-      uint32_t second[4];
-      b.load_second(second, line, column);
-      mma_bf16(sums[line / 8], first, second[0], second[1]);
-      mma_bf16(sums[line / 8 + 1], first, second[2], second[3]);
-    }
-  }
+// Some columns of one head of a context. `head` counts the heads of keys, and then those of values.
+template <int kWidth>
+struct HeadPart {
+  int head;
+  int column = 0;
+};
+
+// Those that this block works on.
+__device__ __forceinline__ int key_head() { return static_cast<int>(blockIdx.y); }
+__device__ __forceinline__ int value_head(const AttentionShape& shape) {
+  return static_cast<int>(shape.kv_heads) + key_head();
 }
 
-// Adds the rows of `b`, times weights that are rounded to BF16. Two tiles of an MMA's sums are laid
-// out just as the first factor of the next.
-template <int kColumns, int kLines>
-__device__ __forceinline__ void add_weighted_rows(Tiles<kColumns>& sums,
-                                                  const Tiles<kLines>& weights,
-                                                  SharedMatrix<kLines> b) {
-#pragma unroll
-  for (int line = 0; line < kLines; line += 16) {
-    const float (&low)[4] = weights[line / 8];
-    const float (&high)[4] = weights[line / 8 + 1];
-    const uint32_t first[4] = {pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]),
-                               pack_bf16(high[0], high[1]), pack_bf16(high[2], high[3])};
-#pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      uint32_t second[4];
-      b.template load_second<true>(second, line, column);
-      mma_bf16(sums[column / 8], first, second[0], second[1]);
-      mma_bf16(sums[column / 8 + 1], first, second[2], second[3]);
-    }
-  }
+constexpr int buffers_within(int64_t bytes, int64_t bytes_each) {
+  return bytes >= 2 * bytes_each ? 2 : 1;
 }
+
+// Brings a task's context through shared memory, block by block, as two parts that are used in turn.
+// With one buffer, each part travels while the other is in use. With two, the whole next block
+// does, and warps meet only once in each.
+template <int kWarps, int kFirstWidth, int kSecondWidth>
+class ContextStream {
+ public:
+  using Tile = SharedMatrix<kBlockKeys>;
+  static constexpr int kBufferBytes = Tile::bytes(kFirstWidth + kSecondWidth);
+
+  __device__ __forceinline__ ContextStream(const Attention& args, const QueryTask& task,
+                                           HeadPart<kFirstWidth> first,
+                                           HeadPart<kSecondWidth> second, uint8_t* memory,
+                                           int buffers)
+      : context_(args, task), first_(first), second_(second), memory_(memory), buffers_(buffers) {
+    fetch_block(task.first_key);
+  }
+
+  // Each block takes these three calls in turn. The first also waits for any other copies.
+  __device__ __forceinline__ Tile await_first() const {
+    Products<kWarps>::finish_copies();
+    return {memory_ + offset_};
+  }
+
+  __device__ __forceinline__ void fetch_ahead(int next_key) {
+    if (buffers_ == 1) return fetch(second_, second_at(0));
+    offset_ = kBufferBytes - offset_;
+    fetch_block(next_key);
+  }
+
+  __device__ __forceinline__ Tile await_second(int next_key) {
+    if (buffers_ > 1) return second_at(kBufferBytes - offset_);
+    Products<kWarps>::finish_copies();
+    fetch_block(next_key);
+    return second_at(0);
+  }
+
+ private:
+  __device__ __forceinline__ Tile second_at(int offset) const {
+    return {memory_ + offset + Tile::bytes(kFirstWidth)};
+  }
+
+  __device__ __forceinline__ void fetch_block(int first_key) {
+    context_.advance_to(first_key);
+    fetch(first_, {memory_ + offset_});
+    if (buffers_ > 1) fetch(second_, second_at(offset_));
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ void fetch(HeadPart<kWidth> part, Tile into) const {
+    context_.fetch<kWidth, kWarps * kWarpSize>(into, part.head, part.column);
+  }
+
+  Context context_;
+  HeadPart<kFirstWidth> first_;
+  HeadPart<kSecondWidth> second_;
+  uint8_t* memory_;
+  int buffers_;
+  int offset_ = 0;  // Of the buffer that was fetched into last.
+};
 
 // The first of this block's columns of a head.
 template <int kDim>

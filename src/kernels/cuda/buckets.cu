@@ -115,6 +115,7 @@ __device__ void lay_out(int tile_rows, const Buckets& buckets, const int* chunk_
 
 __global__ void __launch_bounds__(kThreads)
     place_choices(Choices choices, Buckets buckets, const int* chunk_counts) {
+  wait_for_earlier_kernels();
   int* counts = dynamic_shared<int>();
   count_by_warp(choices, counts);
   lay_out(static_cast<int>(choices.tile_rows), buckets, chunk_counts, counts);
@@ -178,7 +179,7 @@ Buckets sort_choices(const Choices& choices, void* scratch, Stream stream) {
   const size_t shared_bytes = kWarps * choices.experts * sizeof(int);
   if (chunks > 1)
     launch(count_chunks, chunks, kThreads, shared_bytes, stream, choices, chunk_counts);
-  launch(place_choices, chunks, kThreads, shared_bytes, stream, choices, buckets, chunk_counts);
+  launch_early(place_choices, chunks, kThreads, shared_bytes, stream, choices, buckets, chunk_counts);
   return buckets;
 }
 

@@ -53,6 +53,7 @@ class Window {
 };
 
 __global__ void __launch_bounds__(kThreads) convolve_kernel(ConvolutionStep args) {
+  wait_for_earlier_kernels();
   const int channel = blockIdx.y * kThreads + threadIdx.x;
   if (channel >= args.shape.channels) return;
   const Trunk trunk = args.trunks[blockIdx.x];
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(kThreads) convolve_kernel(ConvolutionStep args
 
 void convolve(const ConvolutionStep& args, Stream stream) {
   const dim3 grid(args.trunk_count, ceil_div(args.shape.channels, kThreads));
-  launch(convolve_kernel, grid, kThreads, 0, stream, args);
+  launch_early(convolve_kernel, grid, kThreads, 0, stream, args);
 }
 
 }  // namespace samestep::cuda

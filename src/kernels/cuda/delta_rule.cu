@@ -30,6 +30,7 @@ struct DeltaSizes {
 // A line for each channel of the values. Each normalises the query and the key for itself.
 template <int kPasses>
 __global__ void __launch_bounds__(kLineThreads) delta_kernel(DeltaStep args, DeltaSizes sizes) {
+  wait_for_earlier_kernels();
   const LinePlace line(sizes.inner, sizes.key_dim);
   const int head = line.index / sizes.value_dim;
   const Trunk trunk = args.trunks[blockIdx.x];
@@ -207,7 +208,7 @@ void delta_step(const DeltaStep& args, Stream stream) {
   convolve({shape.convolution(), args.trunk_count, args.trunks, args.qkv, shape.channels(),
             args.taps, nullptr, args.store, args.scratch},
            stream);
-  launch(is_short_line(shape.key_dim) ? delta_kernel<kMostPasses / 2> : delta_kernel<kMostPasses>,
+  launch_early(is_short_line(shape.key_dim) ? delta_kernel<kMostPasses / 2> : delta_kernel<kMostPasses>,
          grid_of_lines(args.trunk_count, shape.inner()), kLineThreads, 0, stream, args,
          DeltaSizes(shape));
 }

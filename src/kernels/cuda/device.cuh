@@ -8,6 +8,7 @@
 
 #ifdef __CUDACC__
 #include "kernels/cuda/instructions.cuh"
+#include "kernels/cuda/instructions_tma.cuh"
 #include "kernels/cuda/instructions_warpgroup.cuh"
 #else
 #include "emulator/instructions.h"
@@ -22,9 +23,19 @@ constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 // An empty grid launches nothing. A refused launch throws.
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
-            Stream stream, std::type_identity_t<Parameters>... arguments) {
+            Stream stream, const std::type_identity_t<Parameters>&... arguments) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  launch_exactly<Parameters...>(kernel, grid, block, shared_bytes, stream, arguments...);
+  launch_exactly<Parameters...>(kernel, grid, block, shared_bytes, stream, false, arguments...);
+}
+
+// From sm_90 on, the kernel starts while the one before it still runs, which hides the launch. CUDA
+// calls this programmatic dependent launch. Each thread must call wait_for_earlier_kernels before it
+// touches global memory or returns.
+template <class... Parameters>
+void launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
+                  Stream stream, const std::type_identity_t<Parameters>&... arguments) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  launch_exactly<Parameters...>(kernel, grid, block, shared_bytes, stream, true, arguments...);
 }
 
 __host__ __device__ inline bool is_aligned(const void* pointer, size_t bytes = 16) {
@@ -34,6 +45,11 @@ __host__ __device__ inline bool is_aligned(const void* pointer, size_t bytes = 1
 // These two are for blocks of one dimension.
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
+
+// The shuffle shows the compiler that all lanes agree, so descriptors stay in uniform registers.
+__device__ __forceinline__ int warpgroup_index() {
+  return __shfl_sync(kAllLanes, warp_index() / 4, 0);
+}
 
 // One access of sizeof(Vector) bytes, which must be aligned to as many.
 template <class Vector>

@@ -279,6 +279,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     draw_kernel(Logits logits, const Draw* draws, DrawnToken* drawn) {
+  wait_for_earlier_kernels();
   const Draw& draw = draws[blockIdx.x];
   const Distribution policy(logits, draw.row, draw.filter);
   const int token = draw.filter.temperature == 0 ? policy.likeliest() : policy.draw(draw.uniform);
@@ -302,7 +303,7 @@ void differentiate_score(const Logits& logits, const SamplingFilter& filter, con
 
 void draw(const Logits& logits, const Draw* draws, int64_t count, DrawnToken* drawn,
           Stream stream) {
-  launch(draw_kernel, count, kThreads, 0, stream, logits, draws, drawn);
+  launch_early(draw_kernel, count, kThreads, 0, stream, logits, draws, drawn);
 }
 
 }  // namespace samestep::cuda

@@ -12,14 +12,22 @@
 namespace samestep::cuda {
 
 void launch_untyped(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes, Stream stream,
-                    void** arguments);
+                    bool is_early, void** arguments);
 
 template <class... Parameters>
 void launch_exactly(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
-                    Stream stream, Parameters... arguments) {
-  void* addresses[] = {&arguments..., nullptr};
-  launch_untyped(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, stream,
-                 addresses);
+                    Stream stream, bool is_early, const Parameters&... arguments) {
+  const void* addresses[] = {&arguments..., nullptr};
+  launch_untyped(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, stream, is_early,
+                 const_cast<void**>(addresses));
+}
+
+// See launch_early. The kernel after this one may then start in its turn.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 // The bytes that the launch asked for, aligned as warpgroup MMAs need.

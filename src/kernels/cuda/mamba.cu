@@ -23,6 +23,7 @@ struct Sizes {
 // A line is the state of one of a head's channels.
 template <int kPasses>
 __global__ void __launch_bounds__(kLineThreads) scan_kernel(MambaStep args, Sizes sizes) {
+  wait_for_earlier_kernels();
   const LinePlace line(sizes.inner, args.shape.state);
   const int channel = line.index;
   const int head = channel / static_cast<int>(args.shape.head_dim);
@@ -63,7 +64,7 @@ void mamba_step(const MambaStep& args, Stream stream) {
   convolve({shape.convolution(), args.trunk_count, args.trunks, args.projected + shape.inner(),
             shape.width(), args.taps, args.conv_bias, args.store, args.scratch},
            stream);
-  launch(is_short_line(shape.state) ? scan_kernel<kMostPasses / 2> : scan_kernel<kMostPasses>,
+  launch_early(is_short_line(shape.state) ? scan_kernel<kMostPasses / 2> : scan_kernel<kMostPasses>,
          grid_of_lines(args.trunk_count, shape.inner()), kLineThreads, 0, stream, args,
          Sizes(shape));
 }

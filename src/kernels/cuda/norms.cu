@@ -42,6 +42,7 @@ struct Group {
 };
 
 __global__ void __launch_bounds__(kMostNormThreads) rms_norm_kernel(RmsNorm args, uint16_t* y) {
+  wait_for_earlier_kernels();
   const Group group(args);
   float squares = 0;
   group.for_each_quad([&](int, const Quad& x) { squares = add_dot(x, x, squares); });
@@ -191,6 +192,7 @@ __device__ uint16_t* destination_of(const Head& head, const HeadNormRope& args, 
 }
 
 __global__ void __launch_bounds__(kThreads) head_norm_rope_kernel(HeadNormRope args, uint16_t* y) {
+  wait_for_earlier_kernels();
   const Head head(args);
   const auto x_at = [&](int at) { return head.read(args.qkv, at); };
   const float mean_square = head.mean_product(x_at, x_at);
@@ -325,7 +327,7 @@ void add_parts(const PartialSums& sums, float* gradient, Stream stream) {
 }  // namespace
 
 void rms_norm(const RmsNorm& args, uint16_t* y, Stream stream) {
-  launch(rms_norm_kernel, args.rows * args.groups, threads_for(args), 0, stream, args, y);
+  launch_early(rms_norm_kernel, args.rows * args.groups, threads_for(args), 0, stream, args, y);
 }
 
 int64_t backward_scratch(const RmsNorm& args) {
@@ -349,7 +351,7 @@ void rope_table(const RopeTable& args, Stream stream) {
 }
 
 void head_norm_rope(const HeadNormRope& args, uint16_t* y, Stream stream) {
-  launch(head_norm_rope_kernel, grid_of(args), kThreads, 0, stream, args, y);
+  launch_early(head_norm_rope_kernel, grid_of(args), kThreads, 0, stream, args, y);
 }
 
 int64_t backward_scratch(const HeadNormRope& args) {

@@ -4,6 +4,7 @@
 
 #include "core/types.h"
 #include "kernels/cuda/device.cuh"
+#include "kernels/cuda/nonlinearities.cuh"
 #include "kernels/cuda/product_pipeline.cuh"
 #include "kernels/cuda/product_results.cuh"
 #include "kernels/cuda/product_sums.cuh"
@@ -76,20 +77,6 @@ __device__ __forceinline__ void add_adapters(TensorCores& cores, const Product& 
   });
 }
 
-__device__ __forceinline__ float swiglu(float gate, float up) {
-  return __fdividef(gate, 1 + __expf(-gate)) * up;
-}
-
-__device__ __forceinline__ float squared_relu(float up) { return up < 0 ? 0 : up * up; }
-
-// Bands that have a scale begin at multiples of 8, so a quad has one scale.
-__device__ inline float scale_at(const AdapterTerm& adapter, int output) {
-  float scale = 1;
-#pragma unroll
-  for (const Band& band : adapter.bands) scale = has_row(band, output) ? band.scale : scale;
-  return scale;
-}
-
 template <int kColumns, class Staged>
 __device__ __forceinline__ void store_results(const Product& product, const Task& task,
                                               const Staged& staged) {
@@ -130,6 +117,7 @@ __global__ void __launch_bounds__(TileShape{kRows, kColumns}.threads(),
                                   fewest_blocks(kFormat, {kRows, kColumns},
                                                 kMayUseWarpgroups&& has_warpgroup_mma()))
     product_kernel(const __grid_constant__ Product product, Grid grid, Pipeline pipeline) {
+  wait_for_earlier_kernels();
   const Task task = find_task(product.buckets, grid, product.rows, kRows);
   if (task.tile.rows == 0) return;
   with_tensor_cores<Form{{kRows, kColumns}}, kMayUseWarpgroups>([&](auto cores) {
@@ -183,7 +171,7 @@ void multiply(const Product& args, const ExpertTiles& tiles, bool may_use_warpgr
       args.buckets.tiles != nullptr ? args.buckets.most_tiles : ceil_div(args.rows, tiles.rows);
   const int64_t column_tiles = ceil_div(product::matrix_rows(args), tiles.columns);
   if (row_tiles * column_tiles > INT32_MAX) throw std::length_error("A CUDA product is too large.");
-  launch(kernel, row_tiles * column_tiles, shape_of(tiles).threads(),
+  launch_early(kernel, row_tiles * column_tiles, shape_of(tiles).threads(),
          shared_bytes_of(tiles, args.format), stream, args,
          {static_cast<int>(column_tiles), static_cast<int>(tiles.group)},
          {static_cast<int>(tiles.stages), static_cast<int>(tiles.depth / slab_depth(args.format))});

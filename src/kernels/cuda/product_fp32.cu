@@ -12,6 +12,7 @@ constexpr int kWarps = 4;  // They take different rows, and find the same weight
 constexpr int kThreads = kWarps * kWarpSize;
 
 __global__ void __launch_bounds__(kThreads) fp32_product_kernel(Fp32Product args) {
+  wait_for_earlier_kernels();
   const int first_row = (blockIdx.x * kWarps + warp_index()) * kSide;
   const int first_output = blockIdx.y * kSide;
   if (first_row >= args.rows) return;
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) fp32_product_kernel(Fp32Product args
 void multiply_fp32(const Fp32Product& product, Stream stream) {
   const dim3 grid(ceil_div(product.rows, int64_t{kWarps} * kSide),
                   ceil_div(product.outputs, kSide));
-  launch(fp32_product_kernel, grid, kThreads, 0, stream, product);
+  launch_early(fp32_product_kernel, grid, kThreads, 0, stream, product);
 }
 
 }  // namespace samestep::cuda

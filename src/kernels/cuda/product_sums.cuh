@@ -167,18 +167,6 @@ struct WarpProduct {
                                 warp_index() / kWarpsDown * kSeconds};
 };
 
-// Names the lines from `first` on: their address, the distance between the panels of a transposed
-// factor, that between groups of 8 lines, and the swizzle. Addresses and distances count chunks, so
-// adding to a descriptor moves it by as many.
-template <bool kTransposed>
-__device__ __forceinline__ uint64_t descriptor(const uint8_t* first) {
-  constexpr uint64_t kLeadingOffset = uint64_t{kTransposed ? kLineValues * kChunks : 1} << 16;
-  constexpr uint64_t kGroupStride = uint64_t{8} * kChunks << 32;
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  const uint32_t address = (shared_address(first) & 0x3FFFF) / kChunkBytes;
-  return address | kLeadingOffset | kGroupStride | kSwizzle128;
-}
-
 // With Hopper's warpgroup MMA. Each group of four warps takes all of the second factor. In FP8 it
 // keeps fewer bits than FP32 while it adds, but only over one block: blocks are joined here.
 template <Form kForm>
@@ -207,8 +195,8 @@ struct WarpgroupProduct {
                                            Meanwhile meanwhile) const {
     constexpr bool kFirst = kForm.is_first_transposed;
     constexpr bool kSecond = kForm.is_second_transposed;
-    const uint64_t first = descriptor<kFirst>(slab.first.values.chunk(group_line, 0));
-    const uint64_t second = descriptor<kSecond>(slab.second.values.first);
+    const uint64_t first = slab.first.values.descriptor<kFirst>(group_line);
+    const uint64_t second = slab.second.values.descriptor<kSecond>(0);
     begin_warpgroup_mmas(into);
 #pragma unroll
     for (uint64_t step = 0; step < kSteps; ++step) {
@@ -224,8 +212,7 @@ struct WarpgroupProduct {
     finish_warpgroup_mmas(into);
   }
 
-  // The shuffle shows the compiler that all lanes agree, and descriptors stay in uniform registers.
-  int group_line = __shfl_sync(kAllLanes, warp_index() / 4, 0) * kDown * 64;
+  int group_line = warpgroup_index() * kDown * 64;
   Sums<kDown, kAcross, 64> sums{group_line + warp_index() % 4 * 16, 0};
   Values block = {};
 };

@@ -18,7 +18,19 @@ struct Task {
   int column_tile;
 };
 
+struct TileIndex {
+  int row;
+  int column;
+};
+
 // Blocks take a group of row tiles for one column tile before the next, to share weights in L2.
+__device__ inline TileIndex grouped_tile(int index, int row_tiles, const Grid& grid) {
+  const int first = index / grid.column_tiles / grid.group * grid.group;
+  const int group = min(grid.group, row_tiles - first);
+  const int within = index - first * grid.column_tiles;
+  return {first + within % group, within / group};
+}
+
 // Experts' grids are sized for the worst case, so their last blocks get no rows.
 __device__ inline Task find_task(const Buckets& buckets, const Grid& grid, int rows,
                                  int tile_rows) {
@@ -26,12 +38,9 @@ __device__ inline Task find_task(const Buckets& buckets, const Grid& grid, int r
   const int row_tiles = is_dense ? (rows + tile_rows - 1) / tile_rows : *buckets.tile_count;
   const auto block = static_cast<int>(blockIdx.x);
   if (block >= row_tiles * grid.column_tiles) return {};
-  const int first = block / grid.column_tiles / grid.group * grid.group;
-  const int group = min(grid.group, row_tiles - first);
-  const int within = block - first * grid.column_tiles;
-  const int tile = first + within % group;
+  const auto [tile, column_tile] = grouped_tile(block, row_tiles, grid);
   const RowTile dense{0, tile * tile_rows, min(tile_rows, rows - tile * tile_rows)};
-  return {is_dense ? dense : buckets.tiles[tile], within / group};
+  return {is_dense ? dense : buckets.tiles[tile], column_tile};
 }
 
 // Lines past the tile's last row repeat it. Their sums are never stored.
@@ -62,6 +71,14 @@ __device__ inline int weight_row(const Product& product, const Task& task, int c
 
 __device__ inline bool has_row(const Band& band, int row) {
   return row >= band.first_row && row < band.first_row + band.rows;
+}
+
+// Bands that have a scale begin at multiples of 8, so a quad has one scale.
+__device__ inline float scale_at(const AdapterTerm& adapter, int output) {
+  float scale = 1;
+#pragma unroll
+  for (const Band& band : adapter.bands) scale = has_row(band, output) ? band.scale : scale;
+  return scale;
 }
 
 }  // namespace samestep::cuda::product

@@ -57,6 +57,21 @@ inline constexpr std::array<TileShape, 9> kTileShapes{{{16, 64},
                                                        {128, 128},
                                                        {128, 256}}};
 
+// Those of product_tma.h.
+inline constexpr std::array<TileShape, 13> kTmaShapes{{{64, 16},
+                                                       {64, 32},
+                                                       {64, 48},
+                                                       {64, 64},
+                                                       {64, 96},
+                                                       {64, 128},
+                                                       {64, 192},
+                                                       {128, 32},
+                                                       {128, 64},
+                                                       {128, 96},
+                                                       {128, 128},
+                                                       {128, 192},
+                                                       {128, 256}}};
+
 constexpr int64_t value_bytes(WeightFormat format) { return is_quantised(format) ? 1 : 2; }
 constexpr int64_t slab_depth(WeightFormat format) { return kSlabBytes / value_bytes(format); }
 
@@ -77,5 +92,7 @@ std::vector<ExpertTiles> candidate_tiles(WeightFormat format, int64_t shared_byt
 // For experts without a tuned config, and for a dense layer. Pass them through fit_tiles.
 ExpertTiles default_tiles(const ExpertShape& shape, WeightFormat format, int64_t tokens);
 ExpertTiles dense_tiles(WeightFormat format, int64_t rows, int64_t columns, int64_t processors);
+// The one of kTmaShapes that should be fastest.
+TileShape tma_shape(int64_t rows, int64_t columns, int64_t depth, int64_t processors);
 
 }  // namespace samestep::cuda

@@ -44,6 +44,7 @@ __device__ float choose_scale(const QuantiseRows& rows, int64_t row, int64_t col
 
 template <WeightFormat kFormat>
 __global__ void __launch_bounds__(kThreads) quantise_kernel(QuantiseRows rows) {
+  wait_for_earlier_kernels();
   const int64_t row = int64_t{blockIdx.x} * kWarps + warp_index();
   if (row >= (rows.rows_in_use != nullptr ? *rows.rows_in_use : rows.rows)) return;
   const int64_t column = int64_t{blockIdx.y} * kSpan + int64_t{kQuad} * lane_index();
@@ -62,7 +63,7 @@ __global__ void __launch_bounds__(kThreads) quantise_kernel(QuantiseRows rows) {
 
 void quantise_rows(const QuantiseRows& rows, Stream stream) {
   const dim3 grid(ceil_div(rows.rows, kWarps), ceil_div(rows.width, kSpan));
-  launch(rows.format == WeightFormat::kMxFp8 ? quantise_kernel<WeightFormat::kMxFp8>
+  launch_early(rows.format == WeightFormat::kMxFp8 ? quantise_kernel<WeightFormat::kMxFp8>
                                              : quantise_kernel<WeightFormat::kBlockFp8>,
          grid, kThreads, 0, stream, rows);
 }

@@ -65,6 +65,7 @@ __device__ int ascending(int id, int count) {
 }
 
 __global__ void __launch_bounds__(kThreads) route_tokens(RouteArguments call) {
+  wait_for_earlier_kernels();
   const int64_t token = int64_t{blockIdx.x} * kTokensPerBlock + warp_index();
   if (token >= call.tokens) return;
   const auto experts = static_cast<int>(call.experts);
@@ -98,7 +99,7 @@ bool supports(const RouteArguments& arguments) {
 }
 
 void route(const RouteArguments& arguments, Stream stream) {
-  launch(route_tokens, ceil_div(arguments.tokens, kTokensPerBlock), kThreads,
+  launch_early(route_tokens, ceil_div(arguments.tokens, kTokensPerBlock), kThreads,
          kTokensPerBlock * arguments.experts * sizeof(uint32_t), stream, arguments);
 }
 

@@ -45,6 +45,23 @@ struct SharedMatrix {
     load_matrices(b, across_then_down(row, column));
   }
 
+  // Names the rows from `row` on for a warpgroup MMA: their address, the distance between panels,
+  // that between groups of 8 lines, and the swizzle. Addresses and distances count chunks, so adding
+  // to a descriptor moves it by as many.
+  template <bool kTransposed = false>
+  __device__ __forceinline__ uint64_t descriptor(int row) const {
+    constexpr uint64_t kLeadingOffset = uint64_t{kTransposed ? kRows * kChunks : 1} << 16;
+    constexpr uint64_t kGroupStride = uint64_t{8} * kChunks << 32;
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    const uint32_t address = (shared_address(first) & 0x3FFFF) / kChunkBytes + row * kChunks;
+    return address | kLeadingOffset | kGroupStride | kSwizzle128;
+  }
+
+  // What moves a descriptor to this column.
+  static constexpr int step(int column) {
+    return column / kLineValues * kRows * kChunks + column % kLineValues / kChunkValues;
+  }
+
   uint8_t* first;
 
  private:

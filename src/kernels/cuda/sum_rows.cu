@@ -69,6 +69,7 @@ __device__ void make_plan(const SumRows& terms, int64_t token, Plan& plan) {
 
 template <class Value>
 __global__ void __launch_bounds__(kThreads) sum_rows_kernel(SumRows terms) {
+  wait_for_earlier_kernels();
   auto& plan = static_shared<Plan>();
   const int64_t token = blockIdx.x;
   if (warp_index() == 0) make_plan(terms, token, plan);
@@ -119,7 +120,7 @@ void sum_rows(const SumRows& args, Stream stream) {
   const int64_t levels = std::bit_width(static_cast<uint64_t>(args.experts - 1));
   const size_t stack_bytes = std::min(args.top_k, levels + 2) * kThreads * sizeof(Quad);
   const dim3 grid(args.tokens, ceil_div(args.width / kQuad, kThreads));
-  launch(args.are_rows_fp32 ? sum_rows_kernel<float> : sum_rows_kernel<uint16_t>, grid, kThreads,
+  launch_early(args.are_rows_fp32 ? sum_rows_kernel<float> : sum_rows_kernel<uint16_t>, grid, kThreads,
          stack_bytes, stream, args);
 }
 

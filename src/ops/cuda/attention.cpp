@@ -24,7 +24,8 @@ Attention arguments_of(const Platform& platform, const Tensor& qkv, const Attent
           .whole = platform.list<QueryTask>(tasks.whole),
           .split = platform.list<QueryTask>(tasks.split),
           .qkv = platform.data<uint16_t>(qkv),
-          .out = platform.data<uint16_t>(out)};
+          .out = platform.data<uint16_t>(out),
+          .shared_bytes = platform.card.shared_bytes};
 }
 
 }  // namespace

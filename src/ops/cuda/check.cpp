@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "ops/cuda/tma_check.h"
 #include "ops/parity_check.h"
 
 namespace samestep::cuda {
@@ -31,6 +32,7 @@ struct Check {
   const char* name;
   Fallback fallback;
   std::vector<std::pair<CheckedOp, double>> ops = {};  // Each with its tolerance.
+  std::string (*also)(const Platform& platform, const CheckSizes& sizes) = nullptr;
 };
 
 const std::vector<Check>& checks() {
@@ -61,6 +63,7 @@ const std::vector<Check>& checks() {
         {kFrozenExperts, kInBf16},
         {kExperts, kInBf16},
         {kEightBitExperts, kInEightBits}}},
+      {Path::kTmaProducts, "TMA products", kExact, {{kProjection, kInBf16}}, compare_tma_shapes},
       {Path::kAttention,
        "attention",
        kInexact,
@@ -155,8 +158,8 @@ std::string check_path(const Platform& platform, Path path, const CheckSizes& si
   // So that small batches reach the largest tiles, tasks of several spans, and padded rows.
   watched.card.processors = 1;
   watched.most_partials = 8;
-  const auto backend = make_backend(
-      watched, others.value_or(EnabledPaths::before(path)).with(path).with(Path::kGraphs));
+  watched.paths = others.value_or(EnabledPaths::before(path)).with(path).with(Path::kGraphs);
+  const auto backend = make_backend(watched, watched.paths);
   std::string faults;
   for (const auto& [op, tolerance] : check_of(path).ops) {
     faults += faults_of([&, op = op, tolerance = tolerance] {
@@ -166,6 +169,8 @@ std::string check_path(const Platform& platform, Path path, const CheckSizes& si
       return compare_with_portable(*backend, op, sizes, tolerance) + (is_ours ? variance : "");
     });
   }
+  if (const auto also = check_of(path).also)
+    faults += faults_of([&] { return also(watched, sizes); });
   if (refused && must_be_taken)
     faults += "\n  the sizes are outside its limits, so the portable op ran";
   return faults;

@@ -21,6 +21,7 @@ enum class Path : uint8_t {
   kExpertGradients,
   kEightBitProducts,
   kWarpgroups,
+  kTmaProducts,
   kAttention,
   kSplitAttention,
   kAttentionGradients,

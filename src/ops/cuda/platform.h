@@ -18,6 +18,7 @@
 #include "kernels/cuda/optimizer.h"
 #include "kernels/cuda/product.h"
 #include "kernels/cuda/product_gradients.h"
+#include "kernels/cuda/product_tma.h"
 #include "kernels/cuda/quantise.h"
 #include "kernels/cuda/routing.h"
 #include "kernels/cuda/sum_rows.h"
@@ -43,6 +44,7 @@ void library_product(const Tensor& a, const Tensor& b, Tensor total, double beta
 struct Kernels {
   decltype(&cuda::library_product) library_product = cuda::library_product;
   decltype(&cuda::multiply) multiply = cuda::multiply;
+  decltype(&cuda::multiply_with_tma) multiply_with_tma = cuda::multiply_with_tma;
   decltype(&cuda::multiply_fp32) multiply_fp32 = cuda::multiply_fp32;
   decltype(&cuda::multiply_transposed) multiply_transposed = cuda::multiply_transposed;
   decltype(&cuda::add_weight_gradient) add_weight_gradient = cuda::add_weight_gradient;
@@ -106,6 +108,9 @@ struct Platform {
   // Whether an op takes this path, given whether its sizes fit. If not, it must be portable.
   bool takes(Path path, bool fits = true) const;
   bool may_use_warpgroups() const { return card.capability != 90 || paths.has(Path::kWarpgroups); }
+  bool may_use_tma() const {
+    return card.capability == 90 && may_use_warpgroups() && paths.has(Path::kTmaProducts);
+  }
   // As in AttentionOptions, for a batch of so many sequences.
   int64_t partials_per_row(int64_t rows) const {
     return std::max<int64_t>(most_partials / rows, 1);

@@ -58,13 +58,18 @@ int64_t Products::outputs_of(const Linear& layer) const {
 }
 
 void Products::run(Product product, int64_t matrix_rows) const {
-  ExpertTiles tiles =
-      tiles_.value_or(dense_tiles(product.format, rows_, matrix_rows, platform_.card.processors));
+  product.rows = narrowed(rows_);
+  product.buckets = buckets_;
+  const int64_t processors = platform_.card.processors;
+  if (platform_.may_use_tma() && suits_tma(product)) {
+    const int64_t depth = product.depth + product.adapter.depth;
+    const TileShape shape = tma_shape_.value_or(tma_shape(rows_, matrix_rows, depth, processors));
+    return platform_.kernels.multiply_with_tma(product, shape, processors, platform_.stream());
+  }
+  ExpertTiles tiles = tiles_.value_or(dense_tiles(product.format, rows_, matrix_rows, processors));
   if (product.depth == 0) tiles.columns = kTileShapes.front().columns;  // Ranks are small.
   tiles = fit(platform_, tiles, product.format);
   TORCH_INTERNAL_ASSERT(!tiles_ || tiles.rows == tiles_->rows);
-  product.rows = narrowed(rows_);
-  product.buckets = buckets_;
   platform_.kernels.multiply(product, tiles, platform_.may_use_warpgroups(), platform_.stream());
 }
 

@@ -38,6 +38,9 @@ class Products {
   static ExpertTiles fit(const Platform& platform, ExpertTiles tiles, WeightFormat format);
 
   Products(const Platform& platform, int64_t rows) : platform_(platform), rows_(rows) {}
+  // With this shape of tile, if the TMA product runs.
+  Products(const Platform& platform, int64_t rows, TileShape tma_shape)
+      : platform_(platform), rows_(rows), tma_shape_(tma_shape) {}
   // The buckets must be cut for these tiles.
   Products(const Platform& platform, int64_t rows, const Buckets& buckets, const ExpertTiles& tiles)
       : platform_(platform), rows_(rows), buckets_(buckets), tiles_(tiles) {}
@@ -59,6 +62,7 @@ class Products {
   int64_t rows_;
   Buckets buckets_ = {};
   std::optional<ExpertTiles> tiles_ = {};
+  std::optional<TileShape> tma_shape_ = {};
 };
 
 }  // namespace samestep::cuda

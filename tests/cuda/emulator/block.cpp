@@ -37,6 +37,7 @@ struct Thread {
   std::vector<Copy> copies;
   int64_t groups = 0;
   bool has_unpublished_copies = false;
+  bool has_waited = false;
 };
 
 // Sets of lanes.
@@ -44,6 +45,7 @@ struct Warp {
   uint32_t alive = 0;
   uint32_t ready = 0;
   uint32_t meeting = 0;
+  uint32_t sleeping = 0;
 };
 
 // An allocation of its own, so that AddressSanitizer guards both of its ends.
@@ -61,7 +63,7 @@ struct SharedMemory {
   std::unique_ptr<void, void (*)(void*)> data{nullptr, std::free};
 };
 
-struct Barrier {
+struct BlockBarrier {
   int line = 0;
   size_t arrived = 0;
   int votes = 0;
@@ -76,8 +78,8 @@ struct Launch {
   std::vector<int> lane_order = {};
   size_t turn = 0;  // In lane_order.
   int running = 0;
-  Barrier barrier = {};
-  Barrier last_barrier = {};
+  BlockBarrier barrier = {};
+  BlockBarrier last_barrier = {};
   std::string fault = {};
 };
 
@@ -175,19 +177,29 @@ void reset_block() {
   }
 }
 
+// Runs each warp as far as it can go, and again if another has woken it.
+void run_to_barrier(const std::vector<int>& order) {
+  std::vector<Warp>& warps = launch->warps;
+  for (Warp& warp : warps) warp.ready = warp.alive;
+  while (std::ranges::any_of(warps, &Warp::ready)) {
+    for (const int index : order) {
+      if (warps[index].ready == 0) continue;
+      launch->turn = 0;
+      scheduler.switch_to(choose_ready_lane(index));
+      if (!launch->fault.empty()) abandon(launch->fault);
+    }
+  }
+  if (std::ranges::any_of(warps, &Warp::sleeping)) abandon("a barrier's phase never ends");
+  if (std::ranges::any_of(warps, &Warp::meeting))
+    abandon("a warp operation waits for lanes that never come");
+}
+
 void run_block(std::minstd_rand& random) {
   reset_block();
   do {
     launch->last_barrier = std::exchange(launch->barrier, {});
     launch->lane_order = in_order(kLanes, random);
-    for (const int index : in_order(launch->warps.size(), random)) {
-      Warp& warp = launch->warps[index];
-      warp.ready = warp.alive;
-      launch->turn = 0;
-      scheduler.switch_to(choose_ready_lane(index));
-      if (!launch->fault.empty()) abandon(launch->fault);
-      if (warp.meeting != 0) abandon("a warp operation waits for lanes that never come");
-    }
+    run_to_barrier(in_order(launch->warps.size(), random));
   } while (launch->barrier.arrived == launch->threads.size());
   if (launch->barrier.arrived != 0) {
     abandon(
@@ -268,7 +280,7 @@ void fail(const char* reason) {
 }
 
 int meet_block(int line, bool vote) {
-  Barrier& barrier = launch->barrier;
+  BlockBarrier& barrier = launch->barrier;
   if (barrier.arrived++ > 0 && barrier.line != line) fail("threads wait at different barriers");
   barrier.line = line;
   barrier.votes += vote ? 1 : 0;
@@ -277,6 +289,20 @@ int meet_block(int line, bool vote) {
   pause();
   return launch->last_barrier.votes;
 }
+
+void sleep_until_woken() {
+  running_warp().sleeping |= 1U << coordinates.lane;
+  running_warp().ready &= ~running_warp().sleeping;
+  pause();
+}
+
+void wake_sleepers() {
+  for (Warp& warp : launch->warps) warp.ready |= std::exchange(warp.sleeping, 0);
+}
+
+void note_wait() { running_thread().has_waited = true; }
+
+bool take_wait() { return std::exchange(running_thread().has_waited, false); }
 
 void meet_warp(uint32_t mask, WarpOperation operation, void* operands) {
   const uint32_t self = 1U << coordinates.lane;

@@ -32,6 +32,14 @@ void run_grid(Dim3 grid, Dim3 block, size_t shared_bytes, const std::function<vo
 // Every thread of the block must call it, from the same line. Returns how many voted.
 int meet_block(int line, bool vote);
 
+// Lets other threads run, until one of them wakes all that sleep.
+void sleep_until_woken();
+void wake_sleepers();
+
+// Whether this thread has waited for earlier kernels, since that was last asked.
+void note_wait();
+bool take_wait();
+
 // Each lane's operands, or null for those that take no part.
 using LaneOperands = std::array<void*, kLanes>;
 using WarpOperation = void (*)(const LaneOperands& operands);

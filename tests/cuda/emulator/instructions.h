@@ -8,6 +8,7 @@
 
 #include "emulator/block.h"
 #include "emulator/emulator.h"
+#include "emulator/instructions_tma.h"
 #include "emulator/intrinsics.h"
 #include "emulator/warp.h"
 #include "emulator/warpgroup.h"
@@ -18,11 +19,16 @@ namespace samestep::cuda {
 
 template <class... Parameters>
 void launch_exactly(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
-                    Stream /*stream*/, Parameters... arguments) {
+                    Stream /*stream*/, bool is_early, const Parameters&... arguments) {
   static_assert((std::is_trivially_copyable_v<Parameters> && ...));
   static_assert((sizeof(Parameters) + ... + 0) <= 4096);
-  emulator::run_grid(grid, block, shared_bytes, [=] { kernel(arguments...); });
+  emulator::run_grid(grid, block, shared_bytes, [=] {
+    kernel(arguments...);
+    if (emulator::take_wait() != is_early) emulator::fail("early launches, and no others, must wait");
+  });
 }
+
+inline void wait_for_earlier_kernels() { emulator::note_wait(); }
 
 template <class T>
 T* dynamic_shared() {
@@ -100,8 +106,8 @@ inline bool has_warpgroup_mma() { return emulator::settings().architecture == 90
 
 inline void publish_to_warpgroups() { emulator::publish_copies(); }
 
-template <int kBlocks, int kTiles>
-void begin_warpgroup_mmas(float (& /*sums*/)[kBlocks][kTiles][4]) {
+template <class... Registers>
+void begin_warpgroup_mmas(Registers&... /*registers*/) {
   emulator::begin_warpgroup_mmas();
 }
 
@@ -111,11 +117,17 @@ void warpgroup_mma(float (&sums)[kTiles][4], uint64_t a, uint64_t b, int adds) {
       {&sums[0][0], kTiles, kE4m3, a, b, adds != 0, kTransposesA, kTransposesB});
 }
 
+template <int kTiles>
+void warpgroup_mma_from_registers(float (&sums)[kTiles][4], const uint32_t (&a)[4], uint64_t b) {
+  emulator::start_warpgroup_mma(
+      {&sums[0][0], kTiles, false, 0, b, true, false, true, std::to_array(a)});
+}
+
 inline void commit_warpgroup_mmas() { emulator::commit_warpgroup_mmas(); }
 
-template <int kBlocks, int kTiles>
-void finish_warpgroup_mmas(float (& /*sums*/)[kBlocks][kTiles][4]) {
-  emulator::finish_warpgroup_mmas();
+template <int kPending = 0, class... Registers>
+void finish_warpgroup_mmas(Registers&... /*registers*/) {
+  emulator::finish_warpgroup_mmas(kPending);
 }
 
 }  // namespace samestep::cuda
