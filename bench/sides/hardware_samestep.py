@@ -14,6 +14,7 @@ from harness.protocol import serve
 
 _ROWS, _OUTPUTS, _INPUTS = 1024, 1536, 512
 _MESSAGE_BYTES = 8 << 20
+_DECODE_ROWS, _LAYERS = 32, 50
 
 
 def seconds_of(call: Callable[[], Any], repeats: int) -> float:
@@ -26,6 +27,18 @@ def seconds_of(call: Callable[[], Any], repeats: int) -> float:
     return median(times)
 
 
+def seconds_added_by(call: Callable[[], Any], work: Callable[[], Any]) -> float:
+    """Between layers a call also wakes threads, refills caches and waits for the slower rank."""
+
+    def layers(after_each: Callable[[], Any]) -> None:
+        for _ in range(_LAYERS):
+            work()
+            after_each()
+
+    with_calls = seconds_of(lambda: layers(call), 21)
+    return (with_calls - seconds_of(lambda: layers(lambda: None), 21)) / _LAYERS
+
+
 def main(rank: int, meeting: str) -> dict[str, float]:
     dist.init_process_group("gloo", Path(meeting).as_uri(), world_size=2, rank=rank)
     shapes = (_OUTPUTS, _INPUTS), (_ROWS, _INPUTS), (_ROWS, _OUTPUTS)
@@ -35,15 +48,15 @@ def main(rank: int, meeting: str) -> dict[str, float]:
     dist.barrier()
     bandwidth = kernels.memory_bandwidth()
 
-    def exchange(size: int, repeats: int) -> float:
+    def exchange(size: int) -> Callable[[], Any]:
         sent, received = torch.zeros(2, 2 * size, dtype=torch.uint8)
-        return seconds_of(lambda: dist.all_to_all_single(received, sent), repeats)
+        return lambda: dist.all_to_all_single(received, sent)
 
     figures = {
         "tflops": 6 * _ROWS * _OUTPUTS * _INPUTS / product / 1e12,
         "memory_gb_s": bandwidth / 1e9,
-        "link_gb_s": _MESSAGE_BYTES / exchange(_MESSAGE_BYTES, 21) / 1e9,
-        "call_us": exchange(4, 501) * 1e6,
+        "link_gb_s": _MESSAGE_BYTES / seconds_of(exchange(_MESSAGE_BYTES), 21) / 1e9,
+        "call_us": seconds_added_by(exchange(4), lambda: layer.forward(x[:_DECODE_ROWS])) * 1e6,
     }
     dist.destroy_process_group()
     return figures
