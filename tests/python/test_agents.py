@@ -457,7 +457,7 @@ def test_a_group_is_scored_without_its_lost_episodes(toolbox, folder):
     assert len(json.loads((folder / "tools.py.seen").read_text())[0]) == 2
 
 
-@pytest.mark.parametrize("form", ["hermes", "qwen3_coder", "nemotron_json"])
+@pytest.mark.parametrize("form", ["hermes", "qwen3_coder", "nemotron_json", "mistral", "olmo3"])
 def test_a_template_without_tools_is_taught_a_form_that_works(folder, form):
     with with_tools(folder, "default", ["note"], tool_format=form) as running:
         own = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]

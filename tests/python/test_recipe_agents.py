@@ -147,7 +147,7 @@ def test_one_dataset_may_go_to_gym_alone(recipe, key):
         ("", (None, False)),
         (f"{CHAT}={{tool_parser:nemotron_json,reasoning_parser:nano_v3}}", ("nemotron_json", True)),
         (f"{PARSERS}=[deepseek-r1-reasoning,qwen3-coder-tool]", ("qwen3_coder", True)),
-        (f"{CHAT}.tool_parser=mistral {SERVER}.tool_format=qwen3_coder", ("qwen3_coder", False)),
+        (f"{CHAT}.tool_parser=jamba {SERVER}.tool_format=qwen3_coder", ("qwen3_coder", False)),
         (f"{PARSERS}=[deepseek-r1-reasoning] {SERVER}.reasoning=false", (None, False)),
     ],
 )
@@ -161,8 +161,8 @@ def test_the_server_reads_either_backends_parsers(recipe, overrides, parsing):
 @pytest.mark.parametrize(
     "overrides",
     [
-        f"{G}.vllm_cfg.expose_http_server=true {CHAT}={{tool_parser:mistral,tool_parsers:2}}",
-        f"{PARSERS}=[mistral-tool] {G}.mcore_generation_config.expose_http_server=true",
+        f"{G}.vllm_cfg.expose_http_server=true {CHAT}={{tool_parser:jamba,tool_parsers:2}}",
+        f"{PARSERS}=[jamba-tool] {G}.mcore_generation_config.expose_http_server=true",
         "env.agent={tool:3,timeout_s:never} env.agents.x=1 env.sliding_puzzle.x=1",
         "env.agent=simple env.nemo_gym.url=3 env.should_mask_flagged_samples=maybe",
         f"{BOARD}.size=1 grpo.max_rollout_turns=1",
@@ -202,10 +202,10 @@ def test_the_switches_can_be_referred_to_while_unset(recipe):
         (f"{GYM} reward_penalties.penalize_unwanted_tokens=true", "token_ids.unwanted"),
         (f"{GYM} ~data.train.data_path data.train.dataset_name=GSM8K", "needs a data_path, to"),
         (
-            f"{GYM} {CHAT}.tool_parser=mistral",
-            f"{' or '.join(TOOL_FORMATS)} or null, not 'mistral'",
+            f"{GYM} {CHAT}.tool_parser=jamba",
+            f"{' or '.join(TOOL_FORMATS)} or null, not 'jamba'",
         ),
-        (f"{GYM} {PARSERS}=[mistral-tool]", "'mistral-tool' is unknown; the parsers are hermes-"),
+        (f"{GYM} {PARSERS}=[jamba-tool]", "'jamba-tool' is unknown; the parsers are hermes-"),
         (f"{GYM} {PARSERS}=[hermes-tool,qwen3-coder-tool]", "more than one tool parser"),
         (f"{GYM} {SERVER}.port=65536", "port: must be a whole number from 0 to 65535"),
         ("policy.tensor_parallel_size=true", "tensor_parallel_size: must be a whole number"),

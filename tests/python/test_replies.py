@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep._text.replies.calls import TOOL_FORMATS, ToolCall
+from samestep._text.replies.calls import FORMATS, TOOL_FORMATS
+from samestep._text.replies.formats.form import ToolCall
 from samestep._text.replies.reader import Reply, ReplyReader, parse_reply
 from samestep._text.replies.scanner import MarkerScanner
 
@@ -30,8 +31,17 @@ def write_calls(form, calls):
     objects = [call._asdict() for call in calls]
     if form == "nemotron_json":
         return f"<TOOLCALL>{json.dumps(objects)}</TOOLCALL>"
+    if form == "mistral":
+        return f"[TOOL_CALLS] {json.dumps([each | {'id': 'a23456789'} for each in objects])}"
+    if form == "olmo3":
+        return "<function_calls>" + "\n".join(map(write_python, calls)) + "</function_calls>"
     blocks = map(json.dumps, objects) if form == "hermes" else map(write_function, calls)
     return "\n".join(f"<tool_call>\n{block}\n</tool_call>" for block in blocks)
+
+
+def write_python(call):
+    spelt = (f"{key}={json.dumps(x, ensure_ascii=False)}" for key, x in call.arguments.items())
+    return f"{call.name}({', '.join(spelt)})"
 
 
 def write_function(call):
@@ -76,6 +86,9 @@ def test_calls_come_back_as_they_were_written(form, calls):
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1}}', {"a": 1}),
         ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', {"a": 1}),
         ("hermes", '<tool_call>{"name": "f"}</tool_call>', {}),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"a": "[TOOL_CALLS]}"}', {"a": "[TOOL_CALLS]}"}),
+        ("mistral", "[TOOL_CALLS]f[CALL_ID]a23456789[ARGS]{}", {}),
+        ("olmo3", "<function_calls>f(a='<', b=[None, true])", {"a": "<", "b": [None, True]}),
         ("nemotron_json", '<TOOLCALL>{"name": "f", "arguments": {"a": 1}}</TOOLCALL>', {"a": 1}),
         (
             "qwen3_coder",
@@ -104,6 +117,12 @@ def test_common_slips_are_forgiven(form, text, arguments):
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1e999}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "\\ud800"}}</tool_call>'),
+        *(("mistral", f"[TOOL_CALLS]{rest}") for rest in ("", "[]", "f[ARGS][]", "f[ARGS]{]")),
+        *(
+            ("olmo3", f"<function_calls>{call}</function_calls>")
+            for call in ("", "f(1)", "f(a=b)", "f(a=1)(b=2)", "f(a=1, a=2)", "f(a={1})", "f(**{})")
+        ),
+        ("olmo3", "<function_calls>f(a=__import__('os').getpid())</function_calls>"),
         ("nemotron_json", "<TOOLCALL>[]</TOOLCALL>"),
         ("nemotron_json", '<TOOLCALL>[{"name": "f"}, 3]</TOOLCALL>'),
         ("qwen3_coder", "<tool_call><function=f><parameter=text>cut sho"),
@@ -143,6 +162,7 @@ FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<TOOLCALL>", "</TOOLCALL>", "<", "</"),
     *("<function=f>", "</function>", "<parameter=count>", "<parameter=", "</parameter>", ">"),
     *('{"name": "f"}', '{"name": "f", "arguments":', "{", "}", "[", "]", '"', "1", " ", "\n"),
+    *("[TOOL_CALLS]", "f[ARGS]", "<function_calls>", "</function_calls>", "f(", "a=", ")", "'"),
 ]
 soup = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=14).map("".join)
 
@@ -237,6 +257,8 @@ def test_an_unclosed_value_does_not_swallow_the_next_call(form, broken):
     [
         '<tool_call>"</tool_call><TOOLCALL>\\"</TOOLCALL>',
         "<tool_call><function=f><parameter=a></tool_call>x",
+        '[TOOL_CALLS]["',
+        "<function_calls>f('\"",
         "</function> ",
         "</tool_call>",
     ],
@@ -264,6 +286,6 @@ def test_calls_in_a_thought_are_text_without_reasoning_too(form, opening):
 @pytest.mark.parametrize("words", ["I use {} tags.", 'I use "{}" tags.', "{}<function=f> is how."])
 def test_a_stray_opener_does_not_swallow_the_next_call(form, words):
     calls = [ToolCall("f", {"count": 1})]
-    said = words.format("<TOOLCALL>" if form == "nemotron_json" else "<tool_call>")
+    said = words.format(FORMATS[form].opener)
     reply = parse_reply(f'{said}{write_calls(form, calls)} 6"', form, TOOLS)
     assert reply == Reply(f'{said} 6"', None, calls, True)

@@ -11,7 +11,8 @@ from merging_tokenizers import CHATML, SPECIAL, build, ids_of, rendering, say, w
 from samestep import InputError, rewards
 from samestep._run.callbacks import Task
 from samestep._text import Prefill, Text
-from samestep._text.replies.calls import TOOL_FORMATS, ToolCall
+from samestep._text.replies.calls import TOOL_FORMATS
+from samestep._text.replies.formats.form import ToolCall
 from samestep._text.replies.reader import parse_reply
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "One."}}}
@@ -154,6 +155,17 @@ def test_a_call_as_the_template_writes_it_is_read_by_default(folder, name):
     turn = shown(text, [*ASKED, calling("multiply"), RESULTS[0]], TOOLS).split("QUESTION")[1]
     reply = turn.partition("assistant\n")[2].partition("<|im_end|>")[0]
     assert parse_reply(reply, text.tool_format, TOOLS).calls == [ToolCall("multiply", {"a": 6})]
+
+
+@pytest.mark.parametrize(
+    "name", ["mistral_7b_v0_3", "mistral_nemo", "mistral_medium_3_5", "olmo3_instruct"]
+)
+def test_a_call_in_special_tokens_is_read_by_default(tmp_path, name):
+    marks = ["[TOOL_CALLS]", "[ARGS]", "<function_calls>", "</function_calls>"]
+    text = under(write(tmp_path, build("bytes", [*SPECIAL, *marks], [])), name)
+    ids = text.encode_chat([*ASKED, calling("multiply", "subtract"), *RESULTS], TOOLS)
+    reply = parse_reply(text.decode(ids).split("QUESTION")[1], text.tool_format, TOOLS)
+    assert reply.calls == [ToolCall("multiply", {"a": 6}), ToolCall("subtract", {"a": 6})]
 
 
 def shown(text, messages, tools=None):

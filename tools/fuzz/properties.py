@@ -39,7 +39,7 @@ def gates(data: bytes) -> None:
 def tool_calls(data: bytes) -> None:
     """A reply is never refused, streams as it reads whole, and gives calls that JSON can carry."""
     flags, piece_size = data[:2].ljust(2, b"1")
-    form, text = TOOL_FORMATS[flags % 3], data[2:].decode(errors="replace")
+    form, text = TOOL_FORMATS[flags % len(TOOL_FORMATS)], data[2:].decode(errors="replace")
     options = {"reasoning": bool(flags & 4), "in_thought": bool(flags & 8)}
     whole = parse_reply(text, form, _TOOLS, **options)
     json.dumps(whole, allow_nan=False, ensure_ascii=False).encode()

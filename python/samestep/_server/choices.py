@@ -9,7 +9,7 @@ from samestep._server.decoding import Decoder
 from samestep._server.jobs import Update
 from samestep._server.requests import ChatRequest, CompletionRequest, Sampling
 from samestep._text import Text
-from samestep._text.replies.calls import ToolCall
+from samestep._text.replies.formats.form import ToolCall
 from samestep._text.replies.reader import ReplyReader
 
 Json = dict[str, Any]

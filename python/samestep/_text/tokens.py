@@ -8,6 +8,7 @@ from typing import Any
 _BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 _BARRED = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")  # DeepSeek's bars are the full-width ones.
 _THOUGHT_OR_TOOL = re.compile(r"think|thought|reasoning|tool.|function.call|channel|python.tag")
+_SEPARATORS = "<|message|>", "[ARGS]", "[CALL_ID]"  # Within a call.
 _OPENS, _CLOSES = {"begin", "start"}, {"end", "/"}
 # The names of tokens that frame a message. They come in pairs as tags do, but are not content.
 _FRAME = {
@@ -47,7 +48,7 @@ def _is_markup(token: str, template: str) -> bool:
 
 def _is_known_tag(token: str) -> bool:
     stem = _stem(token)
-    return token == "<|message|>" or (stem not in _FRAME and bool(_THOUGHT_OR_TOOL.search(stem)))
+    return token in _SEPARATORS or (stem not in _FRAME and bool(_THOUGHT_OR_TOOL.search(stem)))
 
 
 def _tags(tokens: set[str]) -> set[str]:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from samestep._text.chats import Message
-from samestep._text.replies.calls import FORMATS, ToolCall
+from samestep._text.replies.calls import FORMATS
+from samestep._text.replies.formats.form import ToolCall
 
 Call = dict[str, Any]
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from samestep._text.replies.calls import FORMATS, ToolCall, take_calls
+from samestep._text.replies.calls import FORMATS, take_calls
+from samestep._text.replies.formats.form import ToolCall
 from samestep._text.replies.scanner import MarkerScanner
 from samestep._text.replies.schemas import ToolSchemas
 from samestep._text.replies.thoughts import END_THINK, THINK

@@ -1,0 +1,49 @@
+"""What the formats share."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from samestep._text.replies.schemas import ToolSchemas
+
+JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
+SAMPLE_OBJECT = '{"name": "TOOL", "arguments": {"PARAMETER": VALUE}}'
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+class Format(NamedTuple):
+    opener: str
+    closer: str  # It may be empty.
+    end: Callable[[str, int], int]  # Finds a call's end. A closing tag before that is text.
+    parse: Callable[[str, ToolSchemas], list[ToolCall]]  # Raises ValueError if broken.
+    write: Callable[[list[ToolCall]], str]
+    sample: str  # Shown to a model whose template does not describe tool calls.
+
+
+def from_object(call: Any) -> ToolCall:
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
+        raise ValueError("no name")
+    # Under any other key the arguments would be lost, and the call would pass for a good one.
+    arguments = call.get("arguments", {} if len(call) == 1 else None)
+    if isinstance(arguments, str):
+        arguments = load(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("no arguments")
+    return ToolCall(call["name"], arguments)
+
+
+def load(text: str) -> Any:
+    """Only what can be written out again: no deep nesting, lone surrogates or infinities."""
+    value = from_json(text.encode())
+    json.dumps(value, allow_nan=False)
+    return value
+
+
+def dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
