@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 from harness import machine, record
@@ -13,7 +14,8 @@ WORKLOADS = {
     "step-moe": step.sparse,
     "step-long": step.long,
     "step-lora": step.lora,
-    "step-qwen3.5": step.qwen3_5,
+    "step-qwen3.5": partial(step.of_shape, step.QWEN3_5_MODEL),
+    "step-gemma3": partial(step.of_shape, step.GEMMA3_MODEL),
     "rollout": rollout.measure,
     "moe": moe.measure,
     "matmul": matmul.measure,

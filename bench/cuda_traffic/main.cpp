@@ -110,7 +110,7 @@ Tokens run_of_tokens(Token first, int64_t count) {
 
 // A sampler keeps its cache to itself, so the allocations are found by their size.
 void label_caches(const Model& model, int64_t layers) {
-  const int64_t size = model.new_cache(kCacheTokens / kTileSlots, 0).at(0).storage().nbytes();
+  const int64_t size = model.new_cache({kCacheTokens / kTileSlots}).at(0).storage().nbytes();
   int64_t found = 0;
   for (const auto& [allocation, bytes] : sectors.allocations()) {
     if (bytes != size) continue;

@@ -35,6 +35,17 @@ QWEN3_5_MODEL = {
     "tie_word_embeddings": True,
     "vocab_size": 49152,
 }
+# One round of Gemma 3 1B's layers: five with a window, and one without.
+GEMMA3_MODEL = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 6,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "sliding_window": 512,
+    "vocab_size": 49152,
+}
 _PHASES = "sampling_seconds", "training_seconds"
 
 
@@ -108,8 +119,8 @@ def lora(contest: Contest) -> Result:
     return _compare(contest, work, [work.samestep(), *trl, work.packed(1024)])
 
 
-def qwen3_5(contest: Contest) -> Result:
-    work = _Work(str(files.generated("model", **QWEN3_5_MODEL)))
+def of_shape(shape: Settings, contest: Contest) -> Result:
+    work = _Work(str(files.generated("model", **shape)))
     return _compare(contest, work, [work.samestep(), *work.best_trl(contest, {}, [])])
 
 

@@ -50,11 +50,16 @@ constexpr float kRoutingEpsilon = 1e-20F;
 enum class Activation : uint8_t {
   kSwiGlu,       // SiLU(gate) * up
   kSquaredRelu,  // max(up, 0)^2, with no gate
+  kGeGlu,        // GELU(gate) * up, in GELU's tanh form
 };
 
 constexpr int64_t first_projections(Activation activation) {
-  return activation == Activation::kSwiGlu ? 2 : 1;
+  return activation == Activation::kSquaredRelu ? 1 : 2;
 }
+
+// GELU's tanh form is x sigmoid(x (kGeluLinear + kGeluCubic x^2)).
+constexpr float kGeluLinear = 1.5957691216F;  // 2 sqrt(2 / pi)
+constexpr float kGeluCubic = 0.044715F * kGeluLinear;
 
 // What a gate's logit goes through, before it multiplies a value.
 enum class Gate : uint8_t { kSigmoid, kSilu };

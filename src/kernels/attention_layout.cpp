@@ -12,6 +12,7 @@ void append_tiles(std::vector<KeyTile>& context, int64_t first, int64_t slots) {
 std::vector<int64_t> slots_in(std::span<const KeyTile> tiles) {
   std::vector<int64_t> slots;
   for (const KeyTile& tile : tiles) {
+    if (tile.index == kDroppedTile) continue;
     slots.resize(slots.size() + tile.count);
     std::iota(slots.end() - tile.count, slots.end(), tile.index * kTileSlots);
   }

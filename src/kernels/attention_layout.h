@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -18,10 +19,25 @@ struct KeyTile {
   int64_t count = 0;
 };
 
+// A context under a sliding window may begin with a tile of this index, which stands for any number
+// of keys that are no longer stored.
+constexpr int64_t kDroppedTile = -1;
+
+// The first of a context's keys that its last query sees. A window of 0 has no limit.
+constexpr int64_t first_visible(int64_t keys, int64_t window) {
+  return window > 0 ? std::max<int64_t>(keys - window, 0) : 0;
+}
+
+// Kernels take keys in whole blocks, so from this one on none may be dropped.
+constexpr int64_t kLargestKeyBlock = 64;
+constexpr int64_t first_read(int64_t keys, int64_t window) {
+  return first_visible(keys, window) / kLargestKeyBlock * kLargestKeyBlock;
+}
+
 // Appends the tiles that hold `slots` slots, from the start of tile `first` onwards.
 void append_tiles(std::vector<KeyTile>& context, int64_t first, int64_t slots);
 
-// The filled slots of these tiles, in order.
+// The filled slots of these tiles, in order. Dropped keys have none.
 std::vector<int64_t> slots_in(std::span<const KeyTile> tiles);
 
 // Consecutive rows of a batch that hold consecutive positions of one sequence.
@@ -61,6 +77,7 @@ struct AttentionShape {
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
   float scale = 1;
+  int64_t window = 0;  // If not 0, a query sees only so many keys, its own included.
 
   constexpr int64_t group() const { return heads / kv_heads; }
   constexpr int64_t query_width() const { return heads * head_dim; }

@@ -17,11 +17,18 @@
 // A model without its weights. A family's file builds one from config.json, and Model runs it.
 namespace samestep {
 
-// x + layer(norm(x)). What transformers calls a decoder layer is usually two of these.
+// x + output_norm(layer(norm(x))). What transformers calls a decoder layer is usually two of these.
 struct Block {
-  ParameterId norm = 0;
+  std::optional<ParameterId> norm;
   LayerPtr layer;
-  Interval parameters;  // The ids of the norm and of the layer's own, without adapters.
+  std::optional<ParameterId> output_norm;
+  Interval parameters;  // The ids of the norms and of the layer's own, without adapters.
+};
+
+// The modules that are a block's norms. One that it lacks has no name.
+struct BlockNorms {
+  std::string before;
+  std::string after = {};
 };
 
 // What tuning and load balancing need to find of a layer of experts.
@@ -51,7 +58,9 @@ struct Architecture {
   float embedding_scale = 1;
   float branch_scale = 1;  // Of each layer's output.
   float logit_scale = 1;
-  std::vector<Rope> ropes;  // Layers that share one share its table of cosines and sines.
+  // Layers that share one share its table of cosines and sines. A second is for those with a
+  // window.
+  std::vector<Rope> ropes;
 
   // All layers of experts have one shape, as they share a dispatcher and a record of routes.
   ExpertShape experts;
@@ -80,11 +89,16 @@ struct Architecture {
   }
 
   // `add_layer` enters the layer's parameters into the table.
-  void add_block(const std::string& norm_name, const std::function<LayerPtr()>& add_layer) {
+  void add_block(const std::string& prefix, const BlockNorms& norms,
+                 const std::function<LayerPtr()>& add_layer) {
+    const auto add = [&](const std::string& name) {
+      return name.empty() ? std::nullopt
+                          : std::optional(add_norm(prefix + name + ".weight", hidden()));
+    };
     const int64_t first = std::ssize(table.parameters);
-    const ParameterId norm = add_norm(norm_name, hidden());
-    LayerPtr layer = add_layer();
-    blocks.push_back({norm, std::move(layer), {first, std::ssize(table.parameters) - first}});
+    Block block{add(norms.before), add_layer(), add(norms.after), {}};
+    block.parameters = {first, std::ssize(table.parameters) - first};
+    blocks.push_back(std::move(block));
   }
 
   // The weights of these blocks' products, routers apart. These can be adapted and quantised.

@@ -19,10 +19,11 @@ Batch upload_rows(const Model& model, const BatchLayout& layout, Interval rows) 
   }
   const Tensor positions =
       upload_if(!model.rope_frequencies().empty(), layout.attention.positions());
-  return {rows.size, upload_if(place.is_first_stage(), layout.tokens),
-          place.is_last_stage() ? ops.upload(at::tensor(head_rows)) : Tensor(),
-          rope_tables(model, positions),
-          std::make_shared<HostLayoutOps>(ops, layout.attention, layout.recurrence)};
+  return {
+      rows.size, upload_if(place.is_first_stage(), layout.tokens),
+      place.is_last_stage() ? ops.upload(at::tensor(head_rows)) : Tensor(),
+      rope_tables(model, positions),
+      std::make_shared<HostLayoutOps>(ops, layout.attention, layout.windowed(), layout.recurrence)};
 }
 
 }  // namespace

@@ -19,11 +19,21 @@ struct BatchLayout {
   RecurrentLayout recurrence;
   std::vector<int64_t> head_rows;  // The rows whose next token is wanted. A row may repeat.
   int64_t padded_rows = 0;         // In training, the most that any replica has at the same time.
+  // In the sampler, layers with a sliding window have pages of their own. Otherwise it is empty.
+  AttentionLayout recent = {};
 
+  const AttentionLayout& windowed() const { return recent.slots.empty() ? attention : recent; }
   int64_t rows() const { return std::ssize(tokens); }
   void add_tokens(std::span<const Token> more) {
     tokens.insert(tokens.end(), more.begin(), more.end());
   }
+};
+
+// How much each store of the sampler's cache holds.
+struct CacheSize {
+  int64_t tiles = 0;
+  int64_t state_slots = 0;
+  int64_t window_tiles = 0;  // In a layer with a sliding window.
 };
 
 // A batch that holds its whole context, with the token to score at each of its head rows.

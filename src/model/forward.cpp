@@ -11,13 +11,17 @@ namespace {
 
 Tensor run_block(const Pass& pass, const Block& block, const Tensor& x, const Tensor& cache) {
   const Architecture& model = pass.model().architecture();
-  const Branch branch = pass.ops().branch(x, pass.weight(block.norm), model.norm_eps);
+  const Branch branch =
+      block.norm ? pass.ops().branch(x, pass.weight(*block.norm), model.norm_eps) : Branch{x, x};
   // A card that runs the portable norm must still send what the others expect.
   const Tensor input = pass.batch().splits_residual
                            ? pass.all_rows(branch.normalised.to(pass.ops().activation_type()))
                            : branch.normalised;
-  if (model.branch_scale == 1) return block.layer->forward(pass, input, branch.residual, cache);
-  return branch.residual.add(block.layer->forward(pass, input, {}, cache).mul(model.branch_scale));
+  if (model.branch_scale == 1 && !block.output_norm)
+    return block.layer->forward(pass, input, branch.residual, cache);
+  const Tensor y = block.layer->forward(pass, input, {}, cache);
+  return branch.residual.add(
+      scaled(block.output_norm ? pass.norm(y, *block.output_norm) : y, model.branch_scale));
 }
 
 // Backward gets here after everything that the unit computed from `x`, and before the unit before.
@@ -88,9 +92,12 @@ Tensor forward(const Model& model, const Batch& batch, const PassSettings& setti
 
 Cost block_cost(const Architecture& model, const Shard& shard, size_t unit,
                 const CostQuery& query) {
-  const Layer& layer = *model.blocks[shard.blocks.begin + unit - 1].layer;
+  const Block& block = model.blocks[shard.blocks.begin + unit - 1];
+  const Layer& layer = *block.layer;
   const double stream = query.rows * model.hidden();
-  return (query.ops.rms_norm() + Cost{0, 1, 2}).times(stream * residual_share(query.place.layout)) +
+  const Cost before = block.norm ? query.ops.rms_norm() : Cost{query.ops.product_input()};
+  const Cost after = block.output_norm ? Cost{1, 1, 1} : Cost();
+  return (before + after + Cost{0, 1, 2}).times(stream * residual_share(query.place.layout)) +
          layer.cost(query).then(exchange_cost(layer, query).times(stream)) +
          adapters_cost(model, shard, unit, query.ops).times(query.rows);
 }

@@ -197,13 +197,16 @@ ExpertTiles Model::tiles(WeightFormat format, int64_t tokens) const {
                   : backend_->default_tiles(own_experts(), format, tokens);
 }
 
-Cache Model::new_cache(int64_t kv_tiles, int64_t state_slots) const {
+Cache Model::new_cache(const CacheSize& size) const {
   Cache cache;
   for (const Block& block : architecture_->blocks) {
     const auto [keys_and_values, state_values] = block.layer->cache_entry(mesh_.place);
     Tensor& store = cache.emplace_back();
-    if (keys_and_values) store = backend_->new_kv_store(*keys_and_values, kv_tiles);
-    if (state_values > 0) store = backend_->new_store({state_slots, state_values}, at::kFloat);
+    if (keys_and_values) {
+      store = backend_->new_kv_store(*keys_and_values,
+                                     keys_and_values->window > 0 ? size.window_tiles : size.tiles);
+    }
+    if (state_values > 0) store = backend_->new_store({size.state_slots, state_values}, at::kFloat);
   }
   return cache;
 }

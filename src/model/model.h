@@ -88,7 +88,7 @@ class Model {
   ExpertTiles tiles(WeightFormat format, int64_t tokens) const;
 
   // The host's memory is committed as it is first written, and a device's at once.
-  Cache new_cache(int64_t kv_tiles, int64_t state_slots) const;
+  Cache new_cache(const CacheSize& size) const;
   // Writes the batch's keys, values and states into the cache, and draws from its head rows.
   std::vector<DrawnToken> sample(const BatchLayout& batch, const Cache& cache,
                                  std::span<const Draw> draws, RoutingTrace* trace = nullptr) const;

@@ -134,8 +134,8 @@ struct ParameterTable {
     return parameters.size() - 1;
   }
 
-  // A value for each head that sits in an exponent, where BF16's steps are too coarse.
-  ParameterId add_exponent(const std::string& name, const Band& heads) {
+  // A value for each head, for which BF16's steps are too coarse, as they are in an exponent.
+  ParameterId add_unrounded(const std::string& name, const Band& heads) {
     add({{name, heads.size()}}, 0, {.rows = {heads}});
     parameters.back().unrounded = true;
     return parameters.size() - 1;

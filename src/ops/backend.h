@@ -70,7 +70,7 @@ struct HeadSteps {
 
 struct ExpertWeights {
   Activation activation;
-  Weight up;    // [experts, width, hidden], or with SwiGLU twice as many: each expert's gate first.
+  Weight up;    // [experts, width, hidden], or with a GLU twice as many: each expert's gate first.
   Weight down;  // [experts, hidden, width]
   int64_t first = 0;  // The id of the first expert here. `shares` ranks hold equally many.
   int64_t shares = 1;
@@ -174,7 +174,7 @@ class Backend {
   // A table that is narrower than a head rotates only its first values.
   virtual Tensor rope(const Tensor& qkv, const AttentionShape& shape,
                       const Tensor& rope_table) const;
-  // With SwiGLU a row holds its gates, then as many other values.
+  // With a GLU a row holds its gates, then as many other values.
   virtual Tensor activate(const Tensor& x, Activation activation) const;
   // x times its gates, which have as many columns, or one.
   virtual Tensor gate(const Tensor& x, const Tensor& logits, Gate kind) const;

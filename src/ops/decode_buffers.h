@@ -16,6 +16,7 @@ struct DecodeLimits {
   int64_t route_ids_per_row = 0;
   AttentionShape attention = {1, 1};  // Of the layer that has the most query heads to a key head.
   bool is_recurrent = false;
+  int64_t window = 0;  // Of the layers that have one.
 };
 
 // Whether something holds on any of the ranks that share a step's collectives. They all call it.
@@ -28,7 +29,8 @@ struct DecodeInputs {
   const RecurrentLayout& recurrence;
   std::span<const Draw> draws;
   int64_t padded_rows;
-  int64_t padded_draws;  // The rows of the logits that this rank will have.
+  int64_t padded_draws;                          // The rows of the logits that this rank will have.
+  const AttentionLayout* windowed = &attention;  // As in BatchLayout.
 };
 
 struct Sampled {

@@ -199,7 +199,8 @@ class ParityTrial : CheckInputs {
   // Three rows, which are padded to four, and whose keys only the step itself stores.
   void decode_step() {
     const AttentionShape& shape = sizes_.attention;
-    const auto buffers = ops_.new_decode_buffers({4, sample(0).end(), 1, 0, shape});
+    const auto buffers =
+        ops_.new_decode_buffers({4, sample(0).end(), 1, 0, shape, false, shape.window});
     if (!buffers || !buffers->supports(shape)) return;
     const Weight norm = held({shape.head_dim});
     const Tensor frequencies = random({shape.head_dim / 2});

@@ -56,6 +56,7 @@ class Trial : CheckInputs {
                                            &Trial::optimizer,
                                            &Trial::fused_projections,
                                            &Trial::cached_attention,
+                                           &Trial::geglu,
                                            &Trial::fp32_linear,
                                            &Trial::fused_head,
                                            &Trial::bf16_experts,
@@ -106,14 +107,16 @@ class Trial : CheckInputs {
     differentiate("linear", ops_.linear(input(sizes_.inputs), weight, &bias, residual));
   }
 
+  void project(const std::string& name, int64_t outputs, std::optional<Activation> activation) {
+    const Linear layer = adapted_layer(matrix({outputs, sizes_.inputs}), activation);
+    const Tensor residual = activation ? Tensor() : input(outputs);
+    differentiate(name, ops_.project(activation_input(sizes_.inputs, 0.5), layer, residual,
+                                     activation ? ops_.activation_type() : at::kFloat));
+  }
+
+  void geglu() { project("projection with GeGLU", 2 * sizes_.outputs, Activation::kGeGlu); }
+
   void fused_projections() {
-    const auto project = [&](const std::string& name, int64_t outputs,
-                             std::optional<Activation> activation) {
-      const Linear layer = adapted_layer(matrix({outputs, sizes_.inputs}), activation);
-      const Tensor residual = activation ? Tensor() : input(outputs);
-      differentiate(name, ops_.project(activation_input(sizes_.inputs, 0.5), layer, residual,
-                                       activation ? ops_.activation_type() : at::kFloat));
-    };
     project("projection", sizes_.outputs, {});
     project("projection with SwiGLU", 2 * sizes_.outputs, Activation::kSwiGlu);
     project("projection with squared ReLU", sizes_.outputs, Activation::kSquaredRelu);
@@ -504,7 +507,7 @@ std::string compare(const Backend& backend, std::span<const CheckedOp> ops, cons
 
 std::string compare_with_portable(const Backend& backend, const CheckSizes& sizes) {
   std::vector<CheckedOp> ops;
-  for (int op = 0; op <= static_cast<int>(CheckedOp::kCachedAttention); ++op) {
+  for (int op = 0; op <= static_cast<int>(CheckedOp::kGeGlu); ++op) {
     ops.push_back(static_cast<CheckedOp>(op));
   }
   return compare(backend, ops, sizes, [&](const std::string& name) {

@@ -28,7 +28,7 @@ struct CheckSizes {
   DeltaShape delta{2, 4, 7, 5, 4};
 };
 
-// The ops that can be checked. A CPU checks those up to kCachedAttention.
+// The ops that can be checked. A CPU checks those up to kGeGlu.
 enum class CheckedOp : uint8_t {
   kEmbed,
   kLinear,
@@ -47,6 +47,7 @@ enum class CheckedOp : uint8_t {
   kOptimizer,
   kProjection,
   kCachedAttention,
+  kGeGlu,
   kFp32Linear,
   kFusedHead,
   kFrozenExperts,

@@ -22,12 +22,13 @@ class SequenceOps {
 class HostLayoutOps final : public SequenceOps {
  public:
   HostLayoutOps(const Backend& ops, const AttentionLayout& attention,
-                const RecurrentLayout& recurrence)
-      : ops_(ops), attention_(attention), recurrence_(recurrence) {}
+                const AttentionLayout& windowed, const RecurrentLayout& recurrence)
+      : ops_(ops), attention_(attention), windowed_(windowed), recurrence_(recurrence) {}
 
   Tensor attention(const Tensor& qkv, const AttentionShape& shape, const HeadSteps& steps,
                    const Tensor& kv_store) const override {
-    return ops_.attention(ops_.prepare_heads(qkv, shape, steps), shape, attention_, kv_store);
+    return ops_.attention(ops_.prepare_heads(qkv, shape, steps), shape,
+                          shape.window > 0 ? windowed_ : attention_, kv_store);
   }
   Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                const Tensor& state_store) const override {
@@ -41,6 +42,7 @@ class HostLayoutOps final : public SequenceOps {
  private:
   const Backend& ops_;
   const AttentionLayout& attention_;
+  const AttentionLayout& windowed_;
   const RecurrentLayout& recurrence_;
 };
 

@@ -1,14 +1,38 @@
 #include "rollout/cache_limits.h"
 
 #include <algorithm>
+#include <cmath>
+#include <stdexcept>
 
 namespace samestep {
+namespace {
+
+// What a sequence may hold of so many tokens, with the gaps in its pages.
+int64_t with_gaps(const SamplerLimits& limits, int64_t tokens) {
+  return std::min(tokens, limits.max_sequence_tokens) + 3 * limits.rounded_page_tokens();
+}
+
+// The tokens that layers with a window get for each that the others do. Short samples want as many,
+// and long ones far fewer. This loses the same share of room at either end, and under half.
+double window_ratio(const SamplerLimits& limits, const CacheCosts& costs) {
+  if (costs.window == 0) return 0;
+  const double kept = static_cast<double>(with_gaps(limits, costs.window)) /
+                      with_gaps(limits, limits.max_sequence_tokens);
+  return (costs.token + kept * costs.window_token) / (costs.token + costs.window_token);
+}
+
+}  // namespace
 
 CacheCosts::CacheCosts(const Architecture& model, const Place& place, Precision precision) {
   for (const Block& block : model.blocks) {
     const auto [keys_and_values, state_values] = block.layer->cache_entry(place);
-    if (keys_and_values) token += 2 * keys_and_values->kv_width() * bytes_per_value(precision);
     state += state_values * bytes_per_value(Precision::kFloat32);
+    if (!keys_and_values) continue;
+    const int64_t own = keys_and_values->window;
+    (own > 0 ? window_token : token) +=
+        2 * keys_and_values->kv_width() * bytes_per_value(precision);
+    if (own > 0 && window > 0 && own != window) throw std::logic_error("A model has two windows.");
+    window = std::max(window, own);
   }
 }
 
@@ -27,10 +51,16 @@ SamplerLimits within_memory(SamplerLimits limits, const CacheCosts& costs,
     limits.max_batch_sequences =
         std::clamp<int64_t>(room_for(costs.state) * 3 / 5, 1, limits.max_batch_sequences);
   }
-  if (limits.cache_tokens) return limits;
-  const int64_t full_batch =
-      limits.max_batch_sequences * (limits.max_sequence_tokens + 3 * limits.rounded_page_tokens());
-  limits.cache_tokens = std::min(full_batch, room_for(std::max<int64_t>(costs.token, 1)));
+  const double ratio = window_ratio(limits, costs);
+  const int64_t sequences = limits.max_batch_sequences;
+  if (!limits.cache_tokens) {
+    const auto bytes = static_cast<int64_t>(std::ceil(costs.token + ratio * costs.window_token));
+    limits.cache_tokens = std::min(sequences * with_gaps(limits, limits.max_sequence_tokens),
+                                   room_for(std::max<int64_t>(bytes, 1)));
+  }
+  limits.window_tokens =
+      std::min<int64_t>(std::llround(ratio * static_cast<double>(*limits.cache_tokens)),
+                        sequences * with_gaps(limits, costs.window) + limits.max_batch_tokens);
   return limits;
 }
 

@@ -14,8 +14,10 @@ namespace samestep {
 struct CacheCosts {
   CacheCosts(const Architecture& model, const Place& place, Precision precision);
 
-  int64_t token = 0;
-  int64_t state = 0;  // 0 without recurrent layers.
+  int64_t token = 0;         // In the layers that see a whole context.
+  int64_t window_token = 0;  // In the others.
+  int64_t window = 0;        // How many tokens those see.
+  int64_t state = 0;         // 0 without recurrent layers.
 };
 
 // The budget for keys and values. Recurrent states may take 1.5 times as much besides. The two get
@@ -26,8 +28,8 @@ int64_t device_cache_budget(int64_t free, const CacheCosts& costs);
 // The largest automatic cache that still leaves a device room for a pass of this size.
 inline int64_t device_cache_beside(int64_t pass_bytes) { return 3 * pass_bytes; }
 
-// Sets cache_tokens if it is unset, and lowers max_batch_sequences if their states need it.
-// `room_for` says how many things of some size the budget holds.
+// Sets window_tokens, and cache_tokens if that is unset, and lowers max_batch_sequences if their
+// states need it. `room_for` says how many things of some size the budget holds.
 SamplerLimits within_memory(SamplerLimits limits, const CacheCosts& costs,
                             const std::function<int64_t(int64_t bytes_each)>& room_for);
 

@@ -43,6 +43,7 @@ DecodeLimits decode_limits(const Architecture& model, const Place& place,
   for (const Block& block : model.blocks) {
     const auto [shape, state_values] = block.layer->cache_entry(place);
     decode.is_recurrent |= state_values > 0;
+    if (shape) decode.window = std::max(decode.window, shape->window);
     if (shape && shape->group() >= decode.attention.group()) decode.attention = *shape;
   }
   return decode;
@@ -106,9 +107,9 @@ bool Decoder::stage(const Work& work, const Cache& cache) {
   if (most == 0 || most == kOtherWork) return false;
   const int64_t rows = buffers_->bucket_of(most);
   const BatchLayout& batch = work.batch;
-  const bool fits =
-      buffers_->stage({batch.tokens, batch.attention, batch.recurrence,
-                       own_draws(model_, rows, work.draws), rows, own_logit_rows(model_, rows)});
+  const bool fits = buffers_->stage({batch.tokens, batch.attention, batch.recurrence,
+                                     own_draws(model_, rows, work.draws), rows,
+                                     own_logit_rows(model_, rows), &batch.windowed()});
   std::vector<const void*> addresses = addresses_of(model_, cache);
   const Staging staging = addresses == addresses_ ? kReady : kMoved;
   const int64_t worst = most_among_ranks(Question::kStaging, fits ? staging : kNoRoom);

@@ -23,6 +23,7 @@ class PagePool {
  public:
   explicit PagePool(int64_t pages) : capacity_(pages) {}
 
+  int64_t capacity() const { return capacity_; }
   // Pages that nobody holds, whether or not they still stand for a prefix.
   int64_t available() const { return capacity_ - held_; }
 

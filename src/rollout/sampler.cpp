@@ -29,12 +29,12 @@ SamplerLimits fitted_limits(const SamplerLimits& limits, const Model& model,
 CacheExtras extras_of(const Model& model, const SamplerOptions& options) {
   return {cache_costs(model).state > 0,
           options.record_routes ? model.architecture().route_ids_per_token() : 0,
-          options.keeps_cache_after_update};
+          options.keeps_cache_after_update, cache_costs(model).window};
 }
 
 Cache new_cache(const Model& model, const Scheduler& scheduler) {
   model.backend().release_cached_memory();
-  return model.new_cache(scheduler.cache_tiles(), scheduler.state_slots());
+  return model.new_cache(scheduler.cache_size());
 }
 
 }  // namespace

@@ -8,8 +8,22 @@ namespace samestep {
 namespace {
 
 // The longest sequence, and a page for the gap that a fork leaves.
-int64_t fewest_pages(const SamplerLimits& limits, int64_t page_tokens) {
-  return ceil_div(limits.max_sequence_tokens, page_tokens) + 1;
+int64_t fewest_pages(const SamplerLimits& limits) {
+  return ceil_div(limits.max_sequence_tokens, limits.rounded_page_tokens()) + 1;
+}
+
+// The most that a sequence holds under a window: that, back to the start of a block, with one
+// pass's tokens, and pages for the gaps at its start and at a fork.
+int64_t most_recent_pages(const SamplerLimits& limits, int64_t window) {
+  const int64_t tokens = window + kLargestKeyBlock + limits.max_batch_tokens;
+  return std::min(ceil_div(tokens, limits.rounded_page_tokens()) + 2, fewest_pages(limits));
+}
+
+PagePools new_pools(const SamplerLimits& limits, int64_t window) {
+  const int64_t size = limits.rounded_page_tokens();
+  const int64_t recent = std::max(limits.window_tokens / size, most_recent_pages(limits, window));
+  return {size, PagePool(std::max(limits.cache_tokens.value_or(0) / size, fewest_pages(limits))),
+          window, PagePool(window > 0 ? recent : 0)};
 }
 
 // Each sequence of a batch has a state, and a prompt's lasts until all its samples have moved on
@@ -28,12 +42,14 @@ int64_t most_parked(const SamplerLimits& limits, bool with_states) {
 Scheduler::Scheduler(const SamplerLimits& limits, const CacheExtras& extras)
     : limits_(limits),
       outlasts_updates_(extras.outlasts_updates),
-      page_tokens_(limits.rounded_page_tokens()),
-      cache_pages_(std::max(limits.cache_tokens.value_or(0) / page_tokens_,
-                            fewest_pages(limits, page_tokens_))),
-      pool_(cache_pages_),
+      pools_(new_pools(limits, extras.window)),
       states_(extras.recurrent_state ? most_states(limits) + most_parked(limits, true) : 0),
       routes_(extras.route_ids_per_token) {}
+
+CacheSize Scheduler::cache_size() const {
+  const int64_t tiles = pools_.page_tokens / kTileSlots;
+  return {pools_.all.capacity() * tiles, state_slots(), pools_.recent.capacity() * tiles};
+}
 
 void Scheduler::submit(Request request) {
   const int64_t room = limits_.max_sequence_tokens - std::ssize(request.prompt);
@@ -42,7 +58,7 @@ void Scheduler::submit(Request request) {
   std::iota(samples.begin(), samples.end(), 0);
   const auto shared = std::make_shared<const Request>(std::move(request));
   auto sequence = std::make_unique<Sequence>(
-      Sequence{shared, std::move(samples), shared->prompt, {}, 0, PageTable(pool_, page_tokens_)});
+      Sequence{shared, std::move(samples), shared->prompt, {}, 0, PageTable(pools_)});
   if (shared->shares_fairly)
     sequence->fair_share = std::make_shared<FairShareState>(FairShareState{passes_});
   // A request that continues a parked sequence goes before new ones, which would evict its cache.
@@ -72,7 +88,8 @@ void Scheduler::lose_cache() {
 
 void Scheduler::forget_contexts() {
   parked_.clear();
-  pool_.forget_prefixes();
+  pools_.all.forget_prefixes();
+  pools_.recent.forget_prefixes();
 }
 
 void Scheduler::change_weights() {
@@ -123,7 +140,8 @@ bool Scheduler::admit_next() {
   Sequence& next = **found;
   const bool continues = take_cached(next);
   const int64_t headroom = std::ssize(running_) + std::ssize(next.samples);
-  if (!running_.empty() && !has_memory(next.pages.pages_needed(next.uncomputed()) + headroom, 0)) {
+  if (!running_.empty() &&
+      !has_memory(to_compute(next, next.uncomputed()) + Need{headroom, headroom})) {
     give_back_cached(next, continues);
     return false;
   }
@@ -159,15 +177,14 @@ bool Scheduler::admit_fairly(std::unique_ptr<Sequence>& next) {
 
 // Reserves memory for prompts that are not computed yet, and a page for each sequence of a pass.
 bool Scheduler::has_memory_to_start(const Sequence& next) {
-  int64_t pages =
-      next.pages.pages_needed(next.uncomputed()) +
+  const int64_t headroom =
       std::min(std::ssize(running_) + std::ssize(next.samples), limits_.max_batch_sequences);
-  int64_t states = next.state ? 0 : 1;
+  Need need = to_compute(next, next.uncomputed()) + Need{headroom, headroom, next.state ? 0 : 1};
   for (const auto& sequence : running_) {
-    if (sequence->uncomputed() > 1) pages += sequence->pages.pages_needed(sequence->uncomputed());
-    if (!sequence->state) ++states;
+    if (sequence->uncomputed() > 1) need = need + to_compute(*sequence, sequence->uncomputed());
+    if (!sequence->state) ++need.states;
   }
-  return has_memory(pages, states);
+  return has_memory(need);
 }
 
 // Returns whether it continues a parked sequence.
@@ -210,10 +227,17 @@ void Scheduler::park(std::unique_ptr<Sequence> sequence) {
   parked_.push_back(std::move(sequence));
 }
 
+Scheduler::Need Scheduler::to_compute(const Sequence& sequence, int64_t tokens) const {
+  const int64_t pages = sequence.pages.pages_needed(tokens);
+  return {pages, std::min(pages, most_recent_pages(limits_, pools_.window))};
+}
+
 // Parked sequences give way first.
-bool Scheduler::has_memory(int64_t pages, int64_t states) {
+bool Scheduler::has_memory(const Need& need) {
   const auto fits = [&] {
-    return pool_.available() >= pages && (state_slots() == 0 || states_.available() >= states);
+    return pools_.all.available() >= need.pages &&
+           (pools_.window == 0 || pools_.recent.available() >= need.recent_pages) &&
+           (state_slots() == 0 || states_.available() >= need.states);
   };
   while (!fits() && !parked_.empty()) parked_.pop_front();
   return fits();
@@ -233,8 +257,8 @@ void Scheduler::preempt_newest() {
 // Preempts the newest sequences until the tokens fit. Returns false if this one was preempted.
 bool Scheduler::make_room(size_t index, int64_t tokens) {
   const Sequence& sequence = *running_[index];
-  while (
-      !has_memory(sequence.pages.pages_needed(tokens), sequence.state.use_count() == 1 ? 0 : 1)) {
+  while (!has_memory(to_compute(sequence, tokens) +
+                     Need{.states = sequence.state.use_count() == 1 ? 0 : 1})) {
     preempt_newest();
     if (index == running_.size()) return false;
   }
@@ -247,6 +271,7 @@ void Scheduler::schedule(Sequence& sequence, int64_t tokens, Work& work) {
   batch.add_tokens(std::span(sequence.tokens).subspan(sequence.pages.length(), tokens));
   sequence.pages.extend(tokens);
   batch.attention.add_segment(tokens, sequence.pages.tiles());
+  if (pools_.window > 0) batch.recent.add_segment(tokens, sequence.pages.recent_tiles());
   counts_.computed_tokens += tokens;
   if (sequence.uncomputed() > 0) return;
   const Request& request = *sequence.request;
@@ -271,6 +296,7 @@ std::vector<Completion> Scheduler::accept(std::span<const DrawnToken> drawn) {
   auto next = drawn.begin();
   for (auto& sequence : std::exchange(running_, {})) {
     if (!sequence->is_stale) sequence->pages.publish(sequence->tokens);
+    sequence->pages.drop_old_pages();
     if (sequence->uncomputed() > 0) {
       running_.push_back(std::move(sequence));
       continue;

@@ -24,6 +24,7 @@ struct CacheExtras {
   bool recurrent_state = false;
   int64_t route_ids_per_token = 0;
   bool outlasts_updates = false;
+  int64_t window = 0;  // Of the layers that have one.
 };
 
 struct SchedulerCounts {
@@ -41,8 +42,7 @@ class Scheduler {
  public:
   explicit Scheduler(const SamplerLimits& limits, const CacheExtras& extras = {});
 
-  // The cache must have this many tiles, and this many slots for states.
-  int64_t cache_tiles() const { return cache_pages_ * page_tokens_ / kTileSlots; }
+  CacheSize cache_size() const;
   int64_t state_slots() const { return states_.capacity(); }
   RouteLog& routes() { return routes_; }
   const SchedulerCounts& counts() const { return counts_; }
@@ -61,6 +61,16 @@ class Scheduler {
   std::vector<Completion> accept(std::span<const DrawnToken> drawn);
 
  private:
+  struct Need {
+    int64_t pages = 0;
+    int64_t recent_pages = 0;
+    int64_t states = 0;
+
+    Need operator+(const Need& other) const {
+      return {pages + other.pages, recent_pages + other.recent_pages, states + other.states};
+    }
+  };
+
   void change_weights();
   void fill(Work& work, Room room);
   bool admit_next();
@@ -70,7 +80,8 @@ class Scheduler {
   void give_back_cached(Sequence& sequence, bool was_parked);
   Queue::iterator find_parked(const Tokens& tokens);
   void park(std::unique_ptr<Sequence> sequence);
-  bool has_memory(int64_t pages, int64_t states);
+  Need to_compute(const Sequence& sequence, int64_t tokens) const;
+  bool has_memory(const Need& need);
   bool has_memory_to_start(const Sequence& next);
   void forget_contexts();
   void preempt_newest();
@@ -82,9 +93,7 @@ class Scheduler {
 
   SamplerLimits limits_;
   bool outlasts_updates_;
-  int64_t page_tokens_;
-  int64_t cache_pages_;
-  PagePool pool_;
+  PagePools pools_;
   StatePool states_;
   RouteLog routes_;
   std::vector<StateSlot> being_read_;  // States that the planned pass reads.

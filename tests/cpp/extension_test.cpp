@@ -49,9 +49,10 @@ Architecture mixed_architecture() {
   model.ropes = {{{1, 0.1F, 0.01F}}, {{1, 0.5F, 0.25F, 0.125F, 0.0625F}}};
   model.head = model.embedding =
       model.table.add({{"embedding", model.vocab}}, 24, {.rows = {Band{model.vocab}}});
-  model.add_block("norm.0", [&] { return add_attention(model, "model.0.", {{4, 2, 6, 0.4F}, 0}); });
-  model.add_block("norm.1", [&] { return std::make_shared<Bottleneck>(model); });
-  model.add_block("norm.2",
+  model.add_block("model.0.", {"norm"},
+                  [&] { return add_attention(model, "model.0.", {{4, 2, 6, 0.4F}, 0}); });
+  model.add_block("model.1.", {"norm"}, [&] { return std::make_shared<Bottleneck>(model); });
+  model.add_block("model.2.", {"norm"},
                   [&] { return add_attention(model, "model.2.", {{2, 1, 10, 0.3F}, 1}); });
   model.final_norm = model.table.add({{"norm.3", model.hidden()}});
   return model;

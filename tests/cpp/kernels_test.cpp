@@ -52,18 +52,18 @@ TEST_P(KernelSet, MatchesThePortableOpsOnRaggedShapes) {
     Dice dice(seed);
     const int64_t kv_heads = dice.between(1, 3);
     const int64_t experts = dice.pick({1, 3, 8});
-    const CheckSizes sizes{
-        seed,
-        dice.pick({1, 2, 31, 33, 70, 310}),
-        dice.pick({0, 1, 5, 64}),
-        dice.pick({3, 32, 127, 129, 400}),
-        dice.pick({4, 33, 128, 300, 1100}),
-        {kv_heads * dice.pick({1, 2, 7}), kv_heads, dice.pick({6, 16, 64, 80}), 0.2F},
-        experts,
-        dice.pick({5, 32, 150, 300}),
-        dice.between(1, std::min<int64_t>(experts, 4)),
-        {kv_heads * dice.pick({1, 3}), dice.pick({1, 8, 37}), kv_heads, dice.pick({1, 16, 50}),
-         dice.pick({1, 2, 4})}};
+    CheckSizes sizes{seed,
+                     dice.pick({1, 2, 31, 33, 70, 310}),
+                     dice.pick({0, 1, 5, 64}),
+                     dice.pick({3, 32, 127, 129, 400}),
+                     dice.pick({4, 33, 128, 300, 1100}),
+                     {kv_heads * dice.pick({1, 2, 7}), kv_heads, dice.pick({6, 16, 64, 80}), 0.2F},
+                     experts,
+                     dice.pick({5, 32, 150, 300}),
+                     dice.between(1, std::min<int64_t>(experts, 4)),
+                     {kv_heads * dice.pick({1, 3}), dice.pick({1, 8, 37}), kv_heads,
+                      dice.pick({1, 16, 50}), dice.pick({1, 2, 4})}};
+    sizes.attention.window = dice.pick({0, 0, 2, 40});
     const auto backend = named_backend(GetParam(), kPrecisions.at(seed % 2));
     EXPECT_EQ(compare_with_portable(*backend, sizes), "") << "seed " << seed;
   }

@@ -12,7 +12,7 @@
 namespace samestep {
 namespace {
 
-constexpr int64_t kMaxTokens = 128;
+constexpr int64_t kMaxTokens = 192;
 
 std::vector<uint32_t> bits(const std::vector<float>& values) {
   std::vector<uint32_t> words(values.size());
@@ -21,7 +21,7 @@ std::vector<uint32_t> bits(const std::vector<float>& values) {
 }
 
 std::vector<Request> random_requests(Dice& dice, const SamplingFilter& filter) {
-  const Tokens common = dice.tokens(dice.pick({0, 40}), TinyModel::kVocab);
+  const Tokens common = dice.tokens(dice.pick({0, 40, 100}), TinyModel::kVocab);
   std::vector<Request> requests(dice.between(2, 4));
   for (int64_t id = 0; id < std::ssize(requests); ++id) {
     requests[id] = {
@@ -49,8 +49,8 @@ TEST_P(Parity, NoBatchChunkPageThreadOrPreemptionChangesAByte) {
   for (int64_t seed = 0; seed < 30; ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    const TinyModel tiny(TinyModel::kFamilies.at(seed % 6), GetParam(),
-                         seed % 5 == 3 ? Precision::kFloat32 : Precision::kBfloat16);
+    const TinyModel tiny(TinyModel::kFamilies.at(seed % TinyModel::kFamilies.size()), GetParam(),
+                         seed % 7 == 3 ? Precision::kFloat32 : Precision::kBfloat16);
     const SamplingFilter filter{dice.pick({1.0, 0.8, 1.7}), dice.pick({1.0, 0.9}),
                                 dice.pick({0, 50})};
     const std::vector<Request> requests = random_requests(dice, filter);

@@ -15,6 +15,9 @@ uint64_t absorb(uint64_t digest, int64_t token) { return digest * 1'000'003 + to
 // row fails the test unless its context's slots hold exactly its own prefixes, under these weights.
 class FakeModel {
  public:
+  explicit FakeModel(int64_t window = 0) : window(window) {}
+
+  int64_t window;
   int64_t version = 1;
 
   std::map<std::pair<int64_t, int64_t>, Sample> run(Scheduler& scheduler,
@@ -42,11 +45,13 @@ class FakeModel {
   std::vector<DrawnToken> forward(const Work& work, const Scheduler& scheduler) {
     if (scheduler.state_slots() > 0) advance_states(work.batch, scheduler.state_slots());
     const AttentionLayout& layout = work.batch.attention;
-    slots_.resize(scheduler.cache_tiles() * kTileSlots);
+    const CacheSize size = scheduler.cache_size();
+    slots_.resize(size.tiles * kTileSlots);
     for (int64_t row = 0; row < work.batch.rows(); ++row) {
       slots_.at(layout.slots[row]) = {work.batch.tokens[row], std::nullopt};
     }
     for (const Segment& segment : layout.segments) read_context(layout, segment);
+    if (window > 0) read_windows(work.batch, size.window_tiles);
     for (const SequenceTree& tree : work.batch.recurrence) {
       const int64_t last_row = tree.row + tree.trunk_rows - 1;
       EXPECT_EQ(states_.at(tree.to_slot), slots_[layout.slots[last_row]].digest);
@@ -100,7 +105,24 @@ class FakeModel {
     ASSERT_EQ(position, segment.position + segment.rows);
   }
 
+  // A layer with a window must find what the others do, in all the slots that a kernel may read.
+  void read_windows(const BatchLayout& batch, int64_t tiles) {
+    recent_.resize(tiles * kTileSlots);
+    for (int64_t row = 0; row < batch.rows(); ++row)
+      recent_.at(batch.recent.slots.at(row)) = slots_[batch.attention.slots[row]].digest;
+    ASSERT_EQ(batch.recent.positions(), batch.attention.positions());
+    for (size_t i = 0; const Segment& segment : batch.attention.segments) {
+      const std::vector all = slots_in(batch.attention.context_of(segment));
+      const std::vector kept = slots_in(batch.recent.context_of(batch.recent.segments[i++]));
+      const int64_t dropped = std::ssize(all) - std::ssize(kept);
+      ASSERT_LE(dropped, first_read(segment.position + 1, window));
+      for (size_t key = 0; key < kept.size(); ++key)
+        ASSERT_EQ(recent_.at(kept[key]), slots_[all[dropped + key]].digest);
+    }
+  }
+
   std::vector<Slot> slots_;
+  std::vector<std::optional<uint64_t>> recent_;
   std::vector<uint64_t> states_;
 };
 
@@ -129,9 +151,15 @@ TEST(Scheduler, EverySampleSeesItsOwnContextUnderAnyLimits) {
   int64_t preemptions = 0;
   for (int64_t seed = 0; seed < 300; ++seed) {
     Dice dice(seed);
-    const SamplerLimits limits{160, dice.pick({1, 32, 50, 96}), dice.pick({0, 300, 600, 9000}),
-                               dice.pick({1, 7, 64, 500}), dice.pick({1, 3, 4, 64})};
-    Scheduler scheduler(limits, {.recurrent_state = seed % 2 == 1, .route_ids_per_token = 1});
+    const SamplerLimits limits{160,
+                               dice.pick({1, 32, 50, 96}),
+                               dice.pick({0, 300, 600, 9000}),
+                               dice.pick({1, 7, 64, 500}),
+                               dice.pick({1, 3, 4, 64}),
+                               dice.pick({0, 300, 9000})};
+    const int64_t window = dice.pick({0, 0, 1, 20, 65});
+    Scheduler scheduler(
+        limits, {.recurrent_state = seed % 2 == 1, .route_ids_per_token = 1, .window = window});
     const Tokens common = dice.tokens(dice.pick({0, 32, 70, 96}), 50);
     std::vector<Request> requests;
     size_t total = 0;
@@ -145,7 +173,7 @@ TEST(Scheduler, EverySampleSeesItsOwnContextUnderAnyLimits) {
       total += requests.back().keys.size();
       scheduler.submit(requests.back());
     }
-    const auto samples = FakeModel().run(scheduler, limits);
+    const auto samples = FakeModel(window).run(scheduler, limits);
     ASSERT_EQ(samples.size(), total) << "seed " << seed;
     for (const auto& [key, sample] : samples) {
       ASSERT_EQ(sample.tokens, alone(requests[key.first], key.second, 160)) << "seed " << seed;
@@ -159,13 +187,31 @@ TEST(Scheduler, EverySampleSeesItsOwnContextUnderAnyLimits) {
   EXPECT_GT(preemptions, 100);
 }
 
+TEST(Scheduler, LongSamplesHoldOnlyTheirWindowsAndTheirPromptIsStillReused) {
+  const SamplerLimits limits{3000, 32, 20'000, 100, 4, /*window_tokens=*/1024};
+  FakeModel model(100);
+  Scheduler scheduler(limits, {.window = model.window});
+  ASSERT_EQ(scheduler.cache_size().window_tiles * kTileSlots, 1024);
+  const Tokens prompt = Dice(0).tokens(2000, 50);
+  scheduler.submit(request(0, prompt, 4, 1));
+  model.run(scheduler, limits);
+  scheduler.submit(request(1, prompt, 4, 1000));
+  EXPECT_EQ(model.run(scheduler, limits).at({1, 3}).tokens.size(), 1000);
+  EXPECT_EQ(scheduler.counts().preemptions, 0);
+  EXPECT_EQ(scheduler.counts().computed_tokens, 2000 + 2000 % 32 + 4 * 999);
+}
+
 TEST(Scheduler, ParkedContinuedAndCancelledSamplesLeaveEveryOtherItsContext) {
   for (int64_t seed = 0; seed < 200; ++seed) {
     Dice dice(seed);
-    const SamplerLimits limits{160, dice.pick({32, 64}), dice.pick({0, 300, 9000}),
-                               dice.pick({7, 500}), dice.pick({1, 3, 64})};
-    Scheduler scheduler(limits, {.recurrent_state = seed % 2 == 1});
-    FakeModel model;
+    const SamplerLimits limits{160,
+                               dice.pick({32, 64}),
+                               dice.pick({0, 300, 9000}),
+                               dice.pick({7, 500}),
+                               dice.pick({1, 3, 64}),
+                               dice.pick({0, 9000})};
+    FakeModel model(dice.pick({0, 9}));
+    Scheduler scheduler(limits, {.recurrent_state = seed % 2 == 1, .window = model.window});
     std::vector<Tokens> prompts{dice.tokens(dice.between(1, 40), 50), dice.tokens(33, 50)};
     for (int turn = 0; turn < 4; ++turn) {
       scheduler.submit(request(99, prompts[0], 2, 50));

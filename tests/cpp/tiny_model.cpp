@@ -39,6 +39,11 @@ void write_tiny_model(const std::filesystem::path& folder, const std::string& fa
                           {"routed_scaling_factor", 2.5}};
   if (family == "granitemoe")
     settings.update({{"residual_multiplier", 0.7}, {"attention_multiplier", 0.3}});
+  if (family == "mistral") settings["sliding_window"] = 7;
+  if (family == "olmo3" || family == "gemma3") {
+    settings.update({{"sliding_window", family == "olmo3" ? 33 : 2},
+                     {"layer_types", {"sliding_attention", "full_attention"}}});
+  }
   if (family == "qwen3_5") {
     settings.update({{"full_attention_interval", 2},
                      {"partial_rotary_factor", 0.4},

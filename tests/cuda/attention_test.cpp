@@ -75,9 +75,10 @@ struct Batch {
     };
     const Tensor partials = poisoned({plan.partials, cuda::partial_floats(shape)});
     Tensor out = poisoned({qkv.size(0), shape.query_width()}, at::kBFloat16);
-    cuda::attend({shape, list(plan.rows), plan.runs.data(), list(plan.whole), list(plan.split),
-                  bf16s(qkv), bf16s(store), bf16s(out), nullptr, floats(partials), emulator::settings().shared_bytes},
-                 nullptr);
+    cuda::attend(
+        {shape, list(plan.rows), plan.runs.data(), list(plan.whole), list(plan.split), bf16s(qkv),
+         bf16s(store), bf16s(out), nullptr, floats(partials), emulator::settings().shared_bytes},
+        nullptr);
     return out;
   }
 
@@ -141,6 +142,20 @@ TEST(CudaAttention, NoBitDependsOnHowTheWorkIsSharedOut) {
   for (const int64_t group : {1, 200}) EXPECT_TRUE(batch.attend(3, group).equal(whole));
 }
 
+// The prompt's keys leave the window within it, and within its samples.
+TEST(CudaAttention, HasThePortableResultsAndOneSetOfBitsUnderAWindow) {
+  for (const int64_t window : {1, 70}) {
+    AttentionShape shape = shape_of(1, 2, 8);
+    shape.window = window;
+    const CheckSizes sizes{
+        .prompt_rows = 230, .continuation_rows = 75, .attention = shape, .context_rows = 300};
+    for (const CheckedOp op : {CheckedOp::kAttention, CheckedOp::kCachedAttention})
+      EXPECT_EQ(compare_with_portable(*card(), op, sizes, 0x1p-6), "") << window;
+    for (const CheckedOp op : {CheckedOp::kCachedAttention, CheckedOp::kDecodeStep})
+      EXPECT_EQ(compare_batches(*card(), op, sizes), "") << window;
+  }
+}
+
 TEST(CudaAttention, NoBitDependsOnTheKindOfMmaOrTheNumberOfBuffers) {
   AttentionLayout layout;
   layout.add_prompt(70);
@@ -149,7 +164,8 @@ TEST(CudaAttention, NoBitDependsOnTheKindOfMmaOrTheNumberOfBuffers) {
   const auto attend_and_differentiate = [&](const emulator::Settings& settings) {
     const emulator::ScopedSettings scope(settings);
     Dice dice(7);
-    const Tensor qkv = on_card(normal({131, shape.width()}, dice).to(at::kBFloat16)).requires_grad_();
+    const Tensor qkv =
+        on_card(normal({131, shape.width()}, dice).to(at::kBFloat16)).requires_grad_();
     const auto backend = card();
     const Tensor out = backend->attention(qkv, shape, layout, {});
     backpropagate(out, out.detach());
@@ -194,7 +210,7 @@ TEST(CudaAttention, HasThePortableGradientsAndRepeatsThemInEveryOrderOfThreads) 
       for (const int64_t size : {prompt > 1 ? rows : 2, 1, prompt > 1 ? rows : 3})
         layout.add_continuation(size);
     }
-    EXPECT_EQ(cuda::KeyPlan(layout).partials, rows == 200 ? 2 : 0);
+    EXPECT_EQ(cuda::KeyPlan(layout, 0).partials, rows == 200 ? 2 : 0);
     const auto gradient = [&](const Backend& backend) {
       Dice dice(6);
       const auto random = [&](int64_t width) {

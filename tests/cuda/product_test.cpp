@@ -42,7 +42,8 @@ TEST(CudaProduct, MatchesThePortableOpInFp32WithBiasAdaptersActivationAndResidua
     for (const std::optional<Activation> activation :
          {std::optional<Activation>(), {Activation::kSwiGlu}, {Activation::kSquaredRelu}}) {
       // The TMA product takes the last two.
-      for (const auto& [rows, inputs, outputs] : {std::tuple{1, 5, 150}, {33, 64, 150}, {130, 141, 150}, {1, 5, 176}, {130, 141, 176}}) {
+      for (const auto& [rows, inputs, outputs] :
+           {std::tuple{1, 5, 150}, {33, 64, 150}, {130, 141, 150}, {1, 5, 176}, {130, 141, 176}}) {
         EXPECT_TRUE(close(project(*card(), rows, inputs, outputs, activation),
                           project(ops(), rows, inputs, outputs, activation), 1e-4))
             << rows << " rows on sm_" << architecture;
@@ -53,9 +54,11 @@ TEST(CudaProduct, MatchesThePortableOpInFp32WithBiasAdaptersActivationAndResidua
 
 // With 15 slabs and the adapters', even the longest ring comes round within one tile.
 TEST(CudaProduct, TheTmaProductGivesTheGeneralOnesBitsInEveryTile) {
-  const CheckSizes deep{.prompt_rows = 3, .continuation_rows = 0, .inputs = 950, .outputs = 24, .every_tile = true};
+  const CheckSizes deep{
+      .prompt_rows = 3, .continuation_rows = 0, .inputs = 950, .outputs = 24, .every_tile = true};
   EXPECT_EQ(cuda::check_path(cuda::emulated_platform(), Path::kTmaProducts, deep), "");
-  const CheckSizes wide{.prompt_rows = 135, .continuation_rows = 0, .inputs = 70, .outputs = 264, .every_tile = true};
+  const CheckSizes wide{
+      .prompt_rows = 135, .continuation_rows = 0, .inputs = 70, .outputs = 264, .every_tile = true};
   EXPECT_EQ(cuda::check_path(cuda::emulated_platform(), Path::kTmaProducts, wide), "");
 }
 

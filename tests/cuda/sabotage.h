@@ -17,7 +17,7 @@ void multiply_in_halves(const Product& whole, auto... rest) {
     factor->values = static_cast<const uint16_t*>(factor->values) + half.depth;
   half.residual = static_cast<const float*>(whole.results);
   half.bias = nullptr;
-  half.adapter = {};
+  half.adapter = AdapterTerm();
   kMultiply(half, rest...);
 }
 

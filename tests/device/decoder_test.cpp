@@ -102,7 +102,7 @@ class Decoding : public testing::TestWithParam<const char*> {
   // Both the results and what is left in the cache must be those of plain passes.
   static void expect_the_bits_of_fresh_steps(const Model& model, Decoder& decoder,
                                              const Cache& cache, std::span<const Work> steps) {
-    const Cache other_cache = model.new_cache(kRows * kTilesOfARow, kRows);
+    const Cache other_cache = model.new_cache({kRows * kTilesOfARow, kRows});
     fill(other_cache);
     fill(cache);
     for (const Work& step : steps) {
@@ -128,7 +128,7 @@ class Decoding : public testing::TestWithParam<const char*> {
     if (mesh.place.replica() > 0) std::swap(steps[0], steps.back());
     if (mesh.place.replica() > 0) steps.back() = {};
     Decoder decoder(model, kLimits, 2 * model.architecture().routed_layers());
-    const Cache cache = model.new_cache(kRows * kTilesOfARow, kRows);
+    const Cache cache = model.new_cache({kRows * kTilesOfARow, kRows});
     expect_the_bits_of_fresh_steps(model, decoder, cache, steps);
     std::vector<Tensor> trainers;  // They take whatever addresses are let go.
     for (const Tensor& store : cache) {
@@ -239,7 +239,7 @@ TEST_P(Decoding, CountsTheTrafficOfAReplayAndMakesNoCallOfItsOwn) {
   on_ranks(2, {.expert = 2}, [&](const Mesh& mesh) {
     const Model model = model_with(EnabledPaths::all(), mesh);
     Decoder decoder(model, kLimits, 0);
-    const Cache cache = model.new_cache(kRows * kTilesOfARow, kRows);
+    const Cache cache = model.new_cache({kRows * kTilesOfARow, kRows});
     fill(cache);
     const Work& step = steps_[3];
     model.sample(step.batch, cache, step.draws);

@@ -196,7 +196,11 @@ struct Recipe {
   const char* family;
   bool has_adapters;
   int architecture;
+  const char* settings = "";
 };
+
+constexpr const char* kWindows =
+    R"("sliding_window": 70, "layer_types": ["sliding_attention", "full_attention"],)";
 
 class ExactRun : public EmulatedCuda, public testing::WithParamInterface<Recipe> {};
 
@@ -204,7 +208,7 @@ class ExactRun : public EmulatedCuda, public testing::WithParamInterface<Recipe>
 TEST_P(ExactRun, HasAGapOfZeroAndAddsNothingWithAtomics) {
   const emulator::ScopedSettings card({.architecture = GetParam().architecture});
   use(cuda::emulated_platform());
-  TinyRun run(GetParam().family);
+  TinyRun run(GetParam().family, GetParam().settings);
   if (GetParam().has_adapters) run.config.lora.emplace();
   make_long_and_crowded(run);
   const int64_t before = counts().unrepeatable;
@@ -213,7 +217,8 @@ TEST_P(ExactRun, HasAGapOfZeroAndAddsNothingWithAtomics) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, ExactRun,
-                         testing::Values(Recipe{"Dense", "qwen3", false, 90},
+                         testing::Values(Recipe{"Gemma3", "gemma3", false, 90, kWindows},
+                                         Recipe{"Olmo3", "olmo3", false, 80, kWindows},
                                          Recipe{"NemotronH", "nemotron_h", false, 90},
                                          Recipe{"Qwen35", "qwen3_5_moe", false, 80},
                                          Recipe{"Adapters", "qwen3_moe", true, 90}),

@@ -128,7 +128,18 @@ IDLE = {"initializer_range", "time_step_min", "time_step_max", "time_step_floor"
 
 @pytest.mark.parametrize(
     "family",
-    ["llama", "qwen2", "qwen3_moe", "granite_moe", "nemotron_nano_moe", "qwen3_5", "smollm3"],
+    [
+        "llama",
+        "qwen2",
+        "qwen3_moe",
+        "granite_moe",
+        "nemotron_nano_moe",
+        "qwen3_5",
+        "smollm3",
+        "mistral",
+        "olmo3",
+        "gemma3",
+    ],
 )
 def test_every_number_and_flag_that_transformers_declares(models, tmp_path, family):
     """Changed alone, each is refused, or gives transformers' logprobs."""

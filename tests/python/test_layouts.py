@@ -191,6 +191,8 @@ MIXED_LAYOUTS = {
     ),
     "tensor and context": ("nemotron_nano_moe", {}, 4, layout(tensor=2, context=2)),
     "delta rule": ("qwen3_5_moe_stacked", {}, 4, layout(tensor=2, context=2, expert=2)),
+    "a norm of copied heads": ("olmo3", {}, 4, layout(tensor=4)),
+    "windows": ("gemma3", {}, 4, layout(tensor=2, context=2)),
     "copied heads on two nodes": ("qwen3", {}, 4, (*layout(tensor=2), SHARDED, *TWO_NODES)),
 }
 
@@ -233,6 +235,7 @@ LORA = "policy.dtensor_cfg.lora_cfg.enabled=true"
         ("qwen3", {}, 4, 1, 4, (LORA,)),
         ("qwen2", {}, 4, 4, 2, ()),
         ("granite_moe", {}, 2, 2, 1, ()),
+        ("olmo3", {}, 4, 4, 2, ()),
         ("qwen3_5_moe_stacked", {}, 4, 1, 2, (*layout(context=4), SHARDED, LORA)),
         ("qwen3_moe", EIGHT_EXPERTS, 4, 2, 4, ()),
         ("qwen3_moe", EIGHT_EXPERTS, 4, 1, 2, (*layout(expert=4), *domains_of(2), LORA)),

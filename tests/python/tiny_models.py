@@ -54,6 +54,15 @@ YARN = {
     "factor": 8.0,
     "original_max_position_embeddings": 64,
 }
+# The window is shorter than any test's prompts, and the second layer sees all.
+WINDOWS = {
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": YARN,
+        "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+    },
+}
 # Between them: tied and untied heads, every bias, head norms, a head size of its own, and
 # experts in each layout, with and without renormalised weights.
 FAMILIES = {
@@ -78,6 +87,9 @@ FAMILIES = {
         },
     ),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "rope_parameters": YARN}),
+    "mistral": ("mistral", {"sliding_window": 5, "head_dim": 24}),
+    "olmo3": ("olmo3", {**WINDOWS, "attention_bias": True}),
+    "gemma3": ("gemma3_text", {**WINDOWS, "head_dim": 24, "query_pre_attn_scalar": 30}),
     "granite_moe": ("granitemoe", {**EXPERTS, **GRANITE_SCALES, "tie_word_embeddings": True}),
     "nemotron_nano_moe": (
         "nemotron_h",
@@ -120,7 +132,9 @@ def write_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", *
 @torch.no_grad()
 def randomise(model):
     """Fresh biases are 0 and fresh norms 1, which would hide a kernel that skipped them."""
-    around_0 = model.config.model_type.startswith("qwen3_5")  # Most of its norms add 1.
+    around_0 = model.config.model_type.startswith(
+        ("qwen3_5", "gemma")
+    )  # Most of their norms add 1.
     for name, parameter in model.named_parameters():
         is_gain = "norm" in name and (not around_0 or "linear_attn" in name)
         parameter.normal_(1.0 if is_gain else 0.0, 0.12)

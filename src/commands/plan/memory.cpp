@@ -44,16 +44,17 @@ CachePlan plan_cache(const Job& job, const RankState& sampler, int64_t taken_byt
                                       : device_cache_budget(memory - taken_bytes, costs);
   const SamplerLimits limits = within_memory(
       job.config.generation.limits, costs, [&](int64_t bytes_each) { return budget / bytes_each; });
-  const Scheduler scheduler(limits, {costs.state > 0});
+  const CacheExtras extras{.recurrent_state = costs.state > 0, .window = costs.window};
+  const CacheSize size = Scheduler(limits, extras).cache_size();
   SamplerLimits least = limits;
-  least.cache_tokens = 0;
+  least.cache_tokens = least.window_tokens = 0;
   least.max_batch_sequences = 1;
-  const Scheduler smallest(least, {costs.state > 0});
+  const CacheSize smallest = Scheduler(least, extras).cache_size();
 
   const auto [prompts, samples] = demand_on_replica(job);
   const Lengths lengths = longest_lengths(job);
-  int64_t tokens = scheduler.cache_tiles() * kTileSlots;
-  int64_t states = scheduler.state_slots();
+  int64_t tokens = size.tiles * kTileSlots;
+  int64_t states = size.state_slots;
   if (job.on_cpu()) {
     const int64_t page = limits.rounded_page_tokens();
     tokens = std::min(tokens, prompts * round_up(lengths.prompt, page) +
@@ -65,10 +66,14 @@ CachePlan plan_cache(const Job& job, const RankState& sampler, int64_t taken_byt
   const int64_t prefill =
       job.facts.episodes ? samples * lengths.sequence : prompts * lengths.prompt;
   const int64_t rows = std::min(limits.max_batch_tokens, prefill + running);
+  const auto bytes_of = [&](int64_t whole, int64_t window_tiles) {
+    return whole * costs.token + std::min(whole, window_tiles * kTileSlots) * costs.window_token;
+  };
   return {tokens,
-          tokens * costs.token,
+          bytes_of(tokens, size.window_tiles),
           states * costs.state,
-          smallest.cache_tiles() * kTileSlots * costs.token + smallest.state_slots() * costs.state,
+          bytes_of(smallest.tiles * kTileSlots, smallest.window_tiles) +
+              smallest.state_slots * costs.state,
           {rows, std::min(rows, running)}};
 }
 

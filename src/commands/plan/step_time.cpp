@@ -62,8 +62,10 @@ ForwardWork::ForwardWork(const Job& job, const RankState& rank, const Passes& pa
     }
     const auto [attention, state_values] =
         model.blocks[rank.shard.blocks.begin + i].layer->cache_entry(rank.place);
-    sequence_flops +=
-        rows * (attention ? 4 * attention->query_width() * pass.keys : 6.0 * state_values);
+    const double keys = attention && attention->window > 0
+                            ? std::min<double>(pass.keys, attention->window)
+                            : pass.keys;
+    sequence_flops += rows * (attention ? 4 * attention->query_width() * keys : 6.0 * state_values);
     // Each is written and read.
     activation_bytes += 2 * kFloatBytes * (costs[i].kept + costs[i].forward);
     gradient_bytes += 2 * kFloatBytes * (costs[i].kept + costs[i].backward);
@@ -86,9 +88,10 @@ class Clock {
     const ForwardWork work(job_, rank, step_.decode);
     const CacheCosts cache(*job_.model, rank.place, job_.config.precision);
     const double narrowing = job_.config.generation.quantisation.format ? 0.5 : 1;
+    const double recent_keys = std::min(step_.decode_keys, step_.decode.rows * cache.window);
     Seconds pass = of(work.product_flops + work.sequence_flops,
                       work.weight_bytes * narrowing + step_.decode_keys * cache.token +
-                          2 * step_.decode.rows * cache.state);
+                          recent_keys * cache.window_token + 2 * step_.decode.rows * cache.state);
     (pass.compute < pass.memory ? pass.compute : pass.memory) = 0;
     return (pass + of(0, work.activation_bytes)) * step_.decode.count +
            of(forward_messages(job_, rank, step_.decode)) + forward(rank, step_.prefill);

@@ -23,13 +23,14 @@ __device__ Quad through_squared_relu(const ActivationGradient& args, int64_t row
   return ups * ups;
 }
 
-__device__ Quad through_swiglu(const ActivationGradient& args, int64_t row, int at,
-                               const Quad& d_inner) {
+__device__ Quad through_glu(const ActivationGradient& args, int64_t row, int at,
+                            const Quad& d_inner) {
   const int64_t both = int64_t{2} * args.width;
   const Quad gates = load_quad(args.preactivations + row * both, at, args.width);
   const Quad ups = load_quad(args.preactivations + row * both + args.width, at, args.width);
-  const Quad open = map_quads([](float x) { return sigmoid(x); }, gates);
-  const auto slope = [](float x, float s) { return s * (1 + x * (1 - s)); };
+  const Glu glu(args.activation);
+  const Quad open = map_quads([=](float x) { return sigmoid(glu.logit(x)); }, gates);
+  const auto slope = [=](float x, float share) { return glu.slope(x, share); };
   uint16_t* d_gates = args.d_sums + row * both;
   store_quad(d_gates, at, args.width, map_quads(slope, gates, open) * ups * d_inner);
   store_quad(d_gates + args.width, at, args.width, gates * open * d_inner);
@@ -47,8 +48,8 @@ __global__ void __launch_bounds__(kMostThreads) activate_backward_kernel(Activat
   float d_share = 0;
   for (int at = threadIdx.x * kQuad; at < args.width; at += blockDim.x * kQuad) {
     const Quad d_inner = load_quad(args.d_inner + row * args.width, at, args.width);
-    const Quad inner = args.activation == Activation::kSwiGlu
-                           ? through_swiglu(args, row, at, d_inner * share)
+    const Quad inner = first_projections(args.activation) == 2
+                           ? through_glu(args, row, at, d_inner * share)
                            : through_squared_relu(args, row, at, d_inner * share);
     d_share = add_dot(inner, d_inner, d_share);
     if (has_shares) store_quad(experts.weighted + row * args.width, at, args.width, inner * share);

@@ -47,16 +47,18 @@ struct MergedSpans {
 // The online softmax of one span, for this lane's two queries. Scores are in base 2.
 template <int kColumns>
 struct Span {
-  // Turns a block's products into its weights. A query sees the first `visible` of its keys.
-  __device__ __forceinline__ void weigh(Tiles<kBlockKeys>& scores, int half, int visible,
-                                        float scale) {
+  // Turns a block's products into its weights. A query's keys are counted from the block's first.
+  __device__ __forceinline__ void weigh(Tiles<kBlockKeys>& scores, int half, int keys,
+                                        const AttentionShape& shape) {
+    const float scale = shape.scale * kLog2E;
     const auto for_each_score = [&](const auto& visit) {
 #pragma unroll
       for (int i = 0; i < kBlockKeys / 4; ++i)
         visit(column_in(i / 2, i % 2), scores[i / 2][2 * half + i % 2]);
     };
-    if (__any_sync(kAllLanes, visible < kBlockKeys))
-      for_each_score([&](int key, float& score) { score = key < visible ? score : -INFINITY; });
+    if (__any_sync(kAllLanes, !sees(keys, 0, shape) || !sees(keys, kBlockKeys - 1, shape)))
+      for_each_score(
+          [&](int key, float& score) { score = sees(keys, key, shape) ? score : -INFINITY; });
     float highest = -INFINITY;
     for_each_score([&](int, float score) { highest = fmaxf(highest, score); });
     const float peak = fmaxf(peaks[half], warp_max<4>(highest) * scale);
@@ -99,18 +101,17 @@ class QueryTile {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = own_query(half);
-      end_keys_[half] =
-          query < queries.count ? min(args.rows.first[queries.row(query)].keys, task.end_key) : 0;
+      end_keys_[half] = args.rows.first[queries.row(query)].keys;
     }
   }
 
   __device__ __forceinline__ void attend() {
 #pragma unroll 1
-    for (int begin = task_.first_key; begin < task_.end_key; begin += kSpanKeys) {
+    for (int key = task_.first_key; key < task_.end_key;) {
+      const int end = min((key / kSpanKeys + 1) * kSpanKeys, task_.end_key);
       Span<kColumns> span;
 #pragma unroll 1
-      for (int key = begin; key < min(begin + kSpanKeys, task_.end_key); key += kBlockKeys)
-        add_block(span, key);
+      for (; key < end; key += kBlockKeys) add_block(span, key);
       merge(span);
     }
 #pragma unroll
@@ -142,7 +143,7 @@ class QueryTile {
     Cores::finish(scores);
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      span.weigh(scores, half, end_keys_[half] - key, args_.shape.scale * kLog2E);
+      span.weigh(scores, half, end_keys_[half] - key, args_.shape);
     Cores::template add_weighted_rows<kColumns>(span.sums, scores,
                                                 context_.await_second(key + kBlockKeys));
     Cores::finish(span.sums);
@@ -241,10 +242,13 @@ template <int kDim, int kWarps>
 void launch_tasks(const Attention& args, List<QueryTask> tasks, int64_t blocks, Stream stream) {
   using Tile = QueryTile<kDim, kWarps>;
   // Single warps gain more from sharing a processor with others.
-  const int buffers =
-      kWarps == 1 ? g_split_buffers : buffers_within(args.shared_bytes - Tile::kQueryBytes, Tile::Stream::kBufferBytes);
-  launch_early(attention_kernel<kDim, kWarps>, dim3(blocks, args.shape.kv_heads, kDim / kColumnsOf<kDim>),
-         kWarps * kWarpSize, Tile::kQueryBytes + buffers * Tile::Stream::kBufferBytes, stream, args, tasks, buffers);
+  const int buffers = kWarps == 1 ? g_split_buffers
+                                  : buffers_within(args.shared_bytes - Tile::kQueryBytes,
+                                                   Tile::Stream::kBufferBytes);
+  launch_early(attention_kernel<kDim, kWarps>,
+               dim3(blocks, args.shape.kv_heads, kDim / kColumnsOf<kDim>), kWarps * kWarpSize,
+               Tile::kQueryBytes + buffers * Tile::Stream::kBufferBytes, stream, args, tasks,
+               buffers);
 }
 
 }  // namespace
@@ -263,7 +267,8 @@ void attend(const Attention& args, Stream stream) {
   // A decode step's list is padded for the longest contexts, and even an idle block takes time.
   constexpr int64_t kFewestBlocks = 1024;
   const int64_t split_blocks = std::min(
-      args.split.size, std::max(g_split_blocks * args.rows.size, ceil_div(kFewestBlocks, args.shape.kv_heads)));
+      args.split.size,
+      std::max(g_split_blocks * args.rows.size, ceil_div(kFewestBlocks, args.shape.kv_heads)));
   for_head_size(args.shape, [&]<int kDim>() {
     launch_tasks<kDim, kWarpsOf<kDim>>(args, args.whole, args.whole.size, stream);
     launch_tasks<kDim, 1>(args, args.split, split_blocks, stream);

@@ -59,8 +59,9 @@ struct alignas(16) QueryTerms {
   int keys;
 
   // Turns a product with a key into its weight, and one with its value into the score's gradient.
-  __device__ __forceinline__ void weigh(int key, float scale, float& score, float& d_weight) const {
-    score = key < keys ? exp2_fast(fmaf(score, scale * kLog2E, -log_sum)) : 0;
+  __device__ __forceinline__ void weigh(int key, const AttentionShape& shape, float& score,
+                                        float& d_weight) const {
+    score = sees(keys, key, shape) ? exp2_fast(fmaf(score, shape.scale * kLog2E, -log_sum)) : 0;
     d_weight = score * (d_weight - overlap);
   }
 };
@@ -107,7 +108,7 @@ __device__ __forceinline__ void differentiate_queries(const AttentionGradient& a
                                terms_of(args, queries, first + row_in_block(2))};
   Tiles<kColumnsOf<kDim>> sums = {};
 #pragma unroll 1
-  for (int key = 0; key < task.end_key; key += kBlockKeys) {
+  for (int key = task.first_key; key < task.end_key; key += kBlockKeys) {
     Tiles<kBlockKeys> scores, d_scores;
     const auto values = context.await_first();
     Cores::overlap([&] { Cores::template multiply_rows<kDim>(d_scores, own.d_outs, values); },
@@ -118,7 +119,7 @@ __device__ __forceinline__ void differentiate_queries(const AttentionGradient& a
     Cores::finish(scores);
 #pragma unroll
     for (int i = 0; i < kBlockKeys / 2; ++i) {
-      terms[i % 4 / 2].weigh(key + column_in(i / 4, i % 4), shape.scale, scores[i / 4][i % 4],
+      terms[i % 4 / 2].weigh(key + column_in(i / 4, i % 4), shape, scores[i / 4][i % 4],
                              d_scores[i / 4][i % 4]);
     }
     Cores::template add_weighted_rows<kColumnsOf<kDim>>(sums, d_scores, own_columns<kDim>(keys));
@@ -232,11 +233,13 @@ class KeyRows {
 #pragma unroll
     for (int i = 0; i < kReaderTile / 2; ++i) {
       const QueryTerms terms = readers.terms[column_in(i / 4, i % 4)];
-      terms.weigh(task_.position + first_ + row_in_block(i % 4), shape_.scale, scores[i / 4][i % 4],
+      terms.weigh(task_.position + first_ + row_in_block(i % 4), shape_, scores[i / 4][i % 4],
                   d_scores[i / 4][i % 4]);
     }
-    Cores::template add_weighted_rows<kColumnsOf<kDim>>(d_values_, scores, own_columns<kDim>(d_outs));
-    Cores::template add_weighted_rows<kColumnsOf<kDim>>(d_keys_, d_scores, own_columns<kDim>(queries));
+    Cores::template add_weighted_rows<kColumnsOf<kDim>>(d_values_, scores,
+                                                        own_columns<kDim>(d_outs));
+    Cores::template add_weighted_rows<kColumnsOf<kDim>>(d_keys_, d_scores,
+                                                        own_columns<kDim>(queries));
     Cores::finish(d_values_, d_keys_);
   }
 

@@ -44,12 +44,19 @@ class Planner {
     const int64_t most_rows = std::max<int64_t>(kWholeTaskQueries / options_.group, 1);
     for (int64_t done = 0; done < segment.rows; done += most_rows) {
       const int64_t rows = std::min(most_rows, segment.rows - done);
-      plan_.whole.push_back(entry_of<QueryTask>(segment.row + done, rows, 0,
-                                                segment.position + done + rows, first_run));
+      const int64_t position = segment.position + done;
+      const int64_t first_key = first_read(position + 1, options_.window);
+      plan_.whole.push_back(entry_of<QueryTask>(
+          segment.row + done, rows, first_key, position + rows, run_holding(first_key, first_run)));
     }
   }
 
  private:
+  int64_t run_holding(int64_t key, int64_t run) const {
+    while (plan_.runs[run].end <= key) ++run;
+    return run;
+  }
+
   void add_runs(std::span<const KeyTile> context) {
     int64_t position = 0;
     for (const auto& [tile, count] : context) {
@@ -66,7 +73,8 @@ class Planner {
   void add_split(const Segment& segment, int64_t run) {
     const int64_t keys = segment.position + 1;
     const int64_t end_span = ceil_div(keys, kSpanKeys);
-    const int64_t first_span = std::max<int64_t>(end_span - options_.partials_per_row, 0);
+    const int64_t begin = first_read(keys, options_.window);
+    const int64_t first_span = std::max(end_span - options_.partials_per_row, begin / kSpanKeys);
     plan_.rows.back() =
         entry_of<AttentionRow>(keys, plan_.partials - first_span, first_span, end_span);
     plan_.partials += end_span - first_span;
@@ -74,9 +82,9 @@ class Planner {
     const int64_t shared = shared_keys(std::exchange(last_context_, context), context);
     task_of_span_.resize(std::max(std::ssize(task_of_span_), end_span), -1);
     for (int64_t span = first_span; span < end_span; ++span) {
-      const int64_t first_key = span == first_span ? 0 : span * kSpanKeys;
+      const int64_t first_key = span == first_span ? begin : span * kSpanKeys;
       const int64_t end_key = std::min((span + 1) * kSpanKeys, keys);
-      while (plan_.runs[run].end <= first_key) ++run;
+      run = run_holding(first_key, run);
       const auto own = entry_of<QueryTask>(segment.row, 1, first_key, end_key, run, span);
       if (end_key <= shared && join(task_of_span_[span], own)) continue;
       task_of_span_[span] = std::ssize(plan_.split);
@@ -108,19 +116,22 @@ AttentionPlan::AttentionPlan(const AttentionLayout& layout, const AttentionOptio
   Planner planner(layout, options, *this);
   for (const Segment& segment : layout.segments) planner.add(segment);
   // The longest go first, so that the card does not end by waiting for one of them.
-  std::ranges::stable_sort(whole, std::greater(), &QueryTask::end_key);
+  std::ranges::stable_sort(whole, std::greater(),
+                           [](const QueryTask& task) { return task.end_key - task.first_key; });
 }
 
-KeyPlan::KeyPlan(const AttentionLayout& layout) {
+KeyPlan::KeyPlan(const AttentionLayout& layout, int64_t window) {
   constexpr int64_t kLeastReaders = 512;
   std::vector<KeyTask> unsplit;
   int64_t work = 0;
   for (const Segment& segment : layout.segments) {
     for (int64_t done = 0; done < segment.rows; done += kKeyTaskKeys) {
       const int64_t row = segment.row + done;
-      unsplit.push_back(entry_of<KeyTask>(row, std::min<int64_t>(kKeyTaskKeys, segment.rows - done),
-                                          segment.position + done, row, segment.readers_end - row,
-                                          -1));
+      const int64_t keys = std::min<int64_t>(kKeyTaskKeys, segment.rows - done);
+      // A window that ends within the segment reaches none of its continuations.
+      const bool ends_within = window > 0 && done + keys + window <= segment.rows;
+      const int64_t readers = ends_within ? keys + window : segment.readers_end - row;
+      unsplit.push_back(entry_of<KeyTask>(row, keys, segment.position + done, row, readers, -1));
       work += unsplit.back().readers;
     }
   }

@@ -11,7 +11,7 @@ namespace samestep::cuda {
 // A query's keys are cut into spans, counted from position 0, and spans into blocks. These two
 // numbers define attention's bits. How the work is shared out among tasks does not.
 constexpr int kSpanKeys = 256;
-constexpr int kBlockKeys = 64;
+constexpr int kBlockKeys = kLargestKeyBlock;
 
 // The queries in a task, if its rows have no more heads to a key than the plan was made for.
 constexpr int kWholeTaskQueries = 128;
@@ -26,7 +26,7 @@ struct alignas(8) KeyRun {
 };
 
 struct alignas(16) AttentionRow {
-  int32_t keys = 0;  // How many it sees. A row that pads a batch sees none, and gets zeros.
+  int32_t keys = 0;  // Up to its own. A row that pads a batch has none, and gets zeros.
   // If split tasks attend for it, span s from first_span on is partial result number `base + s`.
   // That of the first includes all spans before.
   int32_t base = 0;
@@ -38,7 +38,7 @@ struct alignas(16) AttentionRow {
 struct alignas(8) QueryTask {
   int32_t first_row = 0;
   int32_t rows = 0;
-  int32_t first_key = 0;
+  int32_t first_key = 0;  // It begins a block. Under a window it need not begin a span.
   int32_t end_key = 0;
   int32_t first_run = 0;  // It holds first_key.
   int32_t last_span = 0;
@@ -49,6 +49,7 @@ struct AttentionOptions {
   int64_t group = 1;  // Query heads to a key head. A wrong number costs only speed.
   // With any, a segment of one row is split into at most so many tasks, to fill the card.
   int64_t partials_per_row = 0;
+  int64_t window = 0;  // As in AttentionShape.
 
   bool operator==(const AttentionOptions&) const = default;
 };
@@ -88,7 +89,7 @@ constexpr int64_t kMostKeyPartials = 128;
 
 // For the backward pass. A shared prompt has far more readers than other keys, and they are split.
 struct KeyPlan {
-  explicit KeyPlan(const AttentionLayout& layout);
+  KeyPlan(const AttentionLayout& layout, int64_t window);
 
   std::vector<KeyTask> tasks;
   std::vector<KeySum> sums;

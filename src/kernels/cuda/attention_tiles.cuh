@@ -130,6 +130,12 @@ struct HeadPart {
   int column = 0;
 };
 
+// Whether a query with so many keys up to its own sees this one.
+__device__ __forceinline__ bool sees(int keys, int key, const AttentionShape& shape) {
+  const auto age = static_cast<uint32_t>(keys - 1 - key);
+  return age < (shape.window > 0 ? static_cast<uint32_t>(shape.window) : INT32_MAX);
+}
+
 // Those that this block works on.
 __device__ __forceinline__ int key_head() { return static_cast<int>(blockIdx.y); }
 __device__ __forceinline__ int value_head(const AttentionShape& shape) {
@@ -140,9 +146,9 @@ constexpr int buffers_within(int64_t bytes, int64_t bytes_each) {
   return bytes >= 2 * bytes_each ? 2 : 1;
 }
 
-// Brings a task's context through shared memory, block by block, as two parts that are used in turn.
-// With one buffer, each part travels while the other is in use. With two, the whole next block
-// does, and warps meet only once in each.
+// Brings a task's context through shared memory, block by block, as two parts that are used in
+// turn. With one buffer, each part travels while the other is in use. With two, the whole next
+// block does, and warps meet only once in each.
 template <int kWarps, int kFirstWidth, int kSecondWidth>
 class ContextStream {
  public:

@@ -179,7 +179,8 @@ Buckets sort_choices(const Choices& choices, void* scratch, Stream stream) {
   const size_t shared_bytes = kWarps * choices.experts * sizeof(int);
   if (chunks > 1)
     launch(count_chunks, chunks, kThreads, shared_bytes, stream, choices, chunk_counts);
-  launch_early(place_choices, chunks, kThreads, shared_bytes, stream, choices, buckets, chunk_counts);
+  launch_early(place_choices, chunks, kThreads, shared_bytes, stream, choices, buckets,
+               chunk_counts);
   return buckets;
 }
 

@@ -208,9 +208,10 @@ void delta_step(const DeltaStep& args, Stream stream) {
   convolve({shape.convolution(), args.trunk_count, args.trunks, args.qkv, shape.channels(),
             args.taps, nullptr, args.store, args.scratch},
            stream);
-  launch_early(is_short_line(shape.key_dim) ? delta_kernel<kMostPasses / 2> : delta_kernel<kMostPasses>,
-         grid_of_lines(args.trunk_count, shape.inner()), kLineThreads, 0, stream, args,
-         DeltaSizes(shape));
+  launch_early(
+      is_short_line(shape.key_dim) ? delta_kernel<kMostPasses / 2> : delta_kernel<kMostPasses>,
+      grid_of_lines(args.trunk_count, shape.inner()), kLineThreads, 0, stream, args,
+      DeltaSizes(shape));
 }
 
 void delta_backward(const DeltaGradient& args, Stream stream) {

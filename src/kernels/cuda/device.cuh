@@ -29,8 +29,8 @@ void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_
 }
 
 // From sm_90 on, the kernel starts while the one before it still runs, which hides the launch. CUDA
-// calls this programmatic dependent launch. Each thread must call wait_for_earlier_kernels before it
-// touches global memory or returns.
+// calls this programmatic dependent launch. Each thread must call wait_for_earlier_kernels before
+// it touches global memory or returns.
 template <class... Parameters>
 void launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
                   Stream stream, const std::type_identity_t<Parameters>&... arguments) {

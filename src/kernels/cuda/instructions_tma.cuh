@@ -17,7 +17,8 @@ struct alignas(64) TensorMap {
 TensorMap tensor_map(const void* values, int64_t rows, int64_t columns, int64_t stride,
                      int box_rows);
 
-// It lies in shared memory. A phase ends once its arrivals and the bytes that they expect have come.
+// It lies in shared memory. A phase ends once its arrivals and the bytes that they expect have
+// come.
 using Barrier = uint64_t;
 
 __device__ __forceinline__ void init_barrier(Barrier* barrier, int arrivals) {
@@ -26,8 +27,8 @@ __device__ __forceinline__ void init_barrier(Barrier* barrier, int arrivals) {
 }
 
 __device__ __forceinline__ void arrive(Barrier* barrier) {
-  SAMESTEP_ON_HOPPER("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
-                     : "memory");
+  SAMESTEP_ON_HOPPER(
+      "mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 __device__ __forceinline__ void arrive_expecting(Barrier* barrier, int bytes) {

@@ -103,7 +103,11 @@ __device__ __forceinline__ void warpgroup_mma([[maybe_unused]] float (&sums)[kTi
     if constexpr (kTransposesA) SAMESTEP_MMA_TRANSPOSING("1, 1");
     if constexpr (!kTransposesA) SAMESTEP_MMA_TRANSPOSING("0, 1");
   } else {
-    static_assert(!kTransposesA && kTiles <= 32 && kTiles % (kTiles > 16 ? 8 : kTiles > 8 ? 4 : 2) == 0);
+    static_assert(!kTransposesA && kTiles <= 32 &&
+                  kTiles % (kTiles > 16  ? 8
+                            : kTiles > 8 ? 4
+                                         : 2) ==
+                      0);
     SAMESTEP_MMA_OF_WIDTH(2, 16);
     SAMESTEP_MMA_OF_WIDTH(4, 32);
     SAMESTEP_MMA_OF_WIDTH(6, 48);

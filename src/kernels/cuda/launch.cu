@@ -50,8 +50,9 @@ void launch_untyped(const void* kernel, dim3 grid, dim3 block, size_t shared_byt
   const bool can_wait = prepare(kernel) >= 90;  // Even a later card may be running sm_80's code.
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      grid, block, shared_bytes, static_cast<cudaStream_t>(stream), &early, is_early && can_wait && g_early};
+  const cudaLaunchConfig_t config{grid,         block,
+                                  shared_bytes, static_cast<cudaStream_t>(stream),
+                                  &early,       is_early && can_wait && g_early};
   check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 

@@ -65,8 +65,8 @@ void mamba_step(const MambaStep& args, Stream stream) {
             shape.width(), args.taps, args.conv_bias, args.store, args.scratch},
            stream);
   launch_early(is_short_line(shape.state) ? scan_kernel<kMostPasses / 2> : scan_kernel<kMostPasses>,
-         grid_of_lines(args.trunk_count, shape.inner()), kLineThreads, 0, stream, args,
-         Sizes(shape));
+               grid_of_lines(args.trunk_count, shape.inner()), kLineThreads, 0, stream, args,
+               Sizes(shape));
 }
 
 }  // namespace samestep::cuda

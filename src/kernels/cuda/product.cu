@@ -102,7 +102,7 @@ __device__ __forceinline__ void store_results(const Product& product, const Task
   };
   Staged::for_each_row(task.tile.rows, columns, residual, [&](int row, const Quad& addend) {
     Quad y = biased(row, 0);
-    if (product.activation == Activation::kSwiGlu) y = map_quads(swiglu, y, biased(row, 1));
+    if (rows_per_output(product) == 2) y = map_quads(glu_of(product), y, biased(row, 1));
     if (product.activation == Activation::kSquaredRelu) y = map_quads(squared_relu, y);
     const auto store_in = [&](auto* to) {
       store_quad(to + start_of(row), output, width, y + addend);
@@ -171,10 +171,11 @@ void multiply(const Product& args, const ExpertTiles& tiles, bool may_use_warpgr
       args.buckets.tiles != nullptr ? args.buckets.most_tiles : ceil_div(args.rows, tiles.rows);
   const int64_t column_tiles = ceil_div(product::matrix_rows(args), tiles.columns);
   if (row_tiles * column_tiles > INT32_MAX) throw std::length_error("A CUDA product is too large.");
-  launch_early(kernel, row_tiles * column_tiles, shape_of(tiles).threads(),
-         shared_bytes_of(tiles, args.format), stream, args,
-         {static_cast<int>(column_tiles), static_cast<int>(tiles.group)},
-         {static_cast<int>(tiles.stages), static_cast<int>(tiles.depth / slab_depth(args.format))});
+  launch_early(
+      kernel, row_tiles * column_tiles, shape_of(tiles).threads(),
+      shared_bytes_of(tiles, args.format), stream, args,
+      {static_cast<int>(column_tiles), static_cast<int>(tiles.group)},
+      {static_cast<int>(tiles.stages), static_cast<int>(tiles.depth / slab_depth(args.format))});
 }
 
 }  // namespace samestep::cuda

@@ -45,7 +45,7 @@ struct AdapterTerm {
 struct Product {
   WeightFormat format = WeightFormat::kBfloat16;
   int rows = 0;
-  int outputs = 0;  // With SwiGLU the weights have twice as many rows, gates first.
+  int outputs = 0;  // With a GLU the weights have twice as many rows, gates first.
   int depth = 0;    // From here to the end of its 16 bytes, a row of either factor holds zeros.
   Factor inputs = {};
   Factor weights = {};

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/device.cuh"
+#include "kernels/cuda/nonlinearities.cuh"
 #include "kernels/cuda/product.h"
 
 // Which rows of which matrices a block of a product works on.
@@ -50,10 +51,14 @@ __device__ inline int input_row(const Factor& inputs, const Buckets& buckets, co
   return inputs.is_by_token ? buckets.tokens[row] : row;
 }
 
-// With SwiGLU, an output takes two rows of weights: its gate, and `outputs` rows later its other
+// With a GLU, an output takes two rows of weights: its gate, and `outputs` rows later its other
 // half.
 constexpr int rows_per_output(const Product& product) {
-  return product.activation == Activation::kSwiGlu ? 2 : 1;
+  return product.activation ? static_cast<int>(first_projections(*product.activation)) : 1;
+}
+
+__device__ inline Glu glu_of(const Product& product) {
+  return Glu(product.activation.value_or(Activation::kSwiGlu));
 }
 
 // The rows of one expert's weights, or of a dense layer's.

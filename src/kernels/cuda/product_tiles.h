@@ -24,7 +24,7 @@ constexpr int kRowTilesInGroup = 8;  // Unless tuned. See find_task.
 
 struct TileShape {
   int rows;
-  int columns;  // Rows of weights. With SwiGLU, half of them are gates.
+  int columns;  // Rows of weights. With a GLU, half of them are gates.
 
   constexpr int warps() const { return rows * columns >= 128 * 128 ? 8 : 4; }
   constexpr int threads() const { return 32 * warps(); }

@@ -9,9 +9,10 @@
 #include "kernels/cuda/product_tma_results.cuh"
 #include "kernels/cuda/shared_matrix.cuh"
 
-// Each processor has one block, which takes tile after tile. In it one thread, the producer, has the
-// TMA fill a ring of slabs, and a warpgroup for each 64 rows consumes them. Tokens are an MMA's first
-// factor, so a tile may have as few as 16 rows of weights, and small batches still fill the card.
+// Each processor has one block, which takes tile after tile. In it one thread, the producer, has
+// the TMA fill a ring of slabs, and a warpgroup for each 64 rows consumes them. Tokens are an MMA's
+// first factor, so a tile may have as few as 16 rows of weights, and small batches still fill the
+// card.
 namespace samestep::cuda {
 int g_prefetch = 8, g_stages = 16, g_group = 16;
 namespace product {
@@ -238,7 +239,9 @@ Plan plan_of(const Product& product, TileShape shape, int stages) {
             .row_tiles = static_cast<int>(ceil_div(product.rows, shape.rows)),
             .column_tiles = static_cast<int>(ceil_div(matrix_rows(product), shape.columns)),
             .input_lines = std::min<int>(round_up(product.rows, 8), shape.rows),
-            .stages = stages, .prefetch = g_prefetch, .group = g_group};
+            .stages = stages,
+            .prefetch = g_prefetch,
+            .group = g_group};
   const auto add = [&](const Factor& inputs, int depth, const Band& band, int stride) {
     const int box_rows = shape.columns / rows_per_output(product);
     plan.terms[plan.term_count++] = {

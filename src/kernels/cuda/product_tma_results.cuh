@@ -7,11 +7,11 @@
 #include "kernels/cuda/product.h"
 #include "kernels/cuda/product_tasks.cuh"
 
-// Finishes a warp's sums in its registers, since shared memory is already filling for the next tile.
-// The steps are those of store_results in product.cu.
+// Finishes a warp's sums in its registers, since shared memory is already filling for the next
+// tile. The steps are those of store_results in product.cu.
 namespace samestep::cuda::product {
 
-// 16 rows by kTiles tiles of 8 columns. With two halves, the first holds SwiGLU's gates.
+// 16 rows by kTiles tiles of 8 columns. With two halves, the first holds the gates.
 template <int kTiles, int kHalves>
 class WarpResults {
  public:
@@ -51,7 +51,7 @@ class WarpResults {
 #pragma unroll
     for (int i = 0; i < 4 * kOutputTiles; ++i) {
       float& sum = sums_[i / 4][i % 4];
-      sum = kHalves == 2 ? swiglu(sum, sums_[kTiles - kOutputTiles + i / 4][i % 4])
+      sum = kHalves == 2 ? glu_of(product_)(sum, sums_[kTiles - kOutputTiles + i / 4][i % 4])
                          : squared_relu(sum);
     }
   }

@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kThreads) quantise_kernel(QuantiseRows rows) {
 void quantise_rows(const QuantiseRows& rows, Stream stream) {
   const dim3 grid(ceil_div(rows.rows, kWarps), ceil_div(rows.width, kSpan));
   launch_early(rows.format == WeightFormat::kMxFp8 ? quantise_kernel<WeightFormat::kMxFp8>
-                                             : quantise_kernel<WeightFormat::kBlockFp8>,
-         grid, kThreads, 0, stream, rows);
+                                                   : quantise_kernel<WeightFormat::kBlockFp8>,
+               grid, kThreads, 0, stream, rows);
 }
 
 }  // namespace samestep::cuda

@@ -100,7 +100,7 @@ bool supports(const RouteArguments& arguments) {
 
 void route(const RouteArguments& arguments, Stream stream) {
   launch_early(route_tokens, ceil_div(arguments.tokens, kTokensPerBlock), kThreads,
-         kTokensPerBlock * arguments.experts * sizeof(uint32_t), stream, arguments);
+               kTokensPerBlock * arguments.experts * sizeof(uint32_t), stream, arguments);
 }
 
 }  // namespace samestep::cuda

@@ -46,8 +46,8 @@ struct SharedMatrix {
   }
 
   // Names the rows from `row` on for a warpgroup MMA: their address, the distance between panels,
-  // that between groups of 8 lines, and the swizzle. Addresses and distances count chunks, so adding
-  // to a descriptor moves it by as many.
+  // that between groups of 8 lines, and the swizzle. Addresses and distances count chunks, so
+  // adding to a descriptor moves it by as many.
   template <bool kTransposed = false>
   __device__ __forceinline__ uint64_t descriptor(int row) const {
     constexpr uint64_t kLeadingOffset = uint64_t{kTransposed ? kRows * kChunks : 1} << 16;

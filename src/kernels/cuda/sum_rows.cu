@@ -120,8 +120,8 @@ void sum_rows(const SumRows& args, Stream stream) {
   const int64_t levels = std::bit_width(static_cast<uint64_t>(args.experts - 1));
   const size_t stack_bytes = std::min(args.top_k, levels + 2) * kThreads * sizeof(Quad);
   const dim3 grid(args.tokens, ceil_div(args.width / kQuad, kThreads));
-  launch_early(args.are_rows_fp32 ? sum_rows_kernel<float> : sum_rows_kernel<uint16_t>, grid, kThreads,
-         stack_bytes, stream, args);
+  launch_early(args.are_rows_fp32 ? sum_rows_kernel<float> : sum_rows_kernel<uint16_t>, grid,
+               kThreads, stack_bytes, stream, args);
 }
 
 }  // namespace samestep::cuda

@@ -47,7 +47,8 @@ const char* setting_that_skips_rope(const JsonFields& config) {
 
 // Each is defined in the file of its name.
 Family llama_family(), qwen2_family(), qwen3_family(), qwen3_moe_family(), granite_moe_family(),
-    nemotron_h_family(), qwen3_5_family(), qwen3_5_moe_family(), smollm3_family();
+    nemotron_h_family(), qwen3_5_family(), qwen3_5_moe_family(), smollm3_family(), mistral_family(),
+    olmo3_family(), gemma3_family();
 
 Family family_of(const JsonFields& config) {
   return config.choose<Family (*)()>("model_type", {{"llama", llama_family},
@@ -59,6 +60,11 @@ Family family_of(const JsonFields& config) {
                                                     {"qwen3_5_moe", qwen3_5_moe_family},
                                                     {"qwen3_5_moe_text", qwen3_5_moe_family},
                                                     {"smollm3", smollm3_family},
+                                                    {"mistral", mistral_family},
+                                                    {"ministral", mistral_family},
+                                                    {"olmo3", olmo3_family},
+                                                    {"gemma3", gemma3_family},
+                                                    {"gemma3_text", gemma3_family},
                                                     {"granitemoe", granite_moe_family},
                                                     {"nemotron_h", nemotron_h_family}})();
 }

@@ -18,6 +18,8 @@ struct Family {
   // The keys that it reads, and so that a recipe may override, between spaces. `|` joins the
   // spellings of one setting.
   std::string settings;
+  // A JSON object of what transformers' config class supplies for the keys that a config lacks.
+  std::string defaults = "{}";
 };
 
 // By the config's model_type. Throws an InputError that lists the supported ones.

@@ -125,7 +125,7 @@ Architecture nemotron_h_architecture(const JsonFields& config, const HasTensor& 
   add_embedding(model, config, root + "embeddings.weight");
   for (size_t layer = 0; layer < pattern.size(); ++layer) {
     const std::string prefix = concat(root, "layers.", layer, ".");
-    model.add_block(prefix + "norm.weight", [&] {
+    model.add_block(prefix, {"norm"}, [&] {
       return add_hybrid_layer(model, pattern[layer], prefix + "mixer.", config, has_tensor);
     });
   }

@@ -59,14 +59,15 @@ void add_embedding(Architecture& model, const JsonFields& config, const std::str
                                     {.rows = {Band{model.vocab}}});
 }
 
-void add_head(Architecture& model, const JsonFields& config, const std::string& norm_name,
-              bool usually_tied) {
+void add_head(Architecture& model, const JsonFields& config, const std::string& norm_name) {
   model.final_norm = model.add_norm(norm_name, model.hidden());
-  if (config.get_or("tie_word_embeddings", usually_tied)) {
+  // A multimodal checkpoint may keep a whole text model, head and all, under one name.
+  const std::string root = norm_name.starts_with("language_model.") ? "language_model." : "";
+  if (config.get_or("tie_word_embeddings", false)) {
     model.head = model.embedding;
-    model.table.aliases.emplace_back("lm_head.weight", model.embedding);
+    model.table.aliases.emplace_back(root + "lm_head.weight", model.embedding);
   } else {
-    model.head = model.table.add({{"lm_head.weight", model.vocab}}, model.hidden(),
+    model.head = model.table.add({{root + "lm_head.weight", model.vocab}}, model.hidden(),
                                  {.rows = {Band{model.vocab}}});
   }
 }

@@ -29,7 +29,6 @@ std::optional<StackedExperts> find_stacked(const HasTensor& has_tensor, const st
 
 // These enter the model's first parameter and its last ones into the table.
 void add_embedding(Architecture& model, const JsonFields& config, const std::string& name);
-void add_head(Architecture& model, const JsonFields& config, const std::string& norm_name,
-              bool usually_tied = false);
+void add_head(Architecture& model, const JsonFields& config, const std::string& norm_name);
 
 }  // namespace samestep

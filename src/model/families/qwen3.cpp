@@ -7,9 +7,9 @@ namespace {
 Architecture qwen3_architecture(const JsonFields& config, const HasTensor& /*has_tensor*/) {
   const bool bias = config.get_or("attention_bias", false);
   const AttentionShape shape = read_attention(config, /*default_head_dim=*/128);
-  return transformer(config,
-                     {.shape = shape, .qkv_bias = bias, .out_bias = bias, .head_norms = true},
-                     swiglu(config));
+  return transformer(
+      config, {.shape = shape, .qkv_bias = bias, .out_bias = bias, .qk_norm = QkNorm::kOfEachHead},
+      swiglu(config));
 }
 
 }  // namespace

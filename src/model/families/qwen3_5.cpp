@@ -10,6 +10,7 @@ namespace {
 constexpr const char* kQwen35Settings =
     " attention_bias full_attention_interval linear_conv_kernel_dim linear_key_head_dim "
     "linear_value_head_dim linear_num_key_heads linear_num_value_heads";
+constexpr const char* kQwen35Defaults = R"({"max_position_embeddings": 32768})";
 
 // vLLM reads these, and transformers does not.
 void refuse_variants(const JsonFields& config) {
@@ -38,14 +39,13 @@ Architecture qwen3_5(const JsonFields& config, const HasTensor& has_tensor, Deco
                                    .rope = 0,
                                    .qkv_bias = bias,
                                    .out_bias = bias,
-                                   .head_norms = true,
+                                   .qk_norm = QkNorm::kOfEachHead,
                                    .gated = true};
   const std::vector<std::string> types =
       read_layer_types(config, "linear_attention", read_size(config, "full_attention_interval", 4));
   stack.root = has_tensor("model.embed_tokens.weight") ? "model." : "model.language_model.";
   stack.norm_offset = 1;
-  stack.max_positions = 32768;
-  stack.rope = read_rope(config, attention.shape.head_dim, {.rotated_share = 0.25});
+  stack.ropes = {read_rope(config, attention.shape.head_dim, {.rotated_share = 0.25})};
   stack.add_mixer = [&](Architecture& model, const std::string& prefix, int64_t layer) {
     if (types[layer] == kFullAttention)
       return add_attention(model, prefix + "self_attn.", attention);
@@ -63,13 +63,12 @@ Architecture dense_qwen3_5(const JsonFields& config, const HasTensor& has_tensor
 Architecture sparse_qwen3_5(const JsonFields& config, const HasTensor& has_tensor) {
   const ExpertShape experts =
       read_experts(config, "num_experts", "moe_intermediate_size", /*renormalise=*/true);
-  const MlpOptions shared{.width = read_size(config, "shared_expert_intermediate_size"),
-                          .gate = "shared_expert_gate"};
+  const int64_t shared_width = read_size(config, "shared_expert_intermediate_size");
   const auto add_feed_forward = [&](Architecture& model, const std::string& prefix, int64_t) {
     const std::string mlp = prefix + "mlp.";
     return add_moe(model, mlp,
                    {.stacked = find_stacked(has_tensor, mlp, experts.activation),
-                    .shared = shared,
+                    .shared = MlpOptions{.width = shared_width, .gate = mlp + "shared_expert_gate"},
                     .shared_name = "shared_expert."});
   };
   return qwen3_5(config, has_tensor, {.add_feed_forward = add_feed_forward, .experts = experts});
@@ -77,12 +76,16 @@ Architecture sparse_qwen3_5(const JsonFields& config, const HasTensor& has_tenso
 
 }  // namespace
 
-Family qwen3_5_family() { return {dense_qwen3_5, concat(kTransformerSettings, kQwen35Settings)}; }
+Family qwen3_5_family() {
+  return {dense_qwen3_5, concat(kTransformerSettings, kQwen35Settings), kQwen35Defaults};
+}
 
 Family qwen3_5_moe_family() {
-  return {sparse_qwen3_5, concat(kTransformerSettings, kQwen35Settings,
-                                 " num_experts num_experts_per_tok moe_intermediate_size "
-                                 "shared_expert_intermediate_size router_aux_loss_coef")};
+  return {sparse_qwen3_5,
+          concat(kTransformerSettings, kQwen35Settings,
+                 " num_experts num_experts_per_tok moe_intermediate_size "
+                 "shared_expert_intermediate_size router_aux_loss_coef"),
+          kQwen35Defaults};
 }
 
 }  // namespace samestep

@@ -17,8 +17,10 @@ Architecture qwen3_moe_architecture(const JsonFields& config, const HasTensor& h
     const std::string mlp = prefix + "mlp.";
     return add_moe(model, mlp, {.stacked = find_stacked(has_tensor, mlp, experts.activation)});
   };
-  const AttentionOptions attention{
-      .shape = read_attention(config), .qkv_bias = bias, .out_bias = bias, .head_norms = true};
+  const AttentionOptions attention{.shape = read_attention(config),
+                                   .qkv_bias = bias,
+                                   .out_bias = bias,
+                                   .qk_norm = QkNorm::kOfEachHead};
   Architecture model = transformer(config, attention, add_feed_forward, experts);
   model.exported_settings = {{"num_experts", experts.experts},
                              {"num_local_experts", experts.experts}};

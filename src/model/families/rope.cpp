@@ -12,6 +12,17 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
+Rope unscaled(int64_t size, double theta) {
+  Rope rope{std::vector<float>(size / 2), 1, theta};
+  for (size_t i = 0; i < rope.frequencies.size(); ++i) {
+    // Rounded where transformers rounds, since a late position magnifies the last bit.
+    const float exponent = static_cast<float>(2 * i) / static_cast<float>(size);
+    rope.frequencies[i] =
+        1 / static_cast<float>(std::pow(rope.theta, static_cast<double>(exponent)));
+  }
+  return rope;
+}
+
 // Llama 3 slows the waves that are long beside the original context, leaves the short ones, and
 // blends those between.
 void stretch_long_waves(const RopeSettings& settings, Rope& rope) {
@@ -66,13 +77,7 @@ void apply_yarn(const RopeSettings& settings, Rope& rope) {
 Rope read_rope(const JsonFields& config, int64_t head_dim, const RopeDefaults& defaults) {
   const RopeSettings settings(config);
   const int64_t size = settings.rotated_values(head_dim, defaults.rotated_share);
-  Rope rope{std::vector<float>(size / 2), 1, settings.theta().value_or(defaults.theta)};
-  for (size_t i = 0; i < rope.frequencies.size(); ++i) {
-    // Rounded where transformers rounds, since a late position magnifies the last bit.
-    const float exponent = static_cast<float>(2 * i) / static_cast<float>(size);
-    rope.frequencies[i] =
-        1 / static_cast<float>(std::pow(rope.theta, static_cast<double>(exponent)));
-  }
+  Rope rope = unscaled(size, settings.theta().value_or(defaults.theta));
   switch (settings.type()) {
     case RopeType::kDefault:
       break;
@@ -88,6 +93,10 @@ Rope read_rope(const JsonFields& config, int64_t head_dim, const RopeDefaults& d
       break;
   }
   return rope;
+}
+
+Rope read_local_rope(const JsonFields& config, int64_t head_dim, double usual_theta) {
+  return unscaled(head_dim, RopeSettings(config).local_theta().value_or(usual_theta));
 }
 
 }  // namespace samestep

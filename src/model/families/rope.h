@@ -17,5 +17,7 @@ struct RopeDefaults {
 
 // With any scaling that the config asks for.
 Rope read_rope(const JsonFields& config, int64_t head_dim, const RopeDefaults& defaults = {});
+// That of the layers with a sliding window, where it is their own. It is never scaled.
+Rope read_local_rope(const JsonFields& config, int64_t head_dim, double usual_theta);
 
 }  // namespace samestep

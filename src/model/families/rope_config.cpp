@@ -16,6 +16,9 @@ constexpr const char* kTheta = "rope_theta";
 constexpr const char* kType = "rope_type";
 constexpr const char* kOldSection = "rope_scaling";
 constexpr const char* kNewSection = "rope_parameters";
+constexpr const char* kLocalTheta = "rope_local_base_freq";
+constexpr const char* kOfFull = "full_attention";
+constexpr const char* kOfSliding = "sliding_attention";
 constexpr const char* kContext = "original_max_position_embeddings";
 constexpr const char* kPartial = "partial_rotary_factor";
 constexpr const char* kNeedsType = "has no effect without a rope_type, such as yarn";
@@ -123,6 +126,11 @@ double RopeSettings::positive(const std::string& key) const {
 
 std::optional<double> RopeSettings::theta() const { return read_theta(config_); }
 
+std::optional<double> RopeSettings::local_theta() const {
+  return config_.has(kLocalTheta) ? std::optional(samestep::positive(config_, kLocalTheta))
+                                  : std::nullopt;
+}
+
 // Here the top level outranks the section.
 double RopeSettings::original_context() const {
   if (config_.has(kContext)) return samestep::positive(config_, kContext);
@@ -142,6 +150,24 @@ int64_t RopeSettings::rotated_values(int64_t head_dim, std::optional<double> usu
   if (share > 1 || values == 0 || values % 2 != 0)
     fields.refuse(kPartial, "must leave an even number of a head's ", head_dim, " values");
   return values;
+}
+
+void flatten_rope(json& config, const std::string& source, const std::string& settings) {
+  const JsonFields fields(config, source);
+  if (!fields.has(kNewSection) || settings.find(kLocalTheta) == std::string::npos) return;
+  const JsonFields by_type = fields.section(kNewSection);
+  if (!by_type.has(kOfFull) && !by_type.has(kOfSliding)) return;
+  for (const auto& [key, value] : fields.raw(kNewSection).items()) {
+    if (key != kOfFull && key != kOfSliding) by_type.refuse(key, "is not a type of layer");
+  }
+  if (read_type(by_type, kOfSliding) != RopeType::kDefault)
+    by_type.refuse(kOfSliding, "cannot be scaled. Its rope_type must be default");
+  const std::optional<double> local_theta = theta_in(by_type, kOfSliding);
+  json rope = section_of(by_type, kOfFull);
+  rope.update(section_of(fields, kOldSection));
+  config.erase(kOldSection);
+  config[kNewSection] = rope;
+  if (local_theta) config[kLocalTheta] = *local_theta;
 }
 
 void override_rope(json& config, const std::string& source, json& overrides) {
@@ -176,7 +202,8 @@ void override_rope(json& config, const std::string& source, json& overrides) {
   config[name] = rope;
 }
 
-void spell_rope_both_ways(json& config, double theta) {
+void spell_rope_both_ways(json& config, double theta, std::optional<double> local_theta) {
+  flatten_rope(config, "config.json", kLocalTheta);
   const JsonFields fields(config, "config.json");
   const RopeSettings settings(fields);
   const RopeType type = settings.type();
@@ -192,6 +219,10 @@ void spell_rope_both_ways(json& config, double theta) {
   if (type != RopeType::kDefault) config[kOldSection] = rope;
   config[kTheta] = rope[kTheta] = theta;
   config[kNewSection] = rope;
+  if (!local_theta) return;
+  config[kLocalTheta] = *local_theta;
+  config[kNewSection] = {{kOfFull, rope},
+                         {kOfSliding, {{kType, "default"}, {kTheta, *local_theta}}}};
 }
 
 }  // namespace samestep

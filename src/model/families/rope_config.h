@@ -22,6 +22,7 @@ class RopeSettings {
   double positive(const std::string& key) const;
 
   std::optional<double> theta() const;
+  std::optional<double> local_theta() const;  // Of the layers with a sliding window.
   double original_context() const;
   // How many of a head's values turn. Without a usual share, all must.
   int64_t rotated_values(int64_t head_dim, std::optional<double> usual_share) const;
@@ -32,11 +33,15 @@ class RopeSettings {
   RopeType type_;
 };
 
+// transformers 5 may give rope_parameters a section for each type of layer. This puts them as 4
+// does, which is how the rest of this file reads them, if the family's settings allow them.
+void flatten_rope(nlohmann::json& config, const std::string& source, const std::string& settings);
+
 // Moves RoPE's keys from `overrides` into `config`, whichever of the spellings each of them uses.
 // What the overrides leave out, such as theta, stays. `source` names the config.
 void override_rope(nlohmann::json& config, const std::string& source, nlohmann::json& overrides);
 
 // transformers 5 reads rope_parameters, and 4 only rope_theta and rope_scaling.
-void spell_rope_both_ways(nlohmann::json& config, double theta);
+void spell_rope_both_ways(nlohmann::json& config, double theta, std::optional<double> local_theta);
 
 }  // namespace samestep

@@ -24,9 +24,7 @@ Architecture smollm3_architecture(const JsonFields& config, const HasTensor& /*h
   };
   return build(config, {.add_mixer = add_mixer,
                         .add_feed_forward = swiglu(config, config.get_or("mlp_bias", false)),
-                        .rope = read_rope(config, shape.head_dim, {.theta = 2e6}),
-                        .max_positions = 32768,
-                        .ties_head = true});
+                        .ropes = {read_rope(config, shape.head_dim, {.theta = 2e6})}});
 }
 
 }  // namespace
@@ -34,7 +32,8 @@ Architecture smollm3_architecture(const JsonFields& config, const HasTensor& /*h
 Family smollm3_family() {
   return {smollm3_architecture,
           concat(kTransformerSettings, kQwenWindowSettings,
-                 " attention_bias mlp_bias no_rope_layers no_rope_layer_interval")};
+                 " attention_bias mlp_bias no_rope_layers no_rope_layer_interval"),
+          R"({"max_position_embeddings": 32768, "tie_word_embeddings": true})"};
 }
 
 }  // namespace samestep

@@ -11,9 +11,12 @@ int64_t read_layers(const JsonFields& config) {
   return read_size(config, "num_hidden_layers", {}, kCountLimit);
 }
 
-void refuse_unsupported_options(const JsonFields& config) {
-  if (config.has("hidden_act"))
-    config.choose<bool>("hidden_act", {{"silu", true}, {"swish", true}});
+void refuse_unsupported_options(const JsonFields& config, Activation activation) {
+  for (const char* key : {"hidden_act", "hidden_activation"}) {
+    if (!config.has(key)) continue;
+    activation == Activation::kGeGlu ? config.choose<bool>(key, {{"gelu_pytorch_tanh", true}})
+                                     : config.choose<bool>(key, {{"silu", true}, {"swish", true}});
+  }
   for (const char* option : {"use_sliding_window", "rope_interleaved"}) {
     if (config.get_or(option, false)) config.refuse(option, "is not supported");
   }
@@ -44,6 +47,20 @@ std::vector<std::string> read_layer_types(const JsonFields& config, const std::s
   return types;
 }
 
+AddLayer windowed_attention(const JsonFields& config, const AttentionOptions& options,
+                            int64_t interval) {
+  const std::vector<std::string> types = read_layer_types(config, "sliding_attention", interval);
+  const int64_t window = config.has("sliding_window") ? read_size(config, "sliding_window") : 0;
+  return [=](Architecture& model, const std::string& prefix, int64_t layer) {
+    AttentionOptions own = options;
+    if (types[layer] != kFullAttention) {
+      own.shape.window = window;
+      own.rope = model.ropes.size() - 1;
+    }
+    return add_attention(model, prefix + "self_attn.", own);
+  };
+}
+
 AddLayer swiglu(const JsonFields& config, bool bias) {
   return [&config, bias](Architecture& model, const std::string& prefix, int64_t /*layer*/) {
     return add_mlp(model, prefix + "mlp.",
@@ -52,27 +69,27 @@ AddLayer swiglu(const JsonFields& config, bool bias) {
 }
 
 Architecture build(const JsonFields& config, const DecoderStack& stack) {
-  refuse_unsupported_options(config);
+  refuse_unsupported_options(config, stack.activation);
   const int64_t layers = read_layers(config);
 
   Architecture model;
-  model.max_positions = read_size(config, "max_position_embeddings", stack.max_positions);
+  model.max_positions = read_size(config, "max_position_embeddings", 2048);
   model.norm_eps = read_positive(config, "rms_norm_eps", 1e-6F);
   model.norm_offset = stack.norm_offset;
   model.blocks_per_layer = 2;
   model.experts = stack.experts;
   if (stack.experts.experts > 0) config.read("router_aux_loss_coef", model.aux_loss_coeff);
-  model.ropes = {stack.rope};
+  model.ropes = stack.ropes;
 
   add_embedding(model, config, stack.root + "embed_tokens.weight");
   for (int64_t layer = 0; layer < layers; ++layer) {
     const std::string prefix = concat(stack.root, "layers.", layer, ".");
-    model.add_block(prefix + "input_layernorm.weight",
+    model.add_block(prefix, stack.mixer_norms,
                     [&] { return stack.add_mixer(model, prefix, layer); });
-    model.add_block(prefix + "post_attention_layernorm.weight",
+    model.add_block(prefix, stack.feed_forward_norms,
                     [&] { return stack.add_feed_forward(model, prefix, layer); });
   }
-  add_head(model, config, stack.root + "norm.weight", stack.ties_head);
+  add_head(model, config, stack.root + "norm.weight");
   return model;
 }
 
@@ -83,8 +100,9 @@ Architecture transformer(const JsonFields& config, AttentionOptions attention,
   const auto add_mixer = [&](Architecture& model, const std::string& prefix, int64_t /*layer*/) {
     return add_attention(model, prefix + "self_attn.", attention);
   };
-  return build(config,
-               {add_mixer, add_feed_forward, experts, read_rope(config, attention.shape.head_dim)});
+  return build(
+      config,
+      {add_mixer, add_feed_forward, experts, {read_rope(config, attention.shape.head_dim)}});
 }
 
 }  // namespace samestep

@@ -32,6 +32,12 @@ void require_full_attention(const JsonFields& config);
 using AddLayer =
     std::function<LayerPtr(Architecture& model, const std::string& prefix, int64_t layer)>;
 
+// Attention that has the config's sliding window in the layers of that type, as read_layer_types
+// gives them. Those take the last of the model's RoPEs.
+AddLayer windowed_attention(const JsonFields& config, const AttentionOptions& options,
+                            int64_t interval);
+constexpr int64_t kNeverFull = kCountLimit + 1;
+
 AddLayer swiglu(const JsonFields& config, bool bias = false);
 
 // How a family fills Llama's layout.
@@ -39,11 +45,12 @@ struct DecoderStack {
   AddLayer add_mixer = {};  // Attention, or what takes its place.
   AddLayer add_feed_forward = {};
   ExpertShape experts = {};
-  Rope rope = {};
+  std::vector<Rope> ropes = {};
   std::string root = "model.";
+  Activation activation = Activation::kSwiGlu;  // A config that names another is refused.
   float norm_offset = 0;
-  int64_t max_positions = 2048;  // This and the next hold where the config is silent.
-  bool ties_head = false;
+  BlockNorms mixer_norms = {"input_layernorm"};
+  BlockNorms feed_forward_norms = {"post_attention_layernorm"};
 };
 
 Architecture build(const JsonFields& config, const DecoderStack& stack);

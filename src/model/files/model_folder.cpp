@@ -37,11 +37,14 @@ WeightFormat read_quantisation(const JsonFields& config) {
 
 // Either level of a multimodal config may tie the head, as transformers' classes read different
 // ones.
-json text_settings(json config) {
+json text_settings(json config, const Family& family, const std::string& place) {
   const bool is_tied = config.value(kTied, json()) == true;
   json text = text_config_of(config);
   if (is_tied) text[kTied] = true;
   text.emplace("model_type", config["model_type"]);
+  const json defaults = json::parse(family.defaults);
+  text.insert(defaults.begin(), defaults.end());
+  flatten_rope(text, place, family.settings);
   return text;
 }
 
@@ -58,7 +61,7 @@ Architecture read_architecture(const json& whole, const std::string& place,
   }
   std::optional<WeightFormat> quantisation;
   if (config.has(kQuantisation)) quantisation = read_quantisation(config.section(kQuantisation));
-  const json settings = text_settings(whole);
+  const json settings = text_settings(whole, family, place);
   const JsonFields text(settings, place, is_multimodal ? concat(kTextConfig, ".") : "");
   Architecture model = family.build(text, has_tensor);
   refuse_foreign_settings(text, family.settings, model.max_positions);
@@ -171,7 +174,10 @@ void ModelFolder::write_configs(const std::filesystem::path& folder, Precision p
       precision == Precision::kBfloat16 ? "bfloat16" : "float32";
   if (architecture_->head == architecture_->embedding) config[kTied] = text[kTied] = true;
   for (const auto& [key, value] : architecture_->exported_settings) text[key] = value;
-  if (!architecture_->ropes.empty()) spell_rope_both_ways(text, architecture_->ropes[0].theta);
+  if (const std::vector<Rope>& ropes = architecture_->ropes; !ropes.empty()) {
+    spell_rope_both_ways(text, ropes[0].theta,
+                         ropes.size() > 1 ? std::optional(ropes[1].theta) : std::nullopt);
+  }
   config.erase(kQuantisation);  // The weights have been widened.
   config.erase("auto_map");     // It names code files, which are not exported.
   write_file(folder / kConfig, dump_config_json(config));

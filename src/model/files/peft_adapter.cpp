@@ -34,6 +34,20 @@ std::optional<std::string> prefix_in(const TensorFiles& files, const PeftConfig&
   return has(prefix) ? std::optional(prefix) : std::nullopt;
 }
 
+// The prefix of its tensors, and its name in the settings. PEFT names a module as the whole model's
+// class does, or the checkpoint, or the text model's class.
+std::optional<std::pair<std::string, std::string>> find_in(const TensorFiles& files,
+                                                           const PeftConfig& config,
+                                                           const AdaptableModule& module) {
+  const std::string whole = module.target();
+  const std::string text = module.text_target();
+  for (const auto& [path, target] : {std::pair(whole, whole), {module.path, whole}, {text, text}}) {
+    if (const auto prefix = prefix_in(files, config, module, path, target))
+      return std::pair(*prefix, target);
+  }
+  return std::nullopt;
+}
+
 // The prefixes that prefix_in will find, for each of these adapters.
 std::vector<std::string> peft_modules(std::span<const Adapter> adapters,
                                       const ParameterTable& table) {
@@ -110,21 +124,16 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const Architecture
     : folder_(folder), files_(folder, kPeftStem) {
   const PeftConfig config(folder);
   for (const AdaptableModule& module : adaptable_modules(model)) {
-    std::string target = module.target();
-    auto prefix = prefix_in(files_, config, module, target, target);
-    if (!prefix) prefix = prefix_in(files_, config, module, module.path, target);
-    if (!prefix) {
-      target = module.text_target();
-      prefix = prefix_in(files_, config, module, target, target);
-    }
-    if (!prefix) continue;
+    const auto found = find_in(files_, config, module);
+    if (!found) continue;
+    const auto& [prefix, target] = *found;
     const int64_t rank = config.rank_of(target);
     const int64_t ranks = rank * module.adapters();
     if (rank < 1) throw InputError((folder / kPeftConfig).string(), ": r must be positive");
-    check_tensor(*prefix + kA, {ranks, model.table.parameters[module.id].columns});
-    check_tensor(*prefix + kB, {module.rows.size / module.adapters(), ranks});
+    check_tensor(prefix + kA, {ranks, model.table.parameters[module.id].columns});
+    check_tensor(prefix + kB, {module.rows.size / module.adapters(), ranks});
     shapes_.push_back({module, rank, config.alpha_of(target)});
-    prefixes_[module.target()] = *prefix;
+    prefixes_[module.target()] = prefix;
   }
   refuse_other_tensors();
   if (shapes_.empty()) throw InputError(folder.string(), ": the adapter has no tensors");

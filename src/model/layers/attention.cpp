@@ -1,9 +1,11 @@
 #include "model/layers/attention.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 
 #include "model/pass.h"
 #include "ops/decode_buffers.h"
+#include "parallel/collectives.h"
 
 namespace samestep {
 namespace {
@@ -15,12 +17,25 @@ std::pair<Tensor, Tensor> split_off_gates(const Tensor& projected, const Attenti
   return {at::cat({halves[0].flatten(1), parts[1]}, 1), halves[1].contiguous().flatten(1)};
 }
 
+// Tensor ranks pool their heads for it. Where several have the same head, the first gives it.
+Tensor norm_of_all_heads(const Pass& pass, const Tensor& own, const Band& heads, ParameterId norm) {
+  const RankGroup& ranks = pass.model().mesh().tensor;
+  if (ranks.size() == 1) return pass.norm(own.contiguous(), norm);
+  const Interval part = heads.part(ranks.rank(), ranks.size());
+  const bool is_copy =
+      ranks.rank() > 0 && heads.part(ranks.rank() - 1, ranks.size()).begin == part.begin;
+  const Tensor term = at::constant_pad_nd(scaled(own.to(at::kFloat), is_copy ? 0 : 1),
+                                          {part.begin, heads.size() - part.end()});
+  return pass.norm(sum_over(ranks, term), norm).narrow(1, part.begin, part.size);
+}
+
 class AttentionLayer final : public Layer {
  public:
   AttentionLayer(Architecture& model, const std::string& prefix, const AttentionOptions& options)
       : shape_(options.shape),
         rope_(options.rope),
         gated_(options.gated),
+        norms_each_head_(options.qk_norm == QkNorm::kOfEachHead),
         queries_{shape_.kv_heads, shape_.group(), shape_.head_dim},
         keys_{shape_.kv_heads, 1, shape_.head_dim} {
     ParameterTable& table = model.table;
@@ -28,9 +43,11 @@ class AttentionLayer final : public Layer {
     qkv_ = table.add_projection(
         prefix, {{"q_proj", rows.size()}, {"k_proj", keys_.size()}, {"v_proj", keys_.size()}},
         model.hidden(), options.qkv_bias, {.rows = {rows, keys_, keys_}});
-    if (options.head_norms) {
-      query_norm_ = model.add_norm(prefix + "q_norm.weight", shape_.head_dim);
-      key_norm_ = model.add_norm(prefix + "k_norm.weight", shape_.head_dim);
+    if (options.qk_norm != QkNorm::kNone) {
+      query_norm_ = model.add_norm(prefix + "q_norm.weight",
+                                   norms_each_head_ ? shape_.head_dim : queries_.size());
+      key_norm_ = model.add_norm(prefix + "k_norm.weight",
+                                 norms_each_head_ ? shape_.head_dim : keys_.size());
     }
     out_ = table.add_projection(prefix, {{"o_proj", model.hidden()}}, queries_.size(),
                                 options.out_bias, {.columns = queries_});
@@ -38,12 +55,21 @@ class AttentionLayer final : public Layer {
 
   Tensor forward(const Pass& pass, const Tensor& x, const Tensor& residual,
                  const Tensor& cache) const override {
-    const HeadSteps steps{pass.weight_or_empty(query_norm_), pass.weight_or_empty(key_norm_),
-                          pass.model().architecture().norm_eps,
-                          rope_ ? pass.batch().rope_tables[*rope_] : Tensor()};
     const AttentionShape shape = shape_at(pass.place());
-    const auto [qkv, gates] = gated_ ? split_off_gates(pass.project(x, qkv_), shape)
-                                     : std::pair(pass.project(x, qkv_), Tensor());
+    auto [qkv, gates] = gated_ ? split_off_gates(pass.project(x, qkv_), shape)
+                               : std::pair(pass.project(x, qkv_), Tensor());
+    HeadSteps steps{.eps = pass.model().architecture().norm_eps,
+                    .rope_table = rope_ ? pass.batch().rope_tables[*rope_] : Tensor()};
+    if (norms_each_head_) {
+      steps.query_norm = pass.weight_or_empty(query_norm_);
+      steps.key_norm = pass.weight_or_empty(key_norm_);
+    } else if (query_norm_ && key_norm_) {
+      const auto parts =
+          qkv.split_with_sizes({shape.query_width(), shape.kv_width(), shape.kv_width()}, 1);
+      qkv = at::cat({norm_of_all_heads(pass, parts[0], queries_, *query_norm_),
+                     norm_of_all_heads(pass, parts[1], keys_, *key_norm_), parts[2]},
+                    1);
+    }
     const Tensor heads = pass.batch().sequences->attention(qkv, shape, steps, cache);
     return pass.project_out(gated_ ? pass.ops().gate(heads, gates, Gate::kSigmoid) : heads, out_,
                             residual);
@@ -58,9 +84,10 @@ class AttentionLayer final : public Layer {
 
   Cost cost(const CostQuery& query) const override {
     const AttentionShape shape = shape_at(query.place);
-    const Cost cost =
-        query.ops.attention(shape, query.rows) +
-        query.ops.head_norm_and_rope(shape, query_norm_.has_value()).times(query.rows);
+    Cost cost = query.ops.attention(shape, query.rows) +
+                query.ops.head_norm_and_rope(shape, norms_each_head_).times(query.rows);
+    if (query_norm_ && !norms_each_head_)
+      cost = cost.then(Cost{1, 2, 2}.times(query.rows * (queries_.size() + keys_.size())));
     return gated_ ? cost.then(query.ops.gate().times(query.rows * shape.query_width())) : cost;
   }
 
@@ -76,12 +103,13 @@ class AttentionLayer final : public Layer {
     const auto heads = [&](const Band& band) {
       return band.part(place.tensor_rank(), place.layout.tensor).size / shape_.head_dim;
     };
-    return {heads(queries_), heads(keys_), shape_.head_dim, shape_.scale};
+    return {heads(queries_), heads(keys_), shape_.head_dim, shape_.scale, shape_.window};
   }
 
   AttentionShape shape_;
   std::optional<size_t> rope_;
   bool gated_;
+  bool norms_each_head_;
   Band queries_;
   Band keys_;  // The values are split alike.
   Projection qkv_;

@@ -7,13 +7,16 @@
 
 namespace samestep {
 
+// An RMS norm of the queries and one of the keys.
+enum class QkNorm : uint8_t { kNone, kOfEachHead, kOfAllHeads };
+
 struct AttentionOptions {
   AttentionShape shape = {};
   std::optional<size_t> rope = {};  // An index into Architecture::ropes. Unset: no positions.
   bool qkv_bias = false;
   bool out_bias = false;
-  bool head_norms = false;  // An RMS norm of each query and key head.
-  bool gated = false;       // In q_proj, each head is followed by as many gates for its output.
+  QkNorm qk_norm = QkNorm::kNone;
+  bool gated = false;  // In q_proj, each head is followed by as many gates for its output.
 };
 
 // Causal grouped-query attention, with its tensors' names under `prefix`.

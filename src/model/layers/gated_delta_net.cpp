@@ -23,8 +23,8 @@ class GatedDeltaNet final : public Layer {
     gates_ = add_input({{"in_proj_b", shape.heads}, {"in_proj_a", shape.heads}}, {heads, heads});
     table.parameters[gates_.weight].is_quantisable = false;
     taps_ = table.add_convolution(prefix + "conv1d.weight", shape.taps, {keys, keys, values});
-    dt_bias_ = table.add_exponent(prefix + "dt_bias", heads);
-    a_log_ = table.add_exponent(prefix + "A_log", heads);
+    dt_bias_ = table.add_unrounded(prefix + "dt_bias", heads);
+    a_log_ = table.add_unrounded(prefix + "A_log", heads);
     // All heads share it. Published checkpoints keep it in FP32.
     norm_ = table.add({{prefix + "norm.weight", shape.value_dim}});
     table.parameters[norm_].unrounded = true;

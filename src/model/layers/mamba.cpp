@@ -21,9 +21,9 @@ class Mamba2Layer final : public Layer {
     taps_ = table.add_convolution(prefix + "conv1d.weight", shape_.taps, channels);
     if (options.conv_bias)
       conv_bias_ = table.add({{prefix + "conv1d.bias", shape_.channels()}}, 0, {channels});
-    dt_bias_ = table.add_exponent(prefix + "dt_bias", heads);
-    a_log_ = table.add_exponent(prefix + "A_log", heads);
-    skip_ = table.add_exponent(prefix + "D", heads);
+    dt_bias_ = table.add_unrounded(prefix + "dt_bias", heads);
+    a_log_ = table.add_unrounded(prefix + "A_log", heads);
+    skip_ = table.add_unrounded(prefix + "D", heads);
     norm_ = table.add({{prefix + "norm.weight", shape_.inner()}}, 0, {.rows = {inner}});
     out_ = table.add_projection(prefix, {{"out_proj", model.hidden()}}, shape_.inner(),
                                 options.bias, {.columns = inner});

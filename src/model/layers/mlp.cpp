@@ -16,8 +16,7 @@ class MlpLayer final : public Layer {
         down_(model.table.add_projection(prefix, {{"down_proj", model.hidden()}}, options.width,
                                          options.bias, {.columns = width_})) {
     if (!options.gate) return;
-    const std::string parent = prefix.substr(0, prefix.rfind('.', prefix.size() - 2) + 1);
-    gate_ = model.table.add_projection(parent, {{*options.gate, 1}}, model.hidden(), false);
+    gate_ = model.table.add_projection("", {{*options.gate, 1}}, model.hidden(), false);
     model.table.parameters[gate_->weight].is_quantisable = false;
   }
 

@@ -12,7 +12,7 @@ struct MlpOptions {
   int64_t width = 0;
   Activation activation = Activation::kSwiGlu;
   bool bias = false;
-  // A module beside this one, whose one logit gates a token's whole output. There is then no bias.
+  // The full name of a module whose one logit gates a token's whole output. There is then no bias.
   std::optional<std::string> gate = {};
 };
 

@@ -33,7 +33,7 @@ struct ExpertPass {
 
   Tensor buffer(const Weight& of) const { return recycled_tensor({buckets.rows(), of.shape[1]}); }
   Tensor gate_buffer() const {
-    return weights.activation == Activation::kSwiGlu ? buffer(weights.up) : Tensor();
+    return first_projections(weights.activation) == 2 ? buffer(weights.up) : Tensor();
   }
 
   Tensor narrow_buffer(const std::optional<AdapterWeights>& adapter) const {

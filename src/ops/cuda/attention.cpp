@@ -42,7 +42,7 @@ struct UploadedAttention {
       slots = platform.upload(at::tensor(layout.slots));
       return;
     }
-    const KeyPlan keys(layout);
+    const KeyPlan keys(layout, options.window);
     key_tasks = platform.upload(keys.tasks);
     key_sums = platform.upload(keys.sums);
     key_partials = keys.partials;
@@ -115,7 +115,8 @@ Tensor CudaBackend::attention(const Tensor& qkv, const AttentionShape& shape,
   auto plan = attention_plans_.find_or_make(
       platform_, layout,
       AttentionOptions{store.defined(), shape.group(),
-                       splits ? platform_.partials_per_row(std::ssize(layout.segments)) : 0});
+                       splits ? platform_.partials_per_row(std::ssize(layout.segments)) : 0,
+                       shape.window});
   const Tensor x = plain_bf16(qkv);
   if (store.defined()) {
     store.flatten(1).index_copy_(0, plan->slots, x.slice(1, shape.query_width()));

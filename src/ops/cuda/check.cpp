@@ -46,7 +46,10 @@ const std::vector<Check>& checks() {
       {Path::kRmsNorm, "RMS norm", kInexact, {{kRmsNorm, kInFp32}}},
       {Path::kHeadNormRope, "head norm and RoPE", kInexact, {{kHeadNormAndRope, kInFp32}}},
       {Path::kGate, "gates", kInexact, {{kGate, kInFp32}}},
-      {Path::kProducts, "products", kInexact, {{kLinear, kInBf16}, {kProjection, kInBf16}}},
+      {Path::kProducts,
+       "products",
+       kInexact,
+       {{kLinear, kInBf16}, {kProjection, kInBf16}, {kGeGlu, kInBf16}}},
       {Path::kFp32Products, "FP32 products", kInexact, {{kFp32Linear, kInFp32}}},
       {Path::kRouting, "routing", kInexact, {{kRoute, kInFp32}}},
       {Path::kSumRows, "sum of experts' rows", kInexact, {{kSumRows, kInFp32}}},
@@ -121,7 +124,7 @@ std::function<void(Path)> refusal_warner(EnabledPaths enabled) {
 std::vector<CheckSizes> sizes_for_a_card() {
   std::vector<CheckSizes> sizes{
       {1, 150, 29, 272, 1003, {8, 2, 128, 0.09F}, 6, 144, 3, {4, 64, 2, 128, 4}, true},
-      {2, 37, 14, 128, 136, {6, 2, 64, 0.125F}, 40, 64, 8, {2, 16, 1, 16, 4}},
+      {2, 37, 14, 128, 136, {6, 2, 64, 0.125F, 21}, 40, 64, 8, {2, 16, 1, 16, 4}},
       {3, 67, 2, 32, 24, {2, 1, 256, 0.06F}, 4, 16, 2, {1, 2, 1, 136, 2}}};
   sizes[0].delta = {1, 1, 128, 128, 4};
   sizes[2].delta = {1, 2, 136, 3, 2};

@@ -13,18 +13,20 @@
 namespace samestep::cuda {
 namespace {
 
-// The inputs in buffer order. Only the last grows with the contexts, so the others never move.
+// The inputs in buffer order. Layers with a window have their own from kSlots on. Runs grow with
+// the contexts, so what follows the first of them is placed after the most that there can be.
 enum Input : uint8_t {
   kTokens,
   kPositions,
-  kSlots,
   kTrunks,
   kDraws,
+  kSlots,
   kAttentionRows,
   kTasks,
-  kRuns,
-  kInputs
+  kRuns
 };
+constexpr size_t kAttentionInputs = kRuns + 1 - kSlots;
+constexpr size_t kInputs = kRuns + 1 + kAttentionInputs;
 
 constexpr int64_t kAlignment = 16;
 constexpr int64_t kForksOfAContext = 8;  // Each leaves a tile partly filled.
@@ -33,12 +35,16 @@ int64_t most_spans(const DecodeLimits& limits) {
   return ceil_div(limits.context_tokens, kSpanKeys);
 }
 
+int64_t most_run_bytes(const DecodeLimits& limits) {
+  return (ceil_div(limits.context_tokens, kTileSlots) + kForksOfAContext) * int64_t{sizeof(KeyRun)};
+}
+
 int64_t most_input_bytes(const DecodeLimits& limits) {
-  const int64_t tiles = ceil_div(limits.context_tokens, kTileSlots) + kForksOfAContext;
-  const size_t of_a_row = 3 * sizeof(int64_t) + sizeof(Trunk) + sizeof(Draw) +
-                          sizeof(AttentionRow) + most_spans(limits) * sizeof(QueryTask) +
-                          tiles * sizeof(KeyRun);
-  return limits.rows * static_cast<int64_t>(of_a_row) + kInputs * kAlignment;
+  const size_t of_attention = sizeof(int64_t) + sizeof(AttentionRow) +
+                              most_spans(limits) * sizeof(QueryTask) + most_run_bytes(limits);
+  const size_t of_a_row = 2 * sizeof(int64_t) + sizeof(Trunk) + sizeof(Draw) +
+                          (limits.window > 0 ? 2 : 1) * of_attention;
+  return limits.rows * static_cast<int64_t>(of_a_row) + int64_t{kInputs} * kAlignment;
 }
 
 // The results are the drawn tokens, then the routes.
@@ -53,32 +59,49 @@ std::span<const std::byte> as_bytes(const std::vector<T>& values) {
   return std::as_bytes(std::span(values));
 }
 
+using Parts = std::vector<std::span<const std::byte>>;
+
 // A step on the host. A row that pads it has no context, and writes to no cache.
 struct PaddedStep {
-  PaddedStep(const DecodeInputs& step, bool is_recurrent, const AttentionOptions& options)
+  PaddedStep(const DecodeInputs& step, bool is_recurrent)
       : tokens(step.tokens.begin(), step.tokens.end()),
         positions(step.attention.positions()),
-        slots(step.attention.slots),
-        draws(step.draws.begin(), step.draws.end()),
-        attention(step.attention, options) {
+        draws(step.draws.begin(), step.draws.end()) {
     if (is_recurrent) std::ranges::transform(step.recurrence, std::back_inserter(trunks), trunk_of);
     for (int64_t row = std::ssize(draws); row < step.padded_draws; ++row)
       draws.push_back({row, {.temperature = 0}});
     for (int64_t row = std::ssize(tokens); row < step.padded_rows; ++row) {
       tokens.push_back(0);
       positions.push_back(0);
-      slots.push_back(-1);
       if (is_recurrent) trunks.push_back({row, 1});
-      attention.rows.emplace_back();
     }
+  }
+
+  Parts parts() const {
+    return {as_bytes(tokens), as_bytes(positions), as_bytes(trunks), as_bytes(draws)};
   }
 
   std::vector<int64_t> tokens;
   std::vector<int64_t> positions;
-  std::vector<int64_t> slots;
   std::vector<Trunk> trunks;
   std::vector<Draw> draws;
-  AttentionPlan attention;
+};
+
+struct PaddedAttention {
+  PaddedAttention(const AttentionLayout& layout, const AttentionOptions& options, int64_t rows)
+      : slots(layout.slots), plan(layout, options) {
+    slots.resize(rows, -1);
+    plan.rows.resize(rows);
+    plan.split.resize(rows * options.partials_per_row);  // A task makes at least one of them.
+  }
+
+  void add_to(Parts& parts) const {
+    parts.insert(parts.end(),
+                 {as_bytes(slots), as_bytes(plan.rows), as_bytes(plan.split), as_bytes(plan.runs)});
+  }
+
+  std::vector<int64_t> slots;
+  AttentionPlan plan;
 };
 
 class Buffers final : public DecodeBuffers {
@@ -109,15 +132,17 @@ class Buffers final : public DecodeBuffers {
   bool stage(const DecodeInputs& inputs) override {
     rows_ = std::ssize(inputs.tokens);
     draws_ = std::ssize(inputs.draws);
-    const int64_t padded_rows = inputs.padded_rows;
-    if (padded_rows > limits_.rows) return false;
-    const int64_t each = std::min(platform_.partials_per_row(padded_rows), most_spans(limits_));
-    PaddedStep step(inputs, limits_.is_recurrent, {true, limits_.attention.group(), each});
-    if (!step.attention.whole.empty()) return false;
-    step.attention.split.resize(padded_rows * each);  // A task makes at least one partial result.
-    return upload({as_bytes(step.tokens), as_bytes(step.positions), as_bytes(step.slots),
-                   as_bytes(step.trunks), as_bytes(step.draws), as_bytes(step.attention.rows),
-                   as_bytes(step.attention.split), as_bytes(step.attention.runs)});
+    const int64_t rows = inputs.padded_rows;
+    if (rows > limits_.rows) return false;
+    const PaddedStep step(inputs, limits_.is_recurrent);
+    Parts parts = step.parts();
+    const PaddedAttention full(inputs.attention, options_for(rows, 0), rows);
+    if (!full.plan.whole.empty()) return false;
+    full.add_to(parts);
+    if (limits_.window == 0) return upload(parts);
+    const PaddedAttention windowed(*inputs.windowed, options_for(rows, limits_.window), rows);
+    windowed.add_to(parts);
+    return upload(parts);
   }
 
   void run(const std::function<void()>& launch, const OnAnyRank& on_any_rank) override {
@@ -130,10 +155,12 @@ class Buffers final : public DecodeBuffers {
 
   Tensor attention(const Tensor& qkv, const AttentionShape& shape, const HeadSteps& steps,
                    const Tensor& kv_store) const override {
+    const size_t skip = shape.window > 0 ? kAttentionInputs : 0;
     const Tensor queries = rotate_into_store(platform_, plain_bf16(qkv), shape, steps, kv_store,
-                                             input(kSlots).view(at::kLong));
-    const AttentionTasks tasks{input(kAttentionRows), input(kRuns), inputs_.narrow(0, 0, 0),
-                               input(kTasks), count_of<QueryTask>(kTasks)};
+                                             input(kSlots + skip).view(at::kLong));
+    const AttentionTasks tasks{input(kAttentionRows + skip), input(kRuns + skip),
+                               inputs_.narrow(0, 0, 0), input(kTasks + skip),
+                               count_of<QueryTask>(kTasks + skip)};
     return attend_in_store(platform_, queries, shape, tasks, kv_store);
   }
 
@@ -172,9 +199,19 @@ class Buffers final : public DecodeBuffers {
  private:
   bool has(Path path) const { return platform_.paths.has(path); }
 
-  bool upload(const std::array<std::span<const std::byte>, kInputs>& parts) {
+  AttentionOptions options_for(int64_t rows, int64_t window) const {
+    const int64_t spans = window > 0 ? ceil_div(window, kSpanKeys) + 1 : INT32_MAX;
+    return {true, limits_.attention.group(),
+            std::min({platform_.partials_per_row(rows), most_spans(limits_), spans}), window};
+  }
+
+  bool upload(const Parts& parts) {
+    const int64_t room_for_runs =
+        std::ssize(parts[kTokens]) / int64_t{sizeof(int64_t)} * most_run_bytes(limits_);
     int64_t end = 0;
-    for (size_t i = 0; i < kInputs; ++i) {
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (i == kRuns + 1 && places_[kRuns].size > room_for_runs) return false;
+      if (i == kRuns + 1) end = places_[kRuns].begin + room_for_runs;
       places_[i] = {round_up(end, kAlignment), std::ssize(parts[i])};
       end = places_[i].end();
     }
@@ -182,7 +219,7 @@ class Buffers final : public DecodeBuffers {
     // LibTorch reuses pinned memory only once its copy is done, even if this step fails.
     const Tensor host =
         at::empty({end}, at::TensorOptions(at::kByte).pinned_memory(inputs_.is_cuda()));
-    for (size_t i = 0; i < kInputs; ++i) {
+    for (size_t i = 0; i < parts.size(); ++i) {
       std::ranges::copy(parts[i], bytes_of(host).begin() + places_[i].begin);
     }
     inputs_.narrow(0, 0, end).copy_(host, /*non_blocking=*/true);
@@ -210,12 +247,12 @@ class Buffers final : public DecodeBuffers {
     return results;
   }
 
-  Tensor input(Input which) const {
+  Tensor input(size_t which) const {
     return inputs_.narrow(0, places_[which].begin, places_[which].size);
   }
 
   template <class T>
-  int64_t count_of(Input which) const {
+  int64_t count_of(size_t which) const {
     return places_[which].size / int64_t{sizeof(T)};
   }
 

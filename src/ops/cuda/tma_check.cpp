@@ -45,7 +45,7 @@ std::string compare_tma_shapes(const Platform& platform, const CheckSizes& sizes
   const CudaBackend backend(platform, platform.paths);
   TmaTrial trial(backend, platform, sizes);
   const std::string faults = trial.run({});
-  return faults + trial.run(Activation::kSwiGlu);
+  return faults + trial.run(Activation::kGeGlu);
 }
 
 }  // namespace samestep::cuda

@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
@@ -33,13 +34,14 @@ std::vector<Tensor> split_heads(const Tensor& qkv, const AttentionShape& shape) 
 }
 
 // queries is [rows, heads, head_dim], and context [keys, 2, kv_heads, head_dim].
-Tensor attend(const Tensor& queries, const Tensor& context, const AttentionShape& shape,
-              int64_t position) {
+Tensor attend(const Tensor& queries, const Tensor& context, const AttentionShape& shape) {
   const Tensor by_head = context.repeat_interleave(shape.group(), 2).permute({1, 2, 0, 3});
   const Tensor scores = queries.transpose(0, 1).matmul(by_head[0].transpose(1, 2)) * shape.scale;
-  const Tensor future =
-      scores.new_ones({queries.size(0), context.size(0)}, at::kBool).triu(position + 1);
-  return scores.masked_fill(future, -kInfinity).softmax(-1).matmul(by_head[1]).transpose(0, 1);
+  const Tensor all = scores.new_ones({queries.size(0), context.size(0)}, at::kBool);
+  const int64_t position = context.size(0) - queries.size(0);
+  Tensor hidden = all.triu(position + 1);
+  if (shape.window > 0) hidden.logical_or_(all.tril(position - shape.window));
+  return scores.masked_fill(hidden, -kInfinity).softmax(-1).matmul(by_head[1]).transpose(0, 1);
 }
 
 // Logits over the temperature, with -inf for the ids that the filter drops.
@@ -168,7 +170,8 @@ Tensor Backend::rope(const Tensor& qkv, const AttentionShape& shape,
 Tensor Backend::activate(const Tensor& x, Activation activation) const {
   if (activation == Activation::kSquaredRelu) return x.to(at::kFloat).relu().square();
   const auto halves = x.to(at::kFloat).chunk(2, 1);
-  return at::silu(halves[0]) * halves[1];
+  const bool is_gelu = activation == Activation::kGeGlu;
+  return (is_gelu ? at::gelu(halves[0], "tanh") : at::silu(halves[0])) * halves[1];
 }
 
 Tensor Backend::gate(const Tensor& x, const Tensor& logits, Gate kind) const {
@@ -231,8 +234,8 @@ Tensor Backend::attention(const Tensor& qkv, const AttentionShape& shape,
   for (const Segment& segment : layout.segments) {
     const Tensor slots = at::tensor(slots_in(layout.context_of(segment)));
     const Tensor context = store.index_select(0, slots.to(qkv.device()));
-    outputs.push_back(attend(parts[0].narrow(0, segment.row, segment.rows), context.to(at::kFloat),
-                             shape, segment.position));
+    outputs.push_back(
+        attend(parts[0].narrow(0, segment.row, segment.rows), context.to(at::kFloat), shape));
   }
   return at::cat(outputs).flatten(1).contiguous();
 }

@@ -24,7 +24,8 @@ void launch_exactly(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t
   static_assert((sizeof(Parameters) + ... + 0) <= 4096);
   emulator::run_grid(grid, block, shared_bytes, [=] {
     kernel(arguments...);
-    if (emulator::take_wait() != is_early) emulator::fail("early launches, and no others, must wait");
+    if (emulator::take_wait() != is_early)
+      emulator::fail("early launches, and no others, must wait");
   });
 }
 

@@ -41,7 +41,9 @@ Batch& own_batch() {
 // Saves the sums of an MMA in flight, unless an earlier one has, and poisons them.
 void hide_sums(std::vector<Started>& mmas, size_t index) {
   auto& [mma, before, group] = mmas[index];
-  const auto shares_sums = [&, sums = mma.sums](const Started& other) { return other.mma.sums == sums; };
+  const auto shares_sums = [&, sums = mma.sums](const Started& other) {
+    return other.mma.sums == sums;
+  };
   if (!before.empty() || std::ranges::any_of(std::span(mmas).first(index), shares_sums)) return;
   before.assign(mma.sums, mma.sums + ptrdiff_t{4} * mma.tiles);
   std::memset(mma.sums, kPoison, before.size() * sizeof(float));
@@ -180,7 +182,9 @@ void commit_warpgroup_mmas() {
 void finish_warpgroup_mmas(int pending_groups) {
   Batch& batch = own_batch();
   if (batch.is_open) fail("a wait for warpgroup MMAs that were not committed");
-  const auto is_due = [&](const Started& each) { return each.group < batch.groups - pending_groups; };
+  const auto is_due = [&](const Started& each) {
+    return each.group < batch.groups - pending_groups;
+  };
   batch.finishing = std::ranges::count_if(batch.mmas, is_due);
   meet_warp(0xFFFFFFFFU, finish_batches, &batch);
   std::erase_if(batch.mmas, is_due);

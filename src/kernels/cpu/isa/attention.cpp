@@ -22,7 +22,7 @@ struct Problem {
 
 struct Query {
   const KeyTile* context;
-  int64_t keys;    // How many it sees.
+  int64_t keys;    // Up to its own.
   int64_t output;  // Its index in [rows, heads].
   float peak;      // Of its scores so far.
   Vec totals;      // Of its weights so far.
@@ -49,11 +49,12 @@ class BlockAttention {
   void attend(int64_t kv_head) {
     for (int64_t i = 0; i < block_.size; ++i) load_query(i, kv_head);
     std::fill_n(sums_, block_.size * width_, 0.0F);
-    const int64_t keys = most_keys({0, block_.size});
-    for (int64_t begin = 0; begin < keys; begin += kSpanKeys) {
+    const Range keys = keys_read_by({0, block_.size});
+    for (int64_t begin = keys.begin / kSpanKeys * kSpanKeys; begin < keys.end();
+         begin += kSpanKeys) {
       for (int64_t first = 0; first < block_.size; first += kRows) {
         const Range queries{first, std::min(kRows, block_.size - first)};
-        add_span(queries, Range{begin, kSpanKeys}.overlap({0, most_keys(queries)}));
+        add_span(queries, Range{begin, kSpanKeys}.overlap(keys_read_by(queries)));
       }
     }
     for (int64_t i = 0; i < block_.size; ++i) store_result(i);
@@ -77,10 +78,11 @@ class BlockAttention {
     products_.set_query(i, scaled);
   }
 
-  int64_t most_keys(Range queries) const {
-    int64_t most = 0;
-    for (int64_t i = queries.begin; i < queries.end(); ++i) most = std::max(most, queries_[i].keys);
-    return most;
+  Range keys_read_by(Range queries) const {
+    const auto [fewest, most] = std::ranges::minmax(
+        std::span(queries_).subspan(queries.begin, queries.size), {}, &Query::keys);
+    const int64_t first = first_read(fewest.keys, problem_.shape.window);
+    return {first, most.keys - first};
   }
 
   void add_span(Range queries, Range span) {
@@ -108,16 +110,22 @@ class BlockAttention {
     const int64_t group = problem_.shape.group();
     for (int64_t first = queries.begin / group * group; first < queries.end(); first += group) {
       const Query& query = queries_[first];
-      const Range own = span.overlap({block_.shared_keys, query.keys - block_.shared_keys});
+      const Range own = span.overlap({block_.shared_keys, query.keys - block_.shared_keys})
+                            .overlap(keys_read_by({first, 1}));
       if (own.size > 0) body(queries.overlap({first, group}), Keys{query.context, own});
     }
   }
 
-  // Replaces scores by unnormalised weights. Later keys get zero, which leaves a sum unchanged.
+  // Replaces scores by unnormalised weights. Keys that the query does not see get zero, which
+  // leaves a sum unchanged.
   void weigh(int64_t i, Range span, float* scores) {
     Query& query = queries_[i];
     const int64_t visible = span.overlap({0, query.keys}).size;
-    if (visible > 0) {
+    const int64_t too_old =
+        span.overlap({0, first_visible(query.keys, problem_.shape.window)}).size;
+    const bool sees_any = too_old < visible;
+    if (sees_any) {
+      std::fill_n(scores, too_old, -INFINITY);
       raise_peak(i, largest(scores, visible));
       const Vec peak(query.peak);
       Vec totals = query.totals;
@@ -128,7 +136,7 @@ class BlockAttention {
       });
       query.totals = totals;
     }
-    std::fill(scores + visible, scores + span.size, 0.0F);
+    std::fill(scores + (sees_any ? visible : 0), scores + span.size, 0.0F);
   }
 
   void raise_peak(int64_t i, float score) {

@@ -17,10 +17,11 @@ class HeadGradient {
   static constexpr int64_t kQueries = Products::kQueries;
 
  public:
-  HeadGradient(const AttentionGradient& data, const AttentionShape& shape, const Segment& root,
-               int64_t head)
+  HeadGradient(const AttentionGradient& data, const AttentionShape& shape,
+               std::span<const int64_t> positions, const Segment& root, int64_t head)
       : data_(data),
         shape_(shape),
+        positions_(positions),
         head_(head),
         begin_(root.row),
         rows_(root.readers_end - root.row),
@@ -52,6 +53,10 @@ class HeadGradient {
  private:
   int64_t query_offset(int64_t row) const { return row * shape_.width() + head_ * shape_.head_dim; }
   int64_t head_index(int64_t row) const { return row * shape_.heads + head_; }
+  // How many keys from this row on have left the window of a query at this position.
+  int64_t too_old_for(int64_t position, int64_t first_key) const {
+    return first_visible(position + 1, shape_.window) - positions_[first_key];
+  }
 
   void load_queries() {
     const int64_t dim = shape_.head_dim;
@@ -81,7 +86,9 @@ class HeadGradient {
     load_keys(first_key, keys);
     for (float* block : {d_keys_, d_values_}) std::fill_n(block, kKeys * width_, 0.0F);
     for (int64_t query = first_key; query < readers_end; query += kQueries) {
-      add_queries(first_key, keys, query, std::min(kQueries, readers_end - query));
+      const int64_t queries = std::min(kQueries, readers_end - query);
+      const int64_t earliest = std::ranges::min(positions_.subspan(query, queries));
+      if (too_old_for(earliest, first_key) < keys) add_queries(first_key, keys, query, queries);
     }
     const int64_t dim = shape_.head_dim;
     for (int64_t i = 0; i < keys; ++i) {
@@ -99,6 +106,8 @@ class HeadGradient {
     products_.add({{d_out_ + at, width_, 1}, values_t_, queries, dim, kKeys, d_scores_});
     for (int64_t i = 0; i < queries; ++i) {
       const int64_t row = first_query + i;
+      const int64_t too_old = too_old_for(positions_[row], first_key);
+      std::fill_n(weights_ + i * kKeys, std::clamp<int64_t>(too_old, 0, kKeys), -INFINITY);
       differentiate_softmax(i, row, std::min(keys, row - first_key + 1));
     }
     products_.add({{weights_, 1, kKeys}, d_out_ + at, keys, queries, width_, d_values_});
@@ -123,6 +132,7 @@ class HeadGradient {
   Products products_;
   const AttentionGradient& data_;
   const AttentionShape& shape_;
+  std::span<const int64_t> positions_;  // Of each row.
   int64_t head_;
   int64_t begin_;
   int64_t rows_;
@@ -155,14 +165,15 @@ void sum_over_groups(const AttentionGradient& data, const AttentionShape& shape,
 
 void attention_backward(const AttentionGradient& data, const AttentionShape& shape,
                         const AttentionLayout& layout) {
+  const std::vector<int64_t> positions = layout.positions();
   run_tasks(std::ssize(layout.segments) * shape.heads, [&](int64_t task) {
     const auto segments = std::span(layout.segments).subspan(task / shape.heads);
     if (segments[0].position > 0) return;  // Its prompt's task covers it.
     const int64_t head = task % shape.heads;
     if (data.precision == Precision::kBfloat16) {
-      HeadGradient<Bf16AttentionBackward>(data, shape, segments[0], head).run(segments);
+      HeadGradient<Bf16AttentionBackward>(data, shape, positions, segments[0], head).run(segments);
     } else {
-      HeadGradient<FmaBackward>(data, shape, segments[0], head).run(segments);
+      HeadGradient<FmaBackward>(data, shape, positions, segments[0], head).run(segments);
     }
   });
   for_each_row(std::ssize(layout.slots), 2 * shape.query_width(),

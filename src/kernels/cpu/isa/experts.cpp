@@ -114,7 +114,7 @@ void project_up(const ExpertLayer& layer, const ExpertTiles& tiles, const Right&
   const auto activate = by_vector(width, [&layer, gated, adapted](int64_t at, int64_t n, Vec up) {
     if (adapted) up = up + load(layer.ups + at, n);
     store(up, layer.ups + at, n);
-    store(gated != 0 ? gated_silu(load(layer.gates + at, n), up) : relu_squared(up),
+    store(gated != 0 ? glu(layer.activation, load(layer.gates + at, n), up) : relu_squared(up),
           layer.activations + at, n);
   });
   const auto output = [&](int64_t row, int64_t column, const PanelRow& sums) {

@@ -112,7 +112,8 @@ void differentiate_down(const ExpertLayer& layer, const ExpertGradient& d, const
     if (layer.activation == Activation::kSquaredRelu) {
       return store(relu_squared_gradient(up, gradient), d.ups + at, n);
     }
-    const GatedGradient parts = gated_silu_gradient(load(layer.gates + at, n), up, gradient);
+    const GatedGradient parts =
+        glu_gradient(layer.activation, load(layer.gates + at, n), up, gradient);
     store(parts.gate, d.gates + at, n);
     store(parts.up, d.ups + at, n);
   });

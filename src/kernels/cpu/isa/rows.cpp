@@ -85,12 +85,12 @@ void with_values(const Activations& x, const Body& body) {
 
 void activate(Activation activation, const Activations& x, int64_t rows, int64_t width, float* y) {
   const int64_t stride = first_projections(activation) * width;
-  const bool gated = activation == Activation::kSwiGlu;
+  const bool gated = first_projections(activation) == 2;
   with_values(x, [&](const auto* values) {
     for_each_row(rows, stride, [&](int64_t row) {
       for_each_vector(width, [&](int64_t column, int64_t n) {
         const auto* at = values + row * stride + column;
-        store(gated ? gated_silu(load(at, n), load(at + width, n)) : relu_squared(load(at, n)),
+        store(gated ? glu(activation, load(at, n), load(at + width, n)) : relu_squared(load(at, n)),
               y + row * width + column, n);
       });
     });
@@ -108,7 +108,8 @@ void activate_backward(Activation activation, const Activations& x, const float*
         const Vec gradient = load(dy + row * width + column, n);
         if (activation == Activation::kSquaredRelu)
           return store(relu_squared_gradient(first, gradient), dx + at, n);
-        const auto [gate, up] = gated_silu_gradient(first, load(values + at + width, n), gradient);
+        const auto [gate, up] =
+            glu_gradient(activation, first, load(values + at + width, n), gradient);
         store(gate, dx + at, n);
         store(up, dx + at + width, n);
       });
