@@ -15,12 +15,13 @@ from pathlib import Path
 # The objects whose kernels must use tensor cores, and those kernels.
 TENSOR_KERNELS = {
     "product.o": ["product_kernel"],
+    "product_tma.o": ["tma_product_kernel"],
     "product_gradients.o": ["input_gradient_kernel", "weight_gradient_kernel"],
     "attention.o": ["attention_kernel"],
     "attention_backward.o": ["query_gradient_kernel", "key_gradient_kernel"],
 }
 HOPPER = "sm_90a"
-ON_WARPGROUPS = TENSOR_KERNELS["product.o"] + TENSOR_KERNELS["product_gradients.o"]
+ONLY_ON_HOPPER = re.compile("tma_product|WarpgroupProducts")  # Elsewhere these are empty.
 
 
 @dataclass
@@ -64,10 +65,10 @@ def find_tensor_faults(kernels: Kernels, wanted: str, architecture: str) -> list
     faults = [
         f"{name} has no tensor-core instruction on {architecture}"
         for name, instructions in forms.items()
-        if not instructions
+        if not instructions and (architecture == HOPPER or not ONLY_ON_HOPPER.search(name))
     ]
     uses_warpgroups = any("HGMMA" in instructions for instructions in forms.values())
-    if architecture == HOPPER and wanted in ON_WARPGROUPS and not uses_warpgroups:
+    if architecture == HOPPER and not uses_warpgroups:
         faults.append(f"{wanted} has no warpgroup instruction on {architecture}")
     return faults
 

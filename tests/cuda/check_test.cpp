@@ -78,6 +78,22 @@ constexpr auto kSabotages = std::to_array<Sabotage>(
           if (shape.columns == 192 && args.is_fp32) *static_cast<uint32_t*>(args.results) ^= 1;
         };
       }},
+     {"OrderOfAddition", Path::kWarpgroupAttention,
+      [](Platform& p) {
+        p.kernels.multiply = [](const Product& args, const ExpertTiles& tiles, bool warpgroups,
+                                Stream stream) {
+          multiply(args, tiles, warpgroups, stream);
+          if (warpgroups && args.is_fp32) *static_cast<uint32_t*>(args.results) ^= 1;
+        };
+      }},
+     {"WarpgroupAttention", Path::kWarpgroupAttention,
+      [](Platform& p) {
+        p.kernels.attend_backward = [](const AttentionGradient& args, Stream stream) {
+          AttentionGradient softer = args;
+          if (args.forward.uses_warpgroups) softer.forward.shape.scale *= 0.9F;
+          attend_backward(softer, stream);
+        };
+      }},
      {"RmsNorm", Path::kRmsNorm,
       [](Platform& p) {
         p.kernels.rms_norm = [](const RmsNorm& args, auto... rest) {

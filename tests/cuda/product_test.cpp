@@ -144,8 +144,7 @@ TEST(CudaProduct, TheLibraryTakesOnlySizesAtWhichItHasGivenOurBits) {
     cuda::Platform platform = cuda::emulated_platform();
     platform.library_rows = 16;
     platform.kernels.library_product = library;
-    const auto backend =
-        cuda::make_backend(platform, EnabledPaths::all().without(Path::kTmaProducts));
+    const auto backend = cuda::make_backend(platform, EnabledPaths::all());
     const Weight weight = packed(*backend, values);
     library_calls.clear();
     for (const int64_t rows : {37, 33, 15, 16}) {

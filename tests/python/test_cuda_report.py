@@ -42,6 +42,11 @@ def test_sound_kernels_pass():
     assert faults() == []
 
 
+def test_hoppers_own_kernels_may_be_empty_only_elsewhere():
+    assert faults(("tma_product_kernel", "sm_80"), instruction="EXIT") == []
+    assert faults(("tma_product_kernel", "sm_90a"), instruction="EXIT")
+
+
 @pytest.mark.parametrize(
     ("card", "change", "words"),
     [

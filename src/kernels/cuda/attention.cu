@@ -11,7 +11,6 @@
 // any queries may share an MMA. Whole tasks merge their spans in registers. Split tasks are the
 // same kernel with one warp, and leave the rest of the merge to a second kernel.
 namespace samestep::cuda {
-int g_split_buffers = 1, g_split_blocks = 2;
 namespace attention {
 namespace {
 
@@ -54,11 +53,12 @@ struct Span {
     const auto for_each_score = [&](const auto& visit) {
 #pragma unroll
       for (int i = 0; i < kBlockKeys / 4; ++i)
-        visit(column_in(i / 2, i % 2), scores[i / 2][2 * half + i % 2]);
+        visit(i / 2 * 8 + i % 2, scores[i / 2][2 * half + i % 2]);
     };
+    const int own = keys - column_in(0, 0);  // From this lane's first.
     if (__any_sync(kAllLanes, !sees(keys, 0, shape) || !sees(keys, kBlockKeys - 1, shape)))
       for_each_score(
-          [&](int key, float& score) { score = sees(keys, key, shape) ? score : -INFINITY; });
+          [&](int key, float& score) { score = sees(own, key, shape) ? score : -INFINITY; });
     float highest = -INFINITY;
     for_each_score([&](int, float score) { highest = fmaxf(highest, score); });
     const float peak = fmaxf(peaks[half], warp_max<4>(highest) * scale);
@@ -80,14 +80,15 @@ struct Span {
 };
 
 // A block's work on as many of a task's queries as it has rows.
-template <int kDim, int kWarps>
+template <int kDim, class Cores>
 class QueryTile {
  public:
+  static constexpr int kWarps = Cores::kWarps;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kRows = kWarps * kWarpRows;
   static constexpr int kColumns = kColumnsOf<kDim>;
   static constexpr int kQueryBytes = SharedMatrix<kRows>::bytes(kDim);
-  using Stream = ContextStream<kWarps, kDim, kColumns>;
+  using Stream = ContextStream<Cores, kDim, kColumns>;
 
   __device__ __forceinline__ QueryTile(const Attention& args, const QueryTask& task,
                                        const Queries& queries, int first, int buffers)
@@ -135,7 +136,6 @@ class QueryTile {
   }
 
   __device__ __forceinline__ void add_block(Span<kColumns>& span, int key) {
-    using Cores = Products<kWarps>;
     Tiles<kBlockKeys> scores;
     const auto keys = context_.await_first();
     Cores::overlap([&] { Cores::template multiply_rows<kDim>(scores, query_tile_, keys); },
@@ -197,10 +197,12 @@ class QueryTile {
 };
 
 // The grid is tasks by key heads by parts of a head.
-template <int kDim, int kWarps>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
+template <int kDim, class Cores>
+__global__ void __launch_bounds__(Cores::kWarps* kWarpSize, 1)
     attention_kernel(const __grid_constant__ Attention args, List<QueryTask> tasks, int buffers) {
+  constexpr int kWarps = Cores::kWarps;
   wait_for_earlier_kernels();
+  if (!Cores::exist()) return;
 #pragma unroll 1
   for (int index = blockIdx.x; index < tasks.size; index += gridDim.x) {
     const QueryTask task = tasks.first[index];
@@ -208,7 +210,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     const Queries queries(args.shape, task.first_row, task.rows);
 #pragma unroll 1
     for (int first = 0; first < queries.count; first += kWarps * kWarpRows) {
-      QueryTile<kDim, kWarps>(args, task, queries, first, buffers).attend();
+      QueryTile<kDim, Cores>(args, task, queries, first, buffers).attend();
       __syncthreads();
     }
     if (kWarps > 1) return;  // Each whole task has a block, and the loop would cost registers.
@@ -238,17 +240,18 @@ __global__ void __launch_bounds__(kMergeThreads) merge_spans_kernel(Attention ar
                    row.keys > 0 ? sums * (1 / merged.total) : sums);
 }
 
-template <int kDim, int kWarps>
+template <int kDim, class Cores>
 void launch_tasks(const Attention& args, List<QueryTask> tasks, int64_t blocks, Stream stream) {
-  using Tile = QueryTile<kDim, kWarps>;
+  using Tile = QueryTile<kDim, Cores>;
+  constexpr int kWarps = Cores::kWarps;
+  const auto bytes = [](int buffers) {
+    return Tile::kQueryBytes + buffers * Tile::Stream::kBufferBytes;
+  };
   // Single warps gain more from sharing a processor with others.
-  const int buffers = kWarps == 1 ? g_split_buffers
-                                  : buffers_within(args.shared_bytes - Tile::kQueryBytes,
-                                                   Tile::Stream::kBufferBytes);
-  launch_early(attention_kernel<kDim, kWarps>,
+  const int buffers = kWarps > 1 && bytes(2) <= args.shared_bytes ? 2 : 1;
+  launch_early(attention_kernel<kDim, Cores>,
                dim3(blocks, args.shape.kv_heads, kDim / kColumnsOf<kDim>), kWarps * kWarpSize,
-               Tile::kQueryBytes + buffers * Tile::Stream::kBufferBytes, stream, args, tasks,
-               buffers);
+               bytes(buffers), stream, args, tasks, buffers);
 }
 
 }  // namespace
@@ -267,11 +270,10 @@ void attend(const Attention& args, Stream stream) {
   // A decode step's list is padded for the longest contexts, and even an idle block takes time.
   constexpr int64_t kFewestBlocks = 1024;
   const int64_t split_blocks = std::min(
-      args.split.size,
-      std::max(g_split_blocks * args.rows.size, ceil_div(kFewestBlocks, args.shape.kv_heads)));
-  for_head_size(args.shape, [&]<int kDim>() {
-    launch_tasks<kDim, kWarpsOf<kDim>>(args, args.whole, args.whole.size, stream);
-    launch_tasks<kDim, 1>(args, args.split, split_blocks, stream);
+      args.split.size, std::max(2 * args.rows.size, ceil_div(kFewestBlocks, args.shape.kv_heads)));
+  for_whole_tasks(args, [&]<int kDim, class Cores>() {
+    launch_tasks<kDim, Cores>(args, args.whole, args.whole.size, stream);
+    launch_tasks<kDim, WarpProducts<1>>(args, args.split, split_blocks, stream);
   });
   if (args.split.size == 0) return;
   const dim3 grid(args.rows.size,

@@ -29,6 +29,7 @@ struct Attention {
   float* log_sums = nullptr;  // [rows, heads], in base 2. Only whole tasks write it, if at all.
   float* partials = nullptr;  // Of partial_floats for each of the plan's.
   int64_t shared_bytes = 0;   // The most that a block may have. More is faster, with the same bits.
+  bool uses_warpgroups = false;  // In whole tasks, on sm_90, if those MMAs give mma.sync's bits.
 };
 
 // head_dim must be a multiple of 8, up to 256, and the scale above 0.

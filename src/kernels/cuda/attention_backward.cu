@@ -11,10 +11,7 @@ namespace samestep::cuda {
 namespace attention {
 namespace {
 
-#ifndef READERS
-#define READERS 32
-#endif
-constexpr int kReaderTile = READERS;  // Queries at a time. More would not fit in registers.
+constexpr int kReaderTile = 32;  // Queries at a time. More would not fit in registers.
 constexpr int kSumThreads = 128;
 
 template <int kDim>
@@ -85,25 +82,22 @@ __device__ QueryTerms terms_of(const AttentionGradient& args, const Queries& que
 
 template <int kDim>
 using OwnQueries = QueryRows<kDim, kRowsOf<kDim>>;
-template <int kDim>
-using ValuesThenKeys = ContextStream<kWarpsOf<kDim>, kDim, kDim>;
 
 template <int kDim>
 constexpr int query_kernel_bytes(int buffers) {
-  return OwnQueries<kDim>::kBytes + buffers * ValuesThenKeys<kDim>::kBufferBytes;
+  return OwnQueries<kDim>::kBytes + buffers * SharedMatrix<kBlockKeys>::bytes(2 * kDim);
 }
 
-template <int kDim>
+template <int kDim, class Cores>
 __device__ __forceinline__ void differentiate_queries(const AttentionGradient& args,
                                                       const QueryTask& task, const Queries& queries,
                                                       int first, int buffers) {
-  using Cores = Products<kWarpsOf<kDim>>;
   const AttentionShape& shape = args.forward.shape;
   SharedMemory memory;
   const OwnQueries<kDim> own(memory);
   own.fetch(args, queries, first);
-  ValuesThenKeys<kDim> context(args.forward, task, {value_head(shape)}, {key_head()}, memory.next,
-                               buffers);
+  ContextStream<Cores, kDim, kDim> context(args.forward, task, {value_head(shape)}, {key_head()},
+                                           memory.next, buffers);
   const QueryTerms terms[2] = {terms_of(args, queries, first + row_in_block(0)),
                                terms_of(args, queries, first + row_in_block(2))};
   Tiles<kColumnsOf<kDim>> sums = {};
@@ -135,14 +129,15 @@ __device__ __forceinline__ void differentiate_queries(const AttentionGradient& a
 }
 
 // The grid is tasks by key heads by parts of a head, as is the next kernel's.
-template <int kDim>
+template <int kDim, class Cores>
 __global__ void __launch_bounds__(kThreadsOf<kDim>, 1)
     query_gradient_kernel(const __grid_constant__ AttentionGradient args, int buffers) {
+  if (!Cores::exist()) return;
   const QueryTask task = args.forward.whole.first[blockIdx.x];
   const Queries queries(args.forward.shape, task.first_row, task.rows);
 #pragma unroll 1
   for (int first = 0; first < queries.count; first += kRowsOf<kDim>) {
-    differentiate_queries<kDim>(args, task, queries, first, buffers);
+    differentiate_queries<kDim, Cores>(args, task, queries, first, buffers);
     __syncthreads();
   }
 }
@@ -176,13 +171,15 @@ struct Readers {
   QueryTerms* terms;
 };
 
-// A block's work on as many of a task's keys as it has rows.
 template <int kDim>
+constexpr int kKeyKernelBytes =
+    2 * (SharedMatrix<kRowsOf<kDim>>::bytes(kDim) + Readers<kDim>::kBytes);
+
+// A block's work on as many of a task's keys as it has rows.
+template <int kDim, class Cores>
 class KeyRows {
  public:
   static constexpr int kRows = kRowsOf<kDim>;
-  static constexpr int kSharedBytes =
-      2 * (SharedMatrix<kRows>::bytes(kDim) + Readers<kDim>::kBytes);
 
   __device__ __forceinline__ KeyRows(const AttentionGradient& args, const KeyTask& task, int first)
       : args_(args), shape_(args.forward.shape), task_(task), first_(first) {}
@@ -202,7 +199,6 @@ class KeyRows {
   }
 
  private:
-  using Cores = Products<kWarpsOf<kDim>>;
   using Sums = Tiles<kColumnsOf<kDim>>;
 
   __device__ __forceinline__ Readers<kDim> buffer(int tile) const {
@@ -222,11 +218,12 @@ class KeyRows {
 
   template <class FetchAhead>
   __device__ __forceinline__ void add(const Readers<kDim>& readers, const FetchAhead& fetch_ahead) {
-    const auto [queries, d_outs] = readers.rows;
+    const SharedMatrix<kReaderTile> queries = readers.rows.queries;
+    const SharedMatrix<kReaderTile> d_outs = readers.rows.d_outs;
     Tiles<kReaderTile> scores, d_scores;
     const auto multiply = [&] {
-      Cores::template multiply_rows<kDim>(scores, keys_, readers.rows.queries);
-      Cores::template multiply_rows<kDim>(d_scores, values_, readers.rows.d_outs);
+      Cores::template multiply_rows<kDim>(scores, keys_, queries);
+      Cores::template multiply_rows<kDim>(d_scores, values_, d_outs);
     };
     Cores::overlap(multiply, fetch_ahead);
     Cores::finish(scores, d_scores);
@@ -269,13 +266,14 @@ class KeyRows {
   Sums d_values_ = {};
 };
 
-template <int kDim>
+template <int kDim, class Cores>
 __global__ void __launch_bounds__(kThreadsOf<kDim>, 1)
     key_gradient_kernel(const __grid_constant__ AttentionGradient args) {
+  if (!Cores::exist()) return;
   const KeyTask& task = args.key_tasks.first[blockIdx.x];  // A copy would cost registers.
 #pragma unroll 1
   for (int first = 0; first < task.keys; first += kRowsOf<kDim>) {
-    KeyRows<kDim>(args, task, first).differentiate();
+    KeyRows<kDim, Cores>(args, task, first).differentiate();
     __syncthreads();
   }
 }
@@ -303,22 +301,21 @@ __global__ void __launch_bounds__(kSumThreads) sum_key_partials_kernel(Attention
 int64_t backward_shared_bytes(const AttentionShape& shape) {
   using namespace attention;
   return for_head_size(shape, [&]<int kDim>() {
-    return std::max(query_kernel_bytes<kDim>(1), KeyRows<kDim>::kSharedBytes);
+    return std::max(query_kernel_bytes<kDim>(1), kKeyKernelBytes<kDim>);
   });
 }
 
 void attend_backward(const AttentionGradient& args, Stream stream) {
   using namespace attention;
-  for_head_size(args.forward.shape, [&]<int kDim>() {
+  for_whole_tasks(args.forward, [&]<int kDim, class Cores>() {
     const auto grid = [&](int64_t tasks) {
       return dim3(tasks, args.forward.shape.kv_heads, kDim / kColumnsOf<kDim>);
     };
-    const int buffers = buffers_within(args.forward.shared_bytes - query_kernel_bytes<kDim>(0),
-                                       ValuesThenKeys<kDim>::kBufferBytes);
-    launch(query_gradient_kernel<kDim>, grid(args.forward.whole.size), kThreadsOf<kDim>,
+    const int buffers = query_kernel_bytes<kDim>(2) <= args.forward.shared_bytes ? 2 : 1;
+    launch(query_gradient_kernel<kDim, Cores>, grid(args.forward.whole.size), kThreadsOf<kDim>,
            query_kernel_bytes<kDim>(buffers), stream, args, buffers);
-    launch(key_gradient_kernel<kDim>, grid(args.key_tasks.size), kThreadsOf<kDim>,
-           KeyRows<kDim>::kSharedBytes, stream, args);
+    launch(key_gradient_kernel<kDim, Cores>, grid(args.key_tasks.size), kThreadsOf<kDim>,
+           kKeyKernelBytes<kDim>, stream, args);
   });
   launch(sum_key_partials_kernel, dim3(args.key_sums.size, kKeyTaskKeys), kSumThreads, 0, stream,
          args);

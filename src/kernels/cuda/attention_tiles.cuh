@@ -27,6 +27,15 @@ auto for_head_size(const AttentionShape& shape, const Choose& choose) {
   return choose.template operator()<256>();
 }
 
+// Calls launch.operator()<kDim, Cores>() with the products of whole tasks.
+template <class Launch>
+void for_whole_tasks(const Attention& args, const Launch& launch) {
+  for_head_size(args.shape, [&]<int kDim>() {
+    args.uses_warpgroups ? launch.template operator()<kDim, WarpgroupProducts<kWarpsOf<kDim>>>()
+                         : launch.template operator()<kDim, WarpProducts<kWarpsOf<kDim>>>();
+  });
+}
+
 // Hands out the block's dynamic shared memory.
 struct SharedMemory {
   template <int kRows>
@@ -50,7 +59,7 @@ __device__ __forceinline__ void fetch_rows(SharedMatrix<kRows> into, int rows, i
   const int chunk = threadIdx.x % kRowChunks;
   const bool inside = chunk * kChunkValues < columns;
   const int column = inside ? chunk * kChunkValues : 0;
-#pragma unroll 4
+#pragma unroll 2
   for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
     const int row = i * kRowsAtOnce + threadIdx.x / kRowChunks;
     copy_async_16(into.chunk(row, chunk), row_of(row) + column, inside && row < rows);
@@ -142,14 +151,10 @@ __device__ __forceinline__ int value_head(const AttentionShape& shape) {
   return static_cast<int>(shape.kv_heads) + key_head();
 }
 
-constexpr int buffers_within(int64_t bytes, int64_t bytes_each) {
-  return bytes >= 2 * bytes_each ? 2 : 1;
-}
-
 // Brings a task's context through shared memory, block by block, as two parts that are used in
 // turn. With one buffer, each part travels while the other is in use. With two, the whole next
 // block does, and warps meet only once in each.
-template <int kWarps, int kFirstWidth, int kSecondWidth>
+template <class Cores, int kFirstWidth, int kSecondWidth>
 class ContextStream {
  public:
   using Tile = SharedMatrix<kBlockKeys>;
@@ -159,25 +164,29 @@ class ContextStream {
                                            HeadPart<kFirstWidth> first,
                                            HeadPart<kSecondWidth> second, uint8_t* memory,
                                            int buffers)
-      : context_(args, task), first_(first), second_(second), memory_(memory), buffers_(buffers) {
+      : context_(args, task),
+        first_(first),
+        second_(second),
+        memory_(memory),
+        has_two_buffers_(Cores::kWarps > 1 && buffers > 1) {
     fetch_block(task.first_key);
   }
 
   // Each block takes these three calls in turn. The first also waits for any other copies.
   __device__ __forceinline__ Tile await_first() const {
-    Products<kWarps>::finish_copies();
+    Cores::finish_copies();
     return {memory_ + offset_};
   }
 
   __device__ __forceinline__ void fetch_ahead(int next_key) {
-    if (buffers_ == 1) return fetch(second_, second_at(0));
+    if (!has_two_buffers_) return fetch(second_, second_at(0));
     offset_ = kBufferBytes - offset_;
     fetch_block(next_key);
   }
 
   __device__ __forceinline__ Tile await_second(int next_key) {
-    if (buffers_ > 1) return second_at(kBufferBytes - offset_);
-    Products<kWarps>::finish_copies();
+    if (has_two_buffers_) return second_at(kBufferBytes - offset_);
+    Cores::finish_copies();
     fetch_block(next_key);
     return second_at(0);
   }
@@ -190,19 +199,19 @@ class ContextStream {
   __device__ __forceinline__ void fetch_block(int first_key) {
     context_.advance_to(first_key);
     fetch(first_, {memory_ + offset_});
-    if (buffers_ > 1) fetch(second_, second_at(offset_));
+    if (has_two_buffers_) fetch(second_, second_at(offset_));
   }
 
   template <int kWidth>
   __device__ __forceinline__ void fetch(HeadPart<kWidth> part, Tile into) const {
-    context_.fetch<kWidth, kWarps * kWarpSize>(into, part.head, part.column);
+    context_.fetch<kWidth, Cores::kWarps * kWarpSize>(into, part.head, part.column);
   }
 
   Context context_;
   HeadPart<kFirstWidth> first_;
   HeadPart<kSecondWidth> second_;
   uint8_t* memory_;
-  int buffers_;
+  bool has_two_buffers_;
   int offset_ = 0;  // Of the buffer that was fetched into last.
 };
 

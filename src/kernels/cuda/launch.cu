@@ -10,7 +10,6 @@
 #include "kernels/cuda/instructions_tma.cuh"
 
 namespace samestep::cuda {
-int g_early = 1, g_promotion = 3;
 namespace {
 
 void check(cudaError_t status) {
@@ -31,12 +30,17 @@ cudaFuncAttributes allow_all_shared_memory(const void* kernel, int device) {
   return attributes;
 }
 
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
 // Readies a kernel for this device, and returns the architecture that its code was written for.
 int prepare(const void* kernel) {
   static std::mutex mutex;
   static std::map<std::pair<const void*, int>, int> architectures;
-  int device = 0;
-  check(cudaGetDevice(&device));
+  const int device = current_device();
   const std::scoped_lock lock(mutex);
   int& architecture = architectures[{kernel, device}];
   if (architecture == 0) architecture = allow_all_shared_memory(kernel, device).ptxVersion;
@@ -50,9 +54,8 @@ void launch_untyped(const void* kernel, dim3 grid, dim3 block, size_t shared_byt
   const bool can_wait = prepare(kernel) >= 90;  // Even a later card may be running sm_80's code.
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,         block,
-                                  shared_bytes, static_cast<cudaStream_t>(stream),
-                                  &early,       is_early && can_wait && g_early};
+  const cudaLaunchConfig_t config{
+      grid, block, shared_bytes, static_cast<cudaStream_t>(stream), &early, is_early && can_wait};
   check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
@@ -66,6 +69,9 @@ TensorMap tensor_map(const void* values, int64_t rows, int64_t columns, int64_t 
     if (found == nullptr) throw RunError("The CUDA driver lacks cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(found);
   }();
+  // The driver needs a context, which a new thread has only once the runtime has bound it.
+  thread_local const cudaError_t bound = cudaSetDevice(current_device());
+  check(bound);
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
   const cuuint64_t stride_bytes = 2 * stride;
   const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_rows)};
@@ -74,7 +80,7 @@ TensorMap tensor_map(const void* values, int64_t rows, int64_t columns, int64_t 
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<void*>(values), sizes,
              &stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CUtensorMapL2promotion(g_promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw RunError("cuTensorMapEncodeTiled failed with error ", static_cast<int>(status));
   return std::bit_cast<TensorMap>(map);

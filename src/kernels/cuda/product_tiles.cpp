@@ -66,6 +66,8 @@ ExpertTiles dense_tiles(WeightFormat format, int64_t rows, int64_t columns, int6
   return {16, 64, 2 * slab, kRowTilesInGroup, 5};
 }
 
+// Reasoned as well. A slab costs the cycles of its MMAs, which for narrow tiles are those of
+// reading shared memory, or else those of loading it from L2.
 TileShape tma_shape(int64_t rows, int64_t columns, int64_t depth, int64_t processors) {
   const auto cycles = [&](const TileShape& shape) {
     const int64_t multiplying = shape.rows / 64 * std::max(2 * shape.columns, 64 + shape.columns);

@@ -58,14 +58,11 @@ inline constexpr std::array<TileShape, 9> kTileShapes{{{16, 64},
                                                        {128, 256}}};
 
 // Those of product_tma.h.
-inline constexpr std::array<TileShape, 13> kTmaShapes{{{64, 16},
+inline constexpr std::array<TileShape, 10> kTmaShapes{{{64, 16},
                                                        {64, 32},
                                                        {64, 48},
                                                        {64, 64},
-                                                       {64, 96},
                                                        {64, 128},
-                                                       {64, 192},
-                                                       {128, 32},
                                                        {128, 64},
                                                        {128, 96},
                                                        {128, 128},

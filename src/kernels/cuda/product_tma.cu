@@ -14,13 +14,15 @@
 // first factor, so a tile may have as few as 16 rows of weights, and small batches still fill the
 // card.
 namespace samestep::cuda {
-int g_prefetch = 8, g_stages = 16, g_group = 16;
 namespace product {
 namespace {
 
 constexpr int kGroupThreads = 4 * kWarpSize;
 constexpr int kGroupRows = 64;
 constexpr int kSharedBytes = 227 << 10;
+constexpr int kLongestRing = 16;
+constexpr int kPrefetchedSlabs = 8;
+constexpr int kTmaRowTilesInGroup = 16;  // A wave of the largest tiles is then about square.
 
 // One factor's matrix times the other's, which is zero outside these rows and columns.
 struct Term {
@@ -37,7 +39,6 @@ struct Plan {
   int row_tiles, column_tiles;
   int input_lines;  // Copied into each slab. With few rows, the others hold whatever they held.
   int stages;
-  int prefetch, group;
 };
 
 struct Tile {
@@ -102,7 +103,7 @@ class Block {
     prefetch_map(term.weights);
     const Tile tile = tile_at(blockIdx.x);
     if (tile.first_row > 0) return;
-    const int end = min(term.end_column, plan_.prefetch * kLineValues);
+    const int end = min(term.end_column, kPrefetchedSlabs * kLineValues);
     for (int column = 0; column < end; column += kLineValues) {
       for (int half = 0; half < kHalves; ++half)
         prefetch_box(term.weights, weight_row(tile, half), column);
@@ -167,7 +168,7 @@ class Block {
 
   __device__ __forceinline__ Tile tile_at(int index) const {
     const auto [row_tile, column_tile] =
-        grouped_tile(index, plan_.row_tiles, {plan_.column_tiles, plan_.group});
+        grouped_tile(index, plan_.row_tiles, {plan_.column_tiles, kTmaRowTilesInGroup});
     return {row_tile * kShape.rows, column_tile * kOutputs};
   }
 
@@ -239,9 +240,7 @@ Plan plan_of(const Product& product, TileShape shape, int stages) {
             .row_tiles = static_cast<int>(ceil_div(product.rows, shape.rows)),
             .column_tiles = static_cast<int>(ceil_div(matrix_rows(product), shape.columns)),
             .input_lines = std::min<int>(round_up(product.rows, 8), shape.rows),
-            .stages = stages,
-            .prefetch = g_prefetch,
-            .group = g_group};
+            .stages = stages};
   const auto add = [&](const Factor& inputs, int depth, const Band& band, int stride) {
     const int box_rows = shape.columns / rows_per_output(product);
     plan.terms[plan.term_count++] = {
@@ -271,7 +270,7 @@ void launch_shape(const Product& product, TileShape shape, int64_t processors, S
     constexpr TileShape kShape = kTmaShapes[kIndex];
     if (shape.rows != kShape.rows || shape.columns != kShape.columns)
       return launch_shape<kIndex + 1>(product, shape, processors, stream);
-    const int stages = std::min(kSharedBytes / Ring<kShape>::kStageSize, g_stages);
+    const int stages = std::min(kSharedBytes / Ring<kShape>::kStageSize, kLongestRing);
     const Plan plan = plan_of(product, shape, stages);
     launch_early(rows_per_output(product) == 2 ? tma_product_kernel<kShape.rows, kShape.columns, 2>
                                                : tma_product_kernel<kShape.rows, kShape.columns, 1>,

@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "core/error.h"
-#include "ops/cuda/tma_check.h"
+#include "ops/cuda/hopper_checks.h"
 #include "ops/parity_check.h"
 
 namespace samestep::cuda {
@@ -76,6 +76,11 @@ const std::vector<Check>& checks() {
        "attention's backward pass",
        kUnrepeatable,
        {{kAttention, kInBf16}}},
+      {Path::kWarpgroupAttention,
+       "warpgroup attention",
+       kExact,
+       {{kAttention, kInBf16}, {kCachedAttention, kInBf16}},
+       compare_kinds_of_mma},
       {Path::kFixedAddresses, "virtual memory", kExact, {{kReleasedStore, 0}}},
       {Path::kMamba, "Mamba recurrence", kInexact, {{kMamba, kInFp32}, {kCachedMamba, kInFp32}}},
       {Path::kChunkedScan, "chunked scan", kExact, {{kMamba, kInFp32}}},

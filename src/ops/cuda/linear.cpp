@@ -133,8 +133,7 @@ Tensor CudaBackend::fused_product(const Tensor& x, const Linear& layer, const Te
   TORCH_INTERNAL_ASSERT(x.size(1) == layer.weight.shape[1]);
   const Tensor inputs = plain_bf16(x);
   Tensor y = platform_.empty({x.size(0), Products(platform_, 0).outputs_of(layer)}, type);
-  const int64_t done =
-      residual.defined() || platform_.may_use_tma() ? 0 : library_.project(inputs, layer, y);
+  const int64_t done = residual.defined() ? 0 : library_.project(inputs, layer, y);
   const auto [rest, preactivations, narrow] =
       Products(platform_, x.size(0) - done)
           .project({inputs.slice(0, done)}, layer, plain(residual), y.slice(0, done));

@@ -25,6 +25,7 @@ enum class Path : uint8_t {
   kAttention,
   kSplitAttention,
   kAttentionGradients,
+  kWarpgroupAttention,
   kFixedAddresses,
   kMamba,
   kChunkedScan,

@@ -108,8 +108,9 @@ struct Platform {
   // Whether an op takes this path, given whether its sizes fit. If not, it must be portable.
   bool takes(Path path, bool fits = true) const;
   bool may_use_warpgroups() const { return card.capability != 90 || paths.has(Path::kWarpgroups); }
-  bool may_use_tma() const {
-    return card.capability == 90 && may_use_warpgroups() && paths.has(Path::kTmaProducts);
+  // For the paths that only sm_90 has.
+  bool has_on_hopper(Path path) const {
+    return card.capability == 90 && may_use_warpgroups() && paths.has(path);
   }
   // As in AttentionOptions, for a batch of so many sequences.
   int64_t partials_per_row(int64_t rows) const {

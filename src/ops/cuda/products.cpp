@@ -61,7 +61,7 @@ void Products::run(Product product, int64_t matrix_rows) const {
   product.rows = narrowed(rows_);
   product.buckets = buckets_;
   const int64_t processors = platform_.card.processors;
-  if (platform_.may_use_tma() && suits_tma(product)) {
+  if (platform_.has_on_hopper(Path::kTmaProducts) && suits_tma(product)) {
     const int64_t depth = product.depth + product.adapter.depth;
     const TileShape shape = tma_shape_.value_or(tma_shape(rows_, matrix_rows, depth, processors));
     return platform_.kernels.multiply_with_tma(product, shape, processors, platform_.stream());
