@@ -7,7 +7,19 @@ from pathlib import Path
 
 from harness import machine, record
 from harness.contest import Contest
-from workloads import dispatch, long, matmul, memory, moe, ranks, rollout, scale, step, step_time
+from workloads import (
+    dispatch,
+    long,
+    matmul,
+    memory,
+    moe,
+    ranks,
+    rollout,
+    scale,
+    step,
+    step_time,
+    window,
+)
 
 WORKLOADS = {
     "step": step.dense,
@@ -21,6 +33,7 @@ WORKLOADS = {
     "matmul": matmul.measure,
     "scale": scale.measure,
     "long": long.measure,
+    "window": window.measure,
     "dispatch": dispatch.measure,
     "dispatch-step": ranks.dispatchers,
     "dispatch-link": ranks.dispatchers_across_link,

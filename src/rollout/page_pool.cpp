@@ -15,7 +15,7 @@ Page PagePool::allocate() {
   } else {
     page = idle_.front();
     idle_.pop_front();
-    if (const auto entry = std::exchange(pages_[page].entry, std::nullopt)) index_.erase(*entry);
+    unpublish(page);
   }
   pages_[page].holders = 1;
   ++held_;
@@ -37,6 +37,15 @@ void PagePool::release(Page page) {
   } else {
     free_.push_back(page);
   }
+}
+
+void PagePool::discard(Page page) {
+  if (!shared(page)) unpublish(page);
+  release(page);
+}
+
+void PagePool::unpublish(Page page) {
+  if (const auto entry = std::exchange(pages_[page].entry, std::nullopt)) index_.erase(*entry);
 }
 
 Prefix PagePool::publish(Page page, Prefix parent, std::span<const Token> tokens) {

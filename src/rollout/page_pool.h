@@ -31,6 +31,7 @@ class PagePool {
   Page allocate();
   void retain(Page page);
   void release(Page page);
+  void discard(Page page);  // Releases it, and if nobody else holds it, forgets its prefix.
   bool shared(Page page) const { return pages_[page].holders > 1; }
 
   struct Entry {
@@ -51,6 +52,8 @@ class PagePool {
     std::optional<Index::iterator> entry;
     std::list<Page>::iterator place_in_idle;
   };
+
+  void unpublish(Page page);
 
   int64_t capacity_;
   int64_t held_ = 0;

@@ -61,13 +61,15 @@ void PageTable::extend(int64_t more_tokens) {
 }
 
 // The last page stays, as it may be filled further.
-void PageTable::drop_old_pages() {
+void PageTable::drop_old_pages(int64_t prompt_tokens) {
   const int64_t first = first_read(length_ + 1, pools_.window);
   for (; dropped_pages_ + 1 < std::ssize(pages_); ++dropped_pages_) {
     Held& held = pages_[dropped_pages_];
     if (dropped_tokens_ + held.tokens > first) return;
     dropped_tokens_ += held.tokens;
-    if (const auto page = std::exchange(held.recent, {})) pools_.recent.release(*page);
+    const std::optional<Page> page = std::exchange(held.recent, {});
+    if (!page) continue;
+    dropped_tokens_ <= prompt_tokens ? pools_.recent.release(*page) : pools_.recent.discard(*page);
   }
 }
 
@@ -110,7 +112,7 @@ void PageTable::reuse_prefix(std::span<const Token> tokens) {
   published_pages_ = length_ / size;
   pages_.resize(published_pages_);
   retain_pages();
-  drop_old_pages();
+  drop_old_pages(length_);
 }
 
 // A recent page is found by the prefixes of the other pool, which outlast it.

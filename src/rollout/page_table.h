@@ -35,8 +35,8 @@ class PageTable {
   // Of each pool.
   int64_t pages_needed(int64_t more_tokens) const;
   void extend(int64_t more_tokens);
-  // Once its tokens are computed and published.
-  void drop_old_pages();
+  // Once its tokens are computed and published. Those of the prompt stay in the prefix cache.
+  void drop_old_pages(int64_t prompt_tokens);
   void clear();
   // With a table of the same pools.
   void swap(PageTable& other) noexcept;

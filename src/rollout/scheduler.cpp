@@ -296,7 +296,7 @@ std::vector<Completion> Scheduler::accept(std::span<const DrawnToken> drawn) {
   auto next = drawn.begin();
   for (auto& sequence : std::exchange(running_, {})) {
     if (!sequence->is_stale) sequence->pages.publish(sequence->tokens);
-    sequence->pages.drop_old_pages();
+    sequence->pages.drop_old_pages(std::ssize(sequence->request->prompt));
     if (sequence->uncomputed() > 0) {
       running_.push_back(std::move(sequence));
       continue;

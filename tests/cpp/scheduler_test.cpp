@@ -201,6 +201,18 @@ TEST(Scheduler, LongSamplesHoldOnlyTheirWindowsAndTheirPromptIsStillReused) {
   EXPECT_EQ(scheduler.counts().computed_tokens, 2000 + 2000 % 32 + 4 * 999);
 }
 
+// A host commits only the pages that are written.
+TEST(Scheduler, ALongSampleWritesToOnlyAWindowOfALargePool) {
+  Scheduler scheduler({3000, 32, 3000, 100, 1, /*window_tokens=*/3000}, {.window = 100});
+  scheduler.submit(request(0, {1}, 1, 2000));
+  int64_t last_slot = 0;
+  while (!scheduler.idle()) {
+    last_slot = std::max(last_slot, scheduler.plan(0).batch.recent.slots.at(0));
+    scheduler.accept(std::vector<DrawnToken>(1));
+  }
+  EXPECT_LT(last_slot, 100 + kLargestKeyBlock + 32);
+}
+
 TEST(Scheduler, ParkedContinuedAndCancelledSamplesLeaveEveryOtherItsContext) {
   for (int64_t seed = 0; seed < 200; ++seed) {
     Dice dice(seed);
