@@ -15,7 +15,9 @@
 
 namespace samestep {
 
-void write_tiny_model(const std::filesystem::path& folder, const std::string& family) {
+namespace {
+
+nlohmann::json tiny_config(const std::string& family) {
   nlohmann::json settings{{"model_type", family},
                           {"vocab_size", kTinyVocab},
                           {"hidden_size", 54},
@@ -52,7 +54,13 @@ void write_tiny_model(const std::filesystem::path& folder, const std::string& fa
                      {"linear_key_head_dim", 11},
                      {"linear_value_head_dim", 67}});
   }
-  write_file(folder / "config.json", settings.dump());
+  return settings;
+}
+
+}  // namespace
+
+void write_tiny_model(const std::filesystem::path& folder, const std::string& family) {
+  write_file(folder / "config.json", tiny_config(family).dump());
   write_tensor_files(folder, kModelStem, {}, nullptr);  // Families may look for a layout.
   const auto architecture = ModelFolder(folder).architecture();
   Dice dice(0);

@@ -29,7 +29,7 @@ __device__ __forceinline__ void round_weights(uint32_t (&factors)[kLines / 16][4
 #pragma unroll
   for (int i = 0; i < kLines / 4; ++i) {
     const float (&tile)[4] = weights[i / 2];
-    factors[i / 4][i % 4] = pack_bf16(tile[i % 2 * 2], tile[i % 2 * 2 + 1]);
+    factors[i / 4][i % 4] = i % 2 == 0 ? pack_bf16(tile[0], tile[1]) : pack_bf16(tile[2], tile[3]);
   }
 }
 

@@ -70,12 +70,12 @@ ExpertTiles dense_tiles(WeightFormat format, int64_t rows, int64_t columns, int6
 // reading shared memory, or else those of loading it from L2.
 TileShape tma_shape(int64_t rows, int64_t columns, int64_t depth, int64_t processors) {
   const auto cycles = [&](const TileShape& shape) {
-    const int64_t multiplying = shape.rows / 64 * std::max(2 * shape.columns, 64 + shape.columns);
+    const int multiplying = shape.rows / 64 * std::max(2 * shape.columns, 64 + shape.columns);
     const int64_t loading = 3 * (std::min<int64_t>(rows, shape.rows) + shape.columns);
     const int64_t storing = 500 + shape.rows * shape.columns / 16;
     const int64_t tiles = ceil_div(rows, shape.rows) * ceil_div(columns, shape.columns);
     return ceil_div(tiles, processors) *
-           (ceil_div(depth, 64) * std::max(multiplying, loading) + storing);
+           (ceil_div(depth, 64) * std::max<int64_t>(multiplying, loading) + storing);
   };
   return std::ranges::min(kTmaShapes, {}, cycles);
 }

@@ -59,7 +59,8 @@ class Ring {
     return dynamic_shared<uint8_t>() + (stage_ * kSlabSize + line * kLineBytes);
   }
   __device__ __forceinline__ Barrier* full() const {
-    return reinterpret_cast<Barrier*>(dynamic_shared<uint8_t>() + stages_ * kSlabSize) + stage_;
+    const int end_of_slabs = stages_ * kSlabSize;
+    return reinterpret_cast<Barrier*>(dynamic_shared<uint8_t>() + end_of_slabs) + stage_;
   }
   __device__ __forceinline__ Barrier* empty() const { return full() + stages_; }
 

@@ -8,9 +8,9 @@
 // A dense layer's BF16 product on sm_90. It gives the bits of product.h's general kernel.
 namespace samestep::cuda {
 
-constexpr bool suits_tma(const Product& product) {
+inline bool suits_tma(const Product& product) {
   return product.format == WeightFormat::kBfloat16 && product.buckets.tiles == nullptr &&
-         product.outputs % 8 == 0;
+         product.outputs % 8 == 0 && reinterpret_cast<uintptr_t>(product.bias) % 8 == 0;
 }
 
 // The shape must be one of kTmaShapes.

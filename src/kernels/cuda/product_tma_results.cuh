@@ -24,21 +24,25 @@ class WarpResults {
         tiles_(min(kOutputTiles, (product.outputs - first_output) / 8)) {}
 
   __device__ __forceinline__ void store() {
+    const int64_t width = product_.outputs;
     if (product_.depth == 0) scale();
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      if (product_.bias != nullptr) add(half, product_.bias + half * product_.outputs, 0);
+      if (product_.bias != nullptr) add(half, product_.bias + half * width, 0);
       if (product_.preactivations != nullptr)
-        store(half, product_.preactivations + half * product_.outputs, kHalves * product_.outputs);
+        store(half, product_.preactivations + half * width, kHalves * width);
     }
     activate();
-    if (product_.residual != nullptr) add(0, product_.residual, product_.outputs);
-    product_.is_fp32 ? store(0, static_cast<float*>(product_.results), product_.outputs)
-                     : store(0, static_cast<uint16_t*>(product_.results), product_.outputs);
+    if (product_.residual != nullptr) add(0, product_.residual, width);
+    product_.is_fp32 ? store(0, static_cast<float*>(product_.results), width)
+                     : store(0, static_cast<uint16_t*>(product_.results), width);
   }
 
  private:
   static constexpr int kOutputTiles = kTiles / kHalves;
+  static constexpr int64_t kTileWidth = 8;
+
+  __device__ static int own_column() { return lane_index() % 4 * 2; }
 
   __device__ __forceinline__ void scale() {
 #pragma unroll
@@ -68,10 +72,10 @@ class WarpResults {
   }
 
   __device__ __forceinline__ void add(int half, const float* matrix, int64_t stride) {
-    for_each_row(matrix + lane_index() % 4 * 2, stride, [&](const float* first, int v, int tiles) {
+    for_each_row(matrix + own_column(), stride, [&](const float* first, int v, int tiles) {
 #pragma unroll
       for (int j = 0; j < kOutputTiles; ++j) {
-        const float2 addends = j < tiles ? load<float2>(first + 8 * j) : make_float2(0, 0);
+        const float2 addends = j < tiles ? load<float2>(first + j * kTileWidth) : make_float2(0, 0);
         sums_[half * kOutputTiles + j][v] += addends.x;
         sums_[half * kOutputTiles + j][v + 1] += addends.y;
       }
@@ -79,11 +83,11 @@ class WarpResults {
   }
 
   __device__ __forceinline__ void store(int half, float* matrix, int64_t stride) const {
-    for_each_row(matrix + lane_index() % 4 * 2, stride, [&](float* first, int v, int tiles) {
+    for_each_row(matrix + own_column(), stride, [&](float* first, int v, int tiles) {
 #pragma unroll
       for (int j = 0; j < kOutputTiles; ++j) {
         const float (&tile)[4] = sums_[half * kOutputTiles + j];
-        if (j < tiles) store_two(first + 8 * j, tile[v], tile[v + 1]);
+        if (j < tiles) store_two(first + j * kTileWidth, tile[v], tile[v + 1]);
       }
     });
   }
@@ -104,7 +108,8 @@ class WarpResults {
         const uint32_t right = packed(j + 1);
         const uint32_t traded = __shfl_xor_sync(kAllLanes, odd != 0 ? left : right, 1);
         if (j + odd >= tiles) continue;
-        cuda::store(first + 8 * j, odd != 0 ? make_uint2(traded, right) : make_uint2(left, traded));
+        cuda::store(first + j * kTileWidth,
+                    odd != 0 ? make_uint2(traded, right) : make_uint2(left, traded));
       }
     });
   }

@@ -35,10 +35,12 @@ struct Check {
   std::string (*also)(const Platform& platform, const CheckSizes& sizes) = nullptr;
 };
 
-const std::vector<Check>& checks() {
-  using enum CheckedOp;
-  using enum Fallback;
-  static const std::vector<Check> kChecks{
+using enum CheckedOp;
+using enum Fallback;
+
+// The ops that treat each row by itself.
+std::vector<Check> checks_of_rows() {
+  return {
       {Path::kEmbedding,
        "embedding",
        kUnrepeatable,
@@ -66,7 +68,11 @@ const std::vector<Check>& checks() {
         {kFrozenExperts, kInBf16},
         {kExperts, kInBf16},
         {kEightBitExperts, kInEightBits}}},
-      {Path::kTmaProducts, "TMA products", kExact, {{kProjection, kInBf16}}, compare_tma_shapes},
+      {Path::kTmaProducts, "TMA products", kExact, {{kProjection, kInBf16}}, compare_tma_shapes}};
+}
+
+std::vector<Check> later_checks() {
+  return {
       {Path::kAttention,
        "attention",
        kInexact,
@@ -90,6 +96,14 @@ const std::vector<Check>& checks() {
       {Path::kOptimizer, "optimizer", kExact, {{kOptimizer, kInFp32}}},
       {Path::kLibraryProducts, "cuBLAS forward products", kExact},
       {Path::kGraphs, "decode graphs", kExact}};
+}
+
+const std::vector<Check>& checks() {
+  static const std::vector<Check> kChecks = [] {
+    std::vector<Check> all = checks_of_rows();
+    std::ranges::move(later_checks(), std::back_inserter(all));
+    return all;
+  }();
   return kChecks;
 }
 

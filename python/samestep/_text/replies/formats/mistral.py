@@ -33,9 +33,10 @@ def _end(text: str, start: int) -> int:
 
 
 def _parse(block: str, _: ToolSchemas) -> list[ToolCall]:
-    start = _START.match(block)
-    value = load(block[start.end() :]) if start else None
-    if start and start[1]:
+    if not (start := _START.match(block)):
+        raise ValueError("not a call")
+    value = load(block[start.end() :])
+    if start[1]:
         return [ToolCall(start[1], value)]
     if not value:
         raise ValueError("no calls")
