@@ -75,10 +75,10 @@ struct Batch {
     };
     const Tensor partials = poisoned({plan.partials, cuda::partial_floats(shape)});
     Tensor out = poisoned({qkv.size(0), shape.query_width()}, at::kBFloat16);
-    cuda::attend({shape, list(plan.rows), plan.runs.data(), list(plan.whole), list(plan.split),
-                  bf16s(qkv), bf16s(store), bf16s(out), nullptr, floats(partials),
-                  emulator::settings().shared_bytes, /*uses_warpgroups=*/true},
-                 nullptr);
+    cuda::attend(
+        {shape, list(plan.rows), plan.runs.data(), list(plan.whole), list(plan.split), bf16s(qkv),
+         bf16s(store), bf16s(out), nullptr, floats(partials), /*uses_warpgroups=*/true},
+        nullptr);
     return out;
   }
 

@@ -91,14 +91,14 @@ class QueryTile {
   using Stream = ContextStream<Cores, kDim, kColumns>;
 
   __device__ __forceinline__ QueryTile(const Attention& args, const QueryTask& task,
-                                       const Queries& queries, int first, int buffers)
+                                       const Queries& queries, int first)
       : args_(args),
         task_(task),
         queries_(queries),
         first_(first),
         query_tile_(fetch_queries()),
         context_(args, task, {key_head()}, {value_head(args.shape), first_column<kDim>()},
-                 dynamic_shared<uint8_t>() + kQueryBytes, buffers) {
+                 dynamic_shared<uint8_t>() + kQueryBytes) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = own_query(half);
@@ -199,7 +199,7 @@ class QueryTile {
 // The grid is tasks by key heads by parts of a head.
 template <int kDim, class Cores>
 __global__ void __launch_bounds__(Cores::kWarps* kWarpSize, 1)
-    attention_kernel(const __grid_constant__ Attention args, List<QueryTask> tasks, int buffers) {
+    attention_kernel(const __grid_constant__ Attention args, List<QueryTask> tasks) {
   constexpr int kWarps = Cores::kWarps;
   wait_for_earlier_kernels();
   if (!Cores::exist()) return;
@@ -210,7 +210,7 @@ __global__ void __launch_bounds__(Cores::kWarps* kWarpSize, 1)
     const Queries queries(args.shape, task.first_row, task.rows);
 #pragma unroll 1
     for (int first = 0; first < queries.count; first += kWarps * kWarpRows) {
-      QueryTile<kDim, Cores>(args, task, queries, first, buffers).attend();
+      QueryTile<kDim, Cores>(args, task, queries, first).attend();
       __syncthreads();
     }
     if (kWarps > 1) return;  // Each whole task has a block, and the loop would cost registers.
@@ -244,14 +244,9 @@ template <int kDim, class Cores>
 void launch_tasks(const Attention& args, List<QueryTask> tasks, int64_t blocks, Stream stream) {
   using Tile = QueryTile<kDim, Cores>;
   constexpr int kWarps = Cores::kWarps;
-  const auto bytes = [](int buffers) {
-    return Tile::kQueryBytes + buffers * Tile::Stream::kBufferBytes;
-  };
-  // Single warps gain more from sharing a processor with others.
-  const int buffers = kWarps > 1 && bytes(2) <= args.shared_bytes ? 2 : 1;
   launch_early(attention_kernel<kDim, Cores>,
                dim3(blocks, args.shape.kv_heads, kDim / kColumnsOf<kDim>), kWarps * kWarpSize,
-               bytes(buffers), stream, args, tasks, buffers);
+               Tile::kQueryBytes + Tile::Stream::kBytes, stream, args, tasks);
 }
 
 }  // namespace

@@ -26,9 +26,8 @@ struct Attention {
   const uint16_t* qkv = nullptr;    // [rows, shape.width()]
   const uint16_t* store = nullptr;  // [slots, 2, kv_heads, head_dim]
   uint16_t* out = nullptr;          // [rows, shape.query_width()]
-  float* log_sums = nullptr;  // [rows, heads], in base 2. Only whole tasks write it, if at all.
-  float* partials = nullptr;  // Of partial_floats for each of the plan's.
-  int64_t shared_bytes = 0;   // The most that a block may have. More is faster, with the same bits.
+  float* log_sums = nullptr;     // [rows, heads], in base 2. Only whole tasks write it, if at all.
+  float* partials = nullptr;     // Of partial_floats for each of the plan's.
   bool uses_warpgroups = false;  // In whole tasks, on sm_90, if those MMAs give mma.sync's bits.
 };
 
@@ -49,7 +48,7 @@ struct AttentionGradient {
   float* partials = nullptr;  // Scratch, of [KeyPlan::partials, kKeyTaskKeys, 2 * kv_width].
 };
 
-// What a block of the backward pass needs.
+// What a block of the backward pass needs on mma.sync. Warpgroups take more, which sm_90 has.
 int64_t backward_shared_bytes(const AttentionShape& shape);
 void attend_backward(const AttentionGradient& args, Stream stream);
 

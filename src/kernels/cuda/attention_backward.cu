@@ -83,21 +83,20 @@ __device__ QueryTerms terms_of(const AttentionGradient& args, const Queries& que
 template <int kDim>
 using OwnQueries = QueryRows<kDim, kRowsOf<kDim>>;
 
-template <int kDim>
-constexpr int query_kernel_bytes(int buffers) {
-  return OwnQueries<kDim>::kBytes + buffers * SharedMatrix<kBlockKeys>::bytes(2 * kDim);
-}
+template <int kDim, class Cores>
+constexpr int kQueryKernelBytes =
+    OwnQueries<kDim>::kBytes + ContextStream<Cores, kDim, kDim>::kBytes;
 
 template <int kDim, class Cores>
 __device__ __forceinline__ void differentiate_queries(const AttentionGradient& args,
                                                       const QueryTask& task, const Queries& queries,
-                                                      int first, int buffers) {
+                                                      int first) {
   const AttentionShape& shape = args.forward.shape;
   SharedMemory memory;
   const OwnQueries<kDim> own(memory);
   own.fetch(args, queries, first);
   ContextStream<Cores, kDim, kDim> context(args.forward, task, {value_head(shape)}, {key_head()},
-                                           memory.next, buffers);
+                                           memory.next);
   const QueryTerms terms[2] = {terms_of(args, queries, first + row_in_block(0)),
                                terms_of(args, queries, first + row_in_block(2))};
   Tiles<kColumnsOf<kDim>> sums = {};
@@ -131,13 +130,13 @@ __device__ __forceinline__ void differentiate_queries(const AttentionGradient& a
 // The grid is tasks by key heads by parts of a head, as is the next kernel's.
 template <int kDim, class Cores>
 __global__ void __launch_bounds__(kThreadsOf<kDim>, 1)
-    query_gradient_kernel(const __grid_constant__ AttentionGradient args, int buffers) {
+    query_gradient_kernel(const __grid_constant__ AttentionGradient args) {
   if (!Cores::exist()) return;
   const QueryTask task = args.forward.whole.first[blockIdx.x];
   const Queries queries(args.forward.shape, task.first_row, task.rows);
 #pragma unroll 1
   for (int first = 0; first < queries.count; first += kRowsOf<kDim>) {
-    differentiate_queries<kDim, Cores>(args, task, queries, first, buffers);
+    differentiate_queries<kDim, Cores>(args, task, queries, first);
     __syncthreads();
   }
 }
@@ -301,7 +300,7 @@ __global__ void __launch_bounds__(kSumThreads) sum_key_partials_kernel(Attention
 int64_t backward_shared_bytes(const AttentionShape& shape) {
   using namespace attention;
   return for_head_size(shape, [&]<int kDim>() {
-    return std::max(query_kernel_bytes<kDim>(1), kKeyKernelBytes<kDim>);
+    return std::max(kQueryKernelBytes<kDim, WarpProducts<kWarpsOf<kDim>>>, kKeyKernelBytes<kDim>);
   });
 }
 
@@ -311,9 +310,8 @@ void attend_backward(const AttentionGradient& args, Stream stream) {
     const auto grid = [&](int64_t tasks) {
       return dim3(tasks, args.forward.shape.kv_heads, kDim / kColumnsOf<kDim>);
     };
-    const int buffers = query_kernel_bytes<kDim>(2) <= args.forward.shared_bytes ? 2 : 1;
     launch(query_gradient_kernel<kDim, Cores>, grid(args.forward.whole.size), kThreadsOf<kDim>,
-           query_kernel_bytes<kDim>(buffers), stream, args, buffers);
+           kQueryKernelBytes<kDim, Cores>, stream, args);
     launch(key_gradient_kernel<kDim, Cores>, grid(args.key_tasks.size), kThreadsOf<kDim>,
            kKeyKernelBytes<kDim>, stream, args);
   });

@@ -37,6 +37,7 @@ __device__ __forceinline__ void round_weights(uint32_t (&factors)[kLines / 16][4
 template <int kWarpCount>
 struct WarpProducts {
   static constexpr int kWarps = kWarpCount;
+  static constexpr int kBuffers = 1;  // For blocks of keys. Some cards have room for no more.
 
   // A card that lacks the instructions gets an empty kernel, which is never launched.
   __device__ static bool exist() { return true; }
@@ -104,6 +105,7 @@ struct WarpProducts {
 template <int kWarpCount>
 struct WarpgroupProducts {
   static constexpr int kWarps = kWarpCount;
+  static constexpr int kBuffers = 2;
 
   __device__ static bool exist() { return has_warpgroup_mma(); }
 

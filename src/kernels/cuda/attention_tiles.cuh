@@ -159,16 +159,12 @@ class ContextStream {
  public:
   using Tile = SharedMatrix<kBlockKeys>;
   static constexpr int kBufferBytes = Tile::bytes(kFirstWidth + kSecondWidth);
+  static constexpr int kBytes = Cores::kBuffers * kBufferBytes;
 
   __device__ __forceinline__ ContextStream(const Attention& args, const QueryTask& task,
                                            HeadPart<kFirstWidth> first,
-                                           HeadPart<kSecondWidth> second, uint8_t* memory,
-                                           int buffers)
-      : context_(args, task),
-        first_(first),
-        second_(second),
-        memory_(memory),
-        has_two_buffers_(Cores::kWarps > 1 && buffers > 1) {
+                                           HeadPart<kSecondWidth> second, uint8_t* memory)
+      : context_(args, task), first_(first), second_(second), memory_(memory) {
     fetch_block(task.first_key);
   }
 
@@ -179,13 +175,13 @@ class ContextStream {
   }
 
   __device__ __forceinline__ void fetch_ahead(int next_key) {
-    if (!has_two_buffers_) return fetch(second_, second_at(0));
+    if (Cores::kBuffers == 1) return fetch(second_, second_at(0));
     offset_ = kBufferBytes - offset_;
     fetch_block(next_key);
   }
 
   __device__ __forceinline__ Tile await_second(int next_key) {
-    if (has_two_buffers_) return second_at(kBufferBytes - offset_);
+    if (Cores::kBuffers == 2) return second_at(kBufferBytes - offset_);
     Cores::finish_copies();
     fetch_block(next_key);
     return second_at(0);
@@ -199,7 +195,7 @@ class ContextStream {
   __device__ __forceinline__ void fetch_block(int first_key) {
     context_.advance_to(first_key);
     fetch(first_, {memory_ + offset_});
-    if (has_two_buffers_) fetch(second_, second_at(offset_));
+    if (Cores::kBuffers == 2) fetch(second_, second_at(offset_));
   }
 
   template <int kWidth>
@@ -211,7 +207,6 @@ class ContextStream {
   HeadPart<kFirstWidth> first_;
   HeadPart<kSecondWidth> second_;
   uint8_t* memory_;
-  bool has_two_buffers_;
   int offset_ = 0;  // Of the buffer that was fetched into last.
 };
 

@@ -25,7 +25,6 @@ Attention arguments_of(const Platform& platform, const Tensor& qkv, const Attent
           .split = platform.list<QueryTask>(tasks.split),
           .qkv = platform.data<uint16_t>(qkv),
           .out = platform.data<uint16_t>(out),
-          .shared_bytes = platform.card.shared_bytes,
           .uses_warpgroups = platform.has_on_hopper(Path::kWarpgroupAttention)};
 }
 
