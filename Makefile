@@ -11,12 +11,13 @@ CXX_FILES := $(shell find src bindings tests/cpp tests/cuda tests/device tests/e
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
 # CMake looks for GoogleTest again if it was missing before. The tests' tensors are small, so their
-# threads would spend more time spinning than working.
+# threads would spend more time spinning than working, and the programs run side by side instead.
 NO_GTEST = grep -q GTest_DIR-NOTFOUND build/CMakeCache.txt
 define run_cpp_tests
 @if $(NO_GTEST); then cmake build >/dev/null; fi
 @if $(NO_GTEST); then echo "Skipping the C++ tests, which need GoogleTest."; else \
-  cmake --build build --target $1 $(foreach name,$1,&& OMP_WAIT_POLICY=passive build/$(name) --gtest_brief=1); fi
+  cmake --build build --target $1 && printf '%s\n' $(addprefix build/,$1) | \
+  OMP_WAIT_POLICY=passive xargs -P3 -I{} env {} --gtest_brief=1; fi
 endef
 
 # The tests start Python thousands of times, which need not compile the package each time. Many wait
