@@ -1,6 +1,7 @@
 """What the formats share."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,13 @@ class Format(NamedTuple):
     parse: Callable[[str, ToolSchemas], list[ToolCall]]  # Raises ValueError if broken.
     write: Callable[[list[ToolCall]], str]
     sample: str  # Shown to a model whose template does not describe tool calls.
+
+
+def end_before_tag(calls: re.Pattern[str], text: str, start: int) -> int:
+    """Where `calls` stops matching, if a closing tag or nothing follows. Otherwise `start`."""
+    found = calls.match(text, start)
+    end = found.end() if found else start
+    return end if text[end : end + 2] in ("</", "") else start
 
 
 def from_object(call: Any) -> ToolCall:

@@ -3,9 +3,17 @@
 import ast
 import re
 import warnings
+from functools import partial
 from typing import Any
 
-from samestep._text.replies.formats.form import JSON_STRING, Format, ToolCall, dump, load
+from samestep._text.replies.formats.form import (
+    JSON_STRING,
+    Format,
+    ToolCall,
+    dump,
+    end_before_tag,
+    load,
+)
 from samestep._text.replies.schemas import ToolSchemas
 
 _NAME = r"\s*+([\w.-]++)"
@@ -20,12 +28,6 @@ class _JsonWords(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.Constant:
         return ast.Constant(load(node.id))
-
-
-def _end(text: str, start: int) -> int:
-    found = _CALLS.match(text, start)
-    end = found.end() if found else start
-    return end if text[end : end + 2] in ("</", "") else start
 
 
 def _parse(block: str, _: ToolSchemas) -> list[ToolCall]:
@@ -63,7 +65,7 @@ def _write(calls: list[ToolCall]) -> str:
 OLMO3 = Format(
     "<function_calls>",
     "</function_calls>",
-    _end,
+    partial(end_before_tag, _CALLS),
     _parse,
     _write,
     _write([ToolCall("TOOL", {"PARAMETER": "VALUE"})]),

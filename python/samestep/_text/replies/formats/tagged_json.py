@@ -1,6 +1,7 @@
 """JSON between two tags: Hermes's format, and Nemotron Nano v2's."""
 
 import re
+from functools import partial
 
 from samestep._text.replies.formats.form import (
     JSON_STRING,
@@ -8,6 +9,7 @@ from samestep._text.replies.formats.form import (
     Format,
     ToolCall,
     dump,
+    end_before_tag,
     from_object,
     load,
 )
@@ -15,12 +17,7 @@ from samestep._text.replies.schemas import ToolSchemas
 
 # Matches the longest run of JSON, so that a tag inside one of its strings is not taken as a tag.
 _JSON = re.compile(rf'\s*+[{{\[](?:[^"<\\]++|{JSON_STRING})*+', re.DOTALL)
-
-
-def _end_of_json(text: str, start: int) -> int:
-    found = _JSON.match(text, start)
-    end = found.end() if found else start
-    return end if text[end : end + 2] in ("</", "") else start
+_end_of_json = partial(end_before_tag, _JSON)
 
 
 def _hermes(block: str, _: ToolSchemas) -> list[ToolCall]:
