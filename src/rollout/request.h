@@ -90,8 +90,8 @@ struct SamplerLimits {
   std::optional<int64_t> cache_tokens;  // Unset: what a full batch needs, if memory allows.
   int64_t max_batch_tokens = 2048;
   int64_t max_batch_sequences = 256;
-  int64_t window_tokens =
-      0;  // What cache_tokens is for layers with a window. It follows from that.
+  // What cache_tokens is for layers with a window. It follows from that.
+  int64_t window_tokens = 0;
 
   int64_t rounded_page_tokens() const { return round_up(page_tokens, kTileSlots); }
 
