@@ -76,15 +76,16 @@ struct RowMajor {
   }
 };
 
+template <int64_t Inputs>
 struct ColumnMajor {
   static constexpr int64_t kDepth = kSegment;
-  static constexpr int64_t kInputs = 1;
+  static constexpr int64_t kInputs = Inputs;
   static constexpr int64_t kRowStride = 1;
   static constexpr int64_t kDepthStride = round_up(kTileRows, kLanes);
 
   // One step of padding keeps the tiles, which are packed side by side, out of one cache set.
   static int64_t tile_offset(int64_t tile, int64_t /*tile_rows*/) {
-    return tile * (kDepth + 1) * kDepthStride;
+    return tile * (kDepth / kInputs + 1) * kDepthStride;
   }
 };
 

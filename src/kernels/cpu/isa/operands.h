@@ -47,7 +47,7 @@ struct Rows {
 
 // Activations [depth, rows] on the left.
 struct TransposedRows {
-  using Unit = VectorUnit<ColumnMajor>;
+  using Unit = VectorUnit<ColumnMajor<1>>;
   const float* data;
   int64_t stride;
 

@@ -55,6 +55,7 @@ struct PairedRows {
   }
 };
 
+#ifdef SAMESTEP_AMX
 struct PairedTransposedRows {
   using Unit = PairUnit;
   TransposedRows matrix;
@@ -71,6 +72,28 @@ struct PairedTransposedRows {
     }
   }
 };
+#else
+// The dot instruction broadcasts each word of the left matrix, so that need not be transposed.
+struct PairedTransposedRows {
+  using Unit = VectorUnit<ColumnMajor<2> >;
+  static_assert(Unit::kDepthStride == kLanes);
+  TransposedRows matrix;
+
+  void pack(Range rows, int64_t tile_rows, Range segment, float* to) const {
+    const int64_t stride = matrix.stride;
+    for (int64_t k = 0; k < segment.size; k += 2, to += kLanes) {
+      const float* from = matrix.data + (segment.begin + k) * stride + rows.begin;
+      for (int64_t tile = 0, row = 0; row < rows.size; ++tile, row += tile_rows) {
+        for (const int64_t ahead : {2 * kRowsAhead, 2 * kRowsAhead + 1})
+          __builtin_prefetch(from + ahead * stride + row, 0, 2);
+        const Vec odd = k + 1 < segment.size ? load(from + stride + row, rows.size - row) : Vec(0);
+        pair_up(load(from + row, rows.size - row), odd)
+            .store(to + Unit::tile_offset(tile, tile_rows));
+      }
+    }
+  }
+};
+#endif
 
 struct PairedWeight {
   static constexpr int64_t kChain = PairUnit::kDepth;
