@@ -23,7 +23,7 @@ target_link_options(cuda_kernels_emulated INTERFACE ${sanitizers} $<$<PLATFORM_I
 
 file(GLOB cuda_test_sources CONFIGURE_DEPENDS tests/cuda/*.cpp)
 add_executable(cuda_tests EXCLUDE_FROM_ALL ${cuda_test_sources})
-set(below_backends "/unity_src_(core|kernels|ops|ops_portable|ops_tuning)_[0-9]")
+set(below_backends "/unity_src_(core|kernels|ops|ops_checks|ops_portable|ops_tuning)_[0-9]")
 target_link_libraries(cuda_tests PRIVATE
   "$<FILTER:$<TARGET_OBJECTS:engine_objects>,INCLUDE,${below_backends}>"
   cuda_ops cuda_kernels_emulated cuda_emulator host_device libtorch GTest::gtest_main)

@@ -41,6 +41,12 @@ struct Routing {
   bool renormalise = false;  // So that a token's weights sum to 1, before they are scaled.
   Scoring scoring = Scoring::kSoftmax;
   float scale = 1;
+  // With a bias, the experts may be in equal groups. A token then chooses within the groups whose
+  // two best scores have the highest sums.
+  int64_t groups = 1;
+  int64_t top_groups = 1;
+
+  constexpr bool limits_groups() const { return top_groups < groups; }
 };
 
 // Added to the sum that renormalises, as sigmoids can all be zero.
@@ -48,10 +54,15 @@ constexpr float kRoutingEpsilon = 1e-20F;
 
 // The nonlinearity between a feed-forward network's two products.
 enum class Activation : uint8_t {
-  kSwiGlu,       // SiLU(gate) * up
-  kSquaredRelu,  // max(up, 0)^2, with no gate
-  kGeGlu,        // GELU(gate) * up, in GELU's tanh form
+  kSwiGlu,         // SiLU(gate) * up
+  kSquaredRelu,    // max(up, 0)^2, with no gate
+  kGeGlu,          // GELU(gate) * up, in GELU's tanh form
+  kClampedSwiGlu,  // gpt-oss's: g sigmoid(kClampedSlope g) * (u + 1), after both are clamped
 };
+
+// Its gates are at most this, and its other values at most this far from 0.
+constexpr float kClampedLimit = 7;
+constexpr float kClampedSlope = 1.702F;
 
 constexpr int64_t first_projections(Activation activation) {
   return activation == Activation::kSquaredRelu ? 1 : 2;
@@ -62,7 +73,7 @@ constexpr float kGeluLinear = 1.5957691216F;  // 2 sqrt(2 / pi)
 constexpr float kGeluCubic = 0.044715F * kGeluLinear;
 
 // What a gate's logit goes through, before it multiplies a value.
-enum class Gate : uint8_t { kSigmoid, kSilu };
+enum class Gate : uint8_t { kSigmoid, kSilu, kGelu };
 
 // A layer of routed experts, each of which maps `hidden` values through `width` and back.
 struct ExpertShape {

@@ -77,12 +77,14 @@ struct AttentionShape {
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
   float scale = 1;
-  int64_t window = 0;  // If not 0, a query sees only so many keys, its own included.
+  int64_t window = 0;            // If not 0, a query sees only so many keys, its own included.
+  bool values_are_keys = false;  // A row's values repeat its keys, and a store keeps them once.
 
   constexpr int64_t group() const { return heads / kv_heads; }
   constexpr int64_t query_width() const { return heads * head_dim; }
   constexpr int64_t kv_width() const { return kv_heads * head_dim; }
   constexpr int64_t width() const { return query_width() + 2 * kv_width(); }
+  constexpr int64_t stored_width() const { return (values_are_keys ? 1 : 2) * kv_width(); }
 };
 
 }  // namespace samestep

@@ -23,6 +23,8 @@ struct Block {
   LayerPtr layer;
   std::optional<ParameterId> output_norm;
   Interval parameters;  // The ids of the norms and of the layer's own, without adapters.
+  std::optional<ParameterId> scale = {};   // One value, which then multiplies the whole sum.
+  std::optional<size_t> cache_owner = {};  // An earlier block, whose keys and values it reads.
 };
 
 // The modules that are a block's norms. One that it lacks has no name.
@@ -46,7 +48,10 @@ struct Rope {
 struct Architecture {
   ParameterTable table;
   ParameterId embedding = 0;
+  std::optional<Block> prologue;  // It goes with the embedding, and its layer fills `carried`.
   std::vector<Block> blocks;
+  // The columns of each tensor that a layer hands to later ones, beside the residual stream.
+  std::vector<Band> carried;
   int64_t blocks_per_layer = 1;
   ParameterId final_norm = 0;
   ParameterId head = 0;  // The embedding itself, if they are tied.
@@ -58,6 +63,7 @@ struct Architecture {
   float embedding_scale = 1;
   float branch_scale = 1;  // Of each layer's output.
   float logit_scale = 1;
+  std::optional<float> logit_cap;  // As in Backend::soft_cap.
   // Layers that share one share its table of cosines and sines. A second is for those with a
   // window.
   std::vector<Rope> ropes;
@@ -71,6 +77,7 @@ struct Architecture {
   std::string module_root = "model.";
   // Keys that an exported config.json must have, because releases of transformers differ in them.
   std::map<std::string, int64_t> exported_settings;
+  bool has_old_rope_keys = true;  // transformers misreads them in a family that never had them.
 
   int64_t hidden() const { return table.parameters[embedding].columns; }
   int64_t layers() const { return std::ssize(blocks) / blocks_per_layer; }
@@ -89,8 +96,8 @@ struct Architecture {
   }
 
   // `add_layer` enters the layer's parameters into the table.
-  void add_block(const std::string& prefix, const BlockNorms& norms,
-                 const std::function<LayerPtr()>& add_layer) {
+  Block new_block(const std::string& prefix, const BlockNorms& norms,
+                  const std::function<LayerPtr()>& add_layer) {
     const auto add = [&](const std::string& name) {
       return name.empty() ? std::nullopt
                           : std::optional(add_norm(prefix + name + ".weight", hidden()));
@@ -98,7 +105,23 @@ struct Architecture {
     const int64_t first = std::ssize(table.parameters);
     Block block{add(norms.before), add_layer(), add(norms.after), {}};
     block.parameters = {first, std::ssize(table.parameters) - first};
-    blocks.push_back(std::move(block));
+    return block;
+  }
+  void add_block(const std::string& prefix, const BlockNorms& norms,
+                 const std::function<LayerPtr()>& add_layer) {
+    blocks.push_back(new_block(prefix, norms, add_layer));
+  }
+
+  // Only just after that block was added.
+  void scale_last_block(const std::string& name) {
+    blocks.back().scale = table.add({{name, 1}});
+    table.parameters.back().role = Role::kConstant;
+    ++blocks.back().parameters.size;
+  }
+
+  size_t add_carried(const Band& columns) {
+    carried.push_back(columns);
+    return carried.size() - 1;
   }
 
   // The weights of these blocks' products, routers apart. These can be adapted and quantised.

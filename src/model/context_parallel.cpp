@@ -167,9 +167,12 @@ Tensor ContextParallelOps::attention(const Tensor& qkv, const AttentionShape& sh
     return Columns{share.heads.times(shape.head_dim), keys, keys.shifted(shape.kv_width())};
   };
   const auto run = [&](const Tensor& heads, const HeadShare& own) {
-    return ops_.attention(
-        heads, {own.heads.size, own.groups.size, shape.head_dim, shape.scale, shape.window},
-        layout_.attention, {});
+    AttentionShape part = shape;
+    part.heads = own.heads.size;
+    part.kv_heads = own.groups.size;
+    WeightParts parts;
+    const Weight sinks = parts.take(steps.sinks, {own.heads});
+    return ops_.attention(parts.before(heads), part, layout_.attention, {}, sinks);
   };
   const at::ScalarType type = ops_.activation_type();
   return run_by_heads(ranks_, layout_.rows(), ops_.prepare_heads(qkv, shape, steps).to(type),

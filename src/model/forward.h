@@ -11,7 +11,7 @@ struct PassSettings {
   const Cache* cache = nullptr;
   RoutingTrace* trace = nullptr;
   bool checkpointing = false;
-  Tensor residual = {};  // From the pipeline stage before.
+  Tensor message = {};  // From the pipeline stage before.
   // Called during backward, as soon as the gradients of one of Shard::units are complete. The
   // embedding's are complete only when backward ends, and get no call.
   std::function<void(size_t unit)> on_unit_done = {};
@@ -19,8 +19,10 @@ struct PassSettings {
 };
 
 // The one forward pass of decode, prefill and training: from tokens to the head's input at the
-// batch's head rows. A pipeline stage before the last returns the residual stream.
+// batch's head rows. A pipeline stage before the last returns a flat message for the next.
 Tensor forward(const Model& model, const Batch& batch, const PassSettings& settings);
+// The size of that message, for a micro-batch of so many rows.
+int64_t message_values(const Architecture& model, const Place& place, int64_t rows);
 
 // The part of the residual stream that a tensor rank has in training.
 inline double residual_share(const Layout& layout) {

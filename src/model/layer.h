@@ -71,6 +71,9 @@ class Layer {
   // The tensors that `forward` and its backward pass allocate, for `samestep plan`.
   virtual Cost cost(const CostQuery& query) const = 0;
 
+  // Whether `forward` sets any of Pass::carried. Activation checkpointing cannot repeat it then.
+  virtual bool carries() const { return false; }
+
   virtual CacheEntry cache_entry(const Place& /*place*/) const { return {}; }
   // Whether a device's fixed decode buffers have a kernel for the layer's shape.
   virtual bool can_decode_in(const DecodeBuffers& /*buffers*/, const Place& /*place*/) const {

@@ -14,11 +14,24 @@ std::string leaf_of(const std::string& path) { return path.substr(path.rfind('.'
 // A module also answers to Megatron's name for it, and a fused one to its parts' names.
 std::vector<std::string> names_of(const AdaptableModule& module) {
   static const std::multimap<std::string, std::string> kOtherNames{
-      {"q_proj", "linear_qkv"},       {"k_proj", "linear_qkv"},      {"v_proj", "linear_qkv"},
-      {"o_proj", "linear_proj"},      {"gate_proj", "linear_fc1"},   {"up_proj", "linear_fc1"},
-      {"gate_up_proj", "linear_fc1"}, {"gate_up_proj", "gate_proj"}, {"gate_up_proj", "up_proj"},
-      {"down_proj", "linear_fc2"},    {"in_proj_qkv", "in_proj"},    {"in_proj_z", "in_proj"},
-      {"in_proj_b", "in_proj"},       {"in_proj_a", "in_proj"}};
+      {"q_proj", "linear_qkv"},
+      {"k_proj", "linear_qkv"},
+      {"v_proj", "linear_qkv"},
+      {"o_proj", "linear_proj"},
+      {"gate_proj", "linear_fc1"},
+      {"up_proj", "linear_fc1"},
+      {"gate_up_proj", "linear_fc1"},
+      {"gate_up_proj", "gate_proj"},
+      {"gate_up_proj", "up_proj"},
+      {"down_proj", "linear_fc2"},
+      {"in_proj_qkv", "in_proj"},
+      {"in_proj_z", "in_proj"},
+      {"in_proj_b", "in_proj"},
+      {"in_proj_a", "in_proj"},
+      {"q_a_proj", "linear_q_down_proj"},
+      {"q_b_proj", "linear_q_up_proj"},
+      {"kv_a_proj_with_mqa", "linear_kv_down_proj"},
+      {"kv_b_proj", "linear_kv_up_proj"}};
   const std::string path = module.target();
   std::vector<std::string> names{module.path, path, module.text_target()};
   const std::string parent = path.substr(0, path.rfind('.') + 1);
@@ -83,8 +96,8 @@ void add_adapter(ParameterTable& table, const AdapterShape& shape, AdapterUse us
   const std::string target = module.target();
   const ParameterId a =
       table.add({{target + ".lora_A.weight", module.adapters() * rank, module.experts}}, inputs);
-  const ParameterId b =
-      table.add({{target + ".lora_B.weight", module.rows.size, module.experts}}, rank);
+  const ParameterId b = table.add(
+      {{target + ".lora_B.weight", module.rows.size, module.experts, module.is_interleaved}}, rank);
   table.parameters[a].stack = module.experts;
   table.parameters[b].stack = matrices;
   for (const ParameterId id : {a, b}) {
@@ -110,6 +123,7 @@ std::vector<AdaptableModule> adaptable_modules(const Architecture& model) {
     const Parameter& parameter = model.table.parameters[id];
     if (const int64_t experts = parameter.sharding.experts; experts > 0) {
       modules.push_back({id, {0, parameter.rows()}, parameter.lora_module, experts});
+      modules.back().is_interleaved = parameter.parts[0].is_interleaved;
       continue;
     }
     for (Interval rows; const StoredTensor& part : parameter.parts) {

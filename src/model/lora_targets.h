@@ -17,7 +17,8 @@ struct AdaptableModule {
   std::string path;  // With the checkpoint's root.
   int64_t experts = 0;
   bool is_default_target = true;
-  std::string root = {};  // Architecture::module_root.
+  std::string root = {};        // Architecture::module_root.
+  bool is_interleaved = false;  // As in StoredTensor. PEFT's `b` then is too.
 
   // As transformers 5 names it, in the class that the config names and in the text model alone.
   std::string target() const { return root + within_root(); }

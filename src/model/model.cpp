@@ -71,7 +71,8 @@ void Model::load(const ModelSource& source, EightBit eight_bit) {
     const Parameter& parameter = architecture_->table.parameters[id];
     const bool is_adapter = parameter.role == Role::kAdapter;
     if (is_adapter && !parameter.frozen) continue;
-    if (eight_bit == EightBit::kKeep && !is_adapter && reader.is_quantised(id)) {
+    if (eight_bit == EightBit::kKeep && !is_adapter && parameter.is_quantisable &&
+        reader.is_quantised(id)) {
       backend_->pack(reader.read_quantised(id).to(backend_->device()), weights_[id]);
     } else if (const Slice& slice = shard_.slices[id]; slice.is_held()) {
       const Boxes& boxes = is_sharded(id) ? domain_shares_->share(id) : slice.boxes;
@@ -202,7 +203,7 @@ Cache Model::new_cache(const CacheSize& size) const {
   for (const Block& block : architecture_->blocks) {
     const auto [keys_and_values, state_values] = block.layer->cache_entry(mesh_.place);
     Tensor& store = cache.emplace_back();
-    if (keys_and_values) {
+    if (keys_and_values && !block.cache_owner) {
       store = backend_->new_kv_store(*keys_and_values,
                                      keys_and_values->window > 0 ? size.window_tiles : size.tiles);
     }

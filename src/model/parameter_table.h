@@ -19,12 +19,16 @@ struct StoredTensor {
   std::string name;
   int64_t rows = 0;
   int64_t stack = 0;  // If not 0, it is stored as [stack, rows / stack, columns].
+  // How each matrix of a stack is stored, where that is not the engine's order.
+  bool is_interleaved = false;  // The rows of its two halves alternate.
+  bool is_transposed = false;
 };
 
 enum class Role : uint8_t {
   kOrdinary,
   kRouter,         // A recipe may freeze it.
   kSelectionBias,  // It has no gradient, and follows the experts' load.
+  kConstant,       // Training leaves it as it is.
   kConvolution,    // Not a vector, yet no product reads it.
   kAdapter,        // A factor of an Adapter. The pretrained model lacks it.
 };
@@ -78,7 +82,9 @@ struct Parameter {
   Precision precision_under(Precision run) const { return unrounded ? Precision::kFloat32 : run; }
 
   std::vector<int64_t> shape_of(const StoredTensor& part) const {
+    if (is_vector() && part.stack > 0) return {part.stack, part.rows / part.stack};
     if (is_vector()) return {part.rows};
+    if (part.is_transposed) return {part.stack, columns, part.rows / part.stack};
     if (part.stack == 0) return {part.rows, columns};
     return {part.stack, part.rows / part.stack, columns};
   }
@@ -103,6 +109,7 @@ struct ParameterTable {
   std::vector<std::string> passenger_prefixes;
   // The format of the checkpoint's 8-bit tensors, if its config declares one.
   std::optional<WeightFormat> quantisation;
+  bool has_mxfp4 = false;  // Its experts may be stored in that format, and are widened.
 
   // The tensors of a model's folder, and those of saved training state. The other parameters keep
   // their ids, and have no parts.

@@ -4,6 +4,12 @@
 
 namespace samestep {
 
+Pass Pass::carrying(std::vector<Tensor> others) const {
+  Pass pass = *this;
+  pass.carried_ = std::make_shared<std::vector<Tensor>>(std::move(others));
+  return pass;
+}
+
 Tensor Pass::project(const Tensor& x, const Projection& projection,
                      std::optional<Activation> activation) const {
   return ops().project(x, layer_of(projection, activation), {}, ops().activation_type());
@@ -31,6 +37,22 @@ Tensor Pass::project_segment(const Tensor& x, Projection projection, int64_t seg
   if (place().tensor_rank() != 0 || segment != 0) projection.bias.reset();
   const Tensor own = boxes.size() == 1 ? x : x.narrow(1, inputs.begin, inputs.size).contiguous();
   return ops().project(own, layer_of(projection, {}, segment), {}, at::kFloat);
+}
+
+// All heads share the adapter's `a`, and each has its own rows of `b`.
+Tensor Pass::project_by_head(const Tensor& x, ParameterId id, Summed summed) const {
+  Tensor y = ops().linear_by_head(x, weight(id), summed);
+  const std::optional<AdapterWeights> adapter = only_adapter(id);
+  if (!adapter) return y;
+  const auto times = [&](const Tensor& rows, const Weight& factor, int64_t heads) {
+    const Tensor stack = rows.reshape({heads, x.size(0) * x.size(1) / heads, rows.size(2)});
+    return ops().linear_by_head(stack, factor, summed);
+  };
+  const auto& [a, b, scale, first_output] = *adapter;
+  const Tensor term = summed == Summed::kInputs
+                          ? times(scaled(times(x, a, 1), scale), b, x.size(0))
+                          : times(scaled(times(x, b, x.size(0)), scale), a, 1);
+  return y.add(term.view_as(y));
 }
 
 Tensor Pass::all_rows(const Tensor& x) const {
@@ -63,7 +85,7 @@ Linear Pass::layer_of(const Projection& projection, std::optional<Activation> ac
   return layer;
 }
 
-std::optional<AdapterWeights> Pass::expert_adapter(ParameterId id) const {
+std::optional<AdapterWeights> Pass::only_adapter(ParameterId id) const {
   const std::span<const Adapter> adapters = adapters_of(id);
   if (adapters.empty()) return std::nullopt;
   return AdapterWeights{weight(adapters[0].a), weight(adapters[0].b), adapters[0].scale};

@@ -20,6 +20,11 @@ class Pass {
   // Null if nobody follows the routers.
   RoutingTrace* trace() const { return trace_; }
 
+  // One for each of Architecture::carried, with all of the batch's rows and this tensor rank's
+  // columns. Each is undefined until a layer sets it. Copies of the pass share them.
+  std::vector<Tensor>& carried() const { return *carried_; }
+  Pass carrying(std::vector<Tensor> others) const;
+
   const Weight& weight(ParameterId id) const { return model_.weight(id); }
   Weight weight_or_empty(std::optional<ParameterId> id) const {
     return id ? weight(*id) : Weight{};
@@ -36,7 +41,10 @@ class Pass {
   // A layer's last projection, plus the residual if it is defined. If tensor ranks split its
   // inputs, this sums their terms. Otherwise `x` has the residual's rows.
   Tensor project_out(const Tensor& x, const Projection& projection, const Tensor& residual) const;
-  std::optional<AdapterWeights> expert_adapter(ParameterId id) const;
+  // Backend::linear_by_head, with the weight's adapter.
+  Tensor project_by_head(const Tensor& x, ParameterId id, Summed summed) const;
+  // That of a parameter which has at most one, such as a stack of experts.
+  std::optional<AdapterWeights> only_adapter(ParameterId id) const;
 
   // A layer's input has all of the batch's rows. The residual stream has them too, or under
   // sequence parallelism this tensor rank's block. This turns the second into the first.
@@ -56,6 +64,8 @@ class Pass {
   const Batch& batch_;
   RoutingTrace* trace_;
   bool as_reference_;
+  std::shared_ptr<std::vector<Tensor>> carried_ =
+      std::make_shared<std::vector<Tensor>>(model_.architecture().carried.size());
 };
 
 }  // namespace samestep

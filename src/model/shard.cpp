@@ -106,11 +106,15 @@ Shard::Shard(const Architecture& model, const Place& place)
       units.back().insert(units.back().end(), {adapter.a, adapter.b});
     }
   };
+  const auto hold_block = [&](const Block& block) {
+    for (int64_t id = block.parameters.begin; id < block.parameters.end(); ++id) hold(id);
+  };
   units.emplace_back();
   if (place.is_first_stage()) hold(model.embedding);
+  if (place.is_first_stage() && model.prologue) hold_block(*model.prologue);
   for (const Block& block : std::span(model.blocks).subspan(blocks.begin, blocks.size)) {
     units.emplace_back();
-    for (int64_t id = block.parameters.begin; id < block.parameters.end(); ++id) hold(id);
+    hold_block(block);
   }
   units.emplace_back();
   if (!place.is_last_stage()) return;

@@ -30,6 +30,8 @@ class Head {
   Tensor own_logits(const Tensor& hidden) const {
     const Architecture& architecture = model_.architecture();
     Tensor columns = model_.backend().linear(hidden, weight(), nullptr, {});
+    if (architecture.logit_cap)
+      columns = model_.backend().soft_cap(columns, *architecture.logit_cap);
     const int64_t ranks = ranks_.size();
     if (ranks == 1) return columns;
     // Padding makes every block the same size.
@@ -59,7 +61,7 @@ class Head {
   Tensor differentiate(const Tensor& hidden, const Tensor& targets, const SamplingFilter& filter,
                        const Tensor& gradient) const {
     const Backend& ops = model_.backend();
-    if (ranks_.size() == 1)
+    if (ranks_.size() == 1 && !model_.architecture().logit_cap)
       return ops.differentiate_head(hidden, weight(), targets, filter, gradient);
     return differentiate_logits(ops, std::bind_front(&Head::own_logits, this), hidden,
                                 own_part(targets), filter, own_part(gradient));
@@ -74,10 +76,10 @@ class Head {
 
 }  // namespace
 
-Tensor embed(const Model& model, const Tensor& ids) {
-  const Weight& table = model.weight(model.architecture().embedding);
+Tensor embed(const Model& model, ParameterId id, const Tensor& ids) {
+  const Weight& table = model.weight(id);
   if (model.mesh().tensor.size() == 1) return model.backend().embed(ids, table);
-  const Interval own = model.shard().vocab;
+  const Interval own = model.shard().slices[id].boxes[0].rows;
   const Tensor elsewhere = (ids < own.begin) | (ids >= own.end());
   const Tensor rows = model.backend().embed((ids - own.begin).masked_fill(elsewhere, 0), table);
   return rows.masked_fill(elsewhere.unsqueeze(1), 0);
@@ -107,10 +109,10 @@ Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& tar
 }
 
 // Tensor ranks pad their columns, trade them and join them.
-double logits_cost(const OpCosts& ops, const Shard& shard, const Layout& layout, int64_t rows,
+double logits_cost(const OpCosts& ops, const Architecture& model, const Layout& layout,
                    bool in_backward) {
-  const double copies = (layout.tensor > 1 ? 3 : 1) + (in_backward ? ops.rounded_copy() : 0);
-  return copies * rows * shard.vocab.size;
+  const double capped = !model.logit_cap ? 0 : in_backward ? 2 : 1;
+  return (layout.tensor > 1 ? 3 : 1) + capped + (in_backward ? ops.rounded_copy() : 0);
 }
 
 int64_t own_logit_rows(const Model& model, int64_t rows) { return Head(model).own_rows(rows).size; }

@@ -10,14 +10,14 @@
 namespace samestep {
 
 // This tensor rank's term, which is zero for other ranks' ids.
-Tensor embed(const Model& model, const Tensor& ids);
+Tensor embed(const Model& model, ParameterId id, const Tensor& ids);
 
 // As Backend::score. Logits exist for a chunk of rows at a time, in backward too.
 Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& targets,
                      const ScoringOptions& options);
 
-// The floats that the logits of so many rows take on one rank.
-double logits_cost(const OpCosts& ops, const Shard& shard, const Layout& layout, int64_t rows,
+// The floats that the logits take on one rank, for each one that it computes.
+double logits_cost(const OpCosts& ops, const Architecture& model, const Layout& layout,
                    bool in_backward);
 
 // The three steps of sampling. Each tensor rank draws from its own range of the rows, by which the

@@ -84,13 +84,12 @@ Tensor with_gradient_of(const Differentiable& function, const std::vector<Tensor
   });
 }
 
-Tensor checkpoint(const std::function<Tensor(const Tensor&)>& function, const Tensor& x) {
+Tensor checkpoint(const Differentiable& function, const std::vector<Tensor>& inputs) {
   const auto without_graph = [&] {
     const c10::NoGradGuard off;
-    return function(x);
+    return function(inputs);
   };
-  return with_gradient_of([function](const auto& inputs) { return function(inputs[0]); }, {x},
-                          without_graph());
+  return with_gradient_of(function, inputs, without_graph());
 }
 
 }  // namespace samestep

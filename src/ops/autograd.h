@@ -37,7 +37,7 @@ using Differentiable = std::function<Tensor(const std::vector<Tensor>& inputs)>;
 Tensor with_gradient_of(const Differentiable& function, const std::vector<Tensor>& inputs,
                         Tensor output);
 
-// function(x), keeping only x for the backward pass, which runs the function again.
-Tensor checkpoint(const std::function<Tensor(const Tensor&)>& function, const Tensor& x);
+// function(inputs), keeping only those for the backward pass, which runs the function again.
+Tensor checkpoint(const Differentiable& function, const std::vector<Tensor>& inputs);
 
 }  // namespace samestep

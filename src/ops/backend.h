@@ -60,12 +60,13 @@ struct Branch {
   Tensor residual;
 };
 
-// What is done to each query and key head before attention.
+// What is done to each query and key head before attention, and in its softmax.
 struct HeadSteps {
   Weight query_norm = {};  // Both are empty for no norm.
   Weight key_norm = {};
   float eps = 0;
   Tensor rope_table = {};  // Undefined for no RoPE.
+  Weight sinks = {};       // As Backend::attention takes them.
 };
 
 struct ExpertWeights {
@@ -76,6 +77,8 @@ struct ExpertWeights {
   int64_t shares = 1;
   std::optional<AdapterWeights> up_adapter = {};
   std::optional<AdapterWeights> down_adapter = {};
+  Weight up_bias = {};  // This and the next are empty, or have a value for each row of their stack.
+  Weight down_bias = {};
 
   Interval held() const { return {first, down.shape[0]}; }
 };
@@ -100,6 +103,12 @@ struct DeltaWeights {
   Weight dt_bias;  // This and the next have a value for each head.
   Weight a_log;
 };
+
+// Whether a product is x w^T, as in a linear layer, or x w.
+enum class Summed : uint8_t { kInputs, kOutputs };
+
+// Backend::linear_by_head gives each of several heads a multiple of so many of a weight's rows.
+constexpr int64_t kHeadRowMultiple = 32;
 
 // Every op of the model, over activations of [tokens, width]. There may be no token. The residual
 // stream and logits are FP32. What lies between may be of activation_type(), and every op takes
@@ -157,6 +166,9 @@ class Backend {
   // x w^T + bias + residual, in FP32. The bias may be null and the residual undefined.
   virtual Tensor linear(const Tensor& x, const Weight& weight, const Weight* bias,
                         const Tensor& residual) const;
+  // Multiplies each head of x, which is [heads, tokens, width], by its equal share of the weight's
+  // rows. The weight may not be in 8 bits.
+  virtual Tensor linear_by_head(const Tensor& x, const Weight& weight, Summed summed) const;
   // The layer's result, in FP32 or the activation type. With an activation there is no residual.
   // This and the next two are made of other ops, unless the backend fuses them.
   virtual Tensor project(const Tensor& x, const Linear& layer, const Tensor& residual,
@@ -178,6 +190,8 @@ class Backend {
   virtual Tensor activate(const Tensor& x, Activation activation) const;
   // x times its gates, which have as many columns, or one.
   virtual Tensor gate(const Tensor& x, const Tensor& logits, Gate kind) const;
+  // cap tanh(logits / cap), in FP32.
+  virtual Tensor soft_cap(const Tensor& logits, float cap) const;
 
   virtual Routes route(const Tensor& logits, const Routing& routing,
                        const RouterHints& hints) const;
@@ -209,9 +223,11 @@ class Backend {
   // One layer's KV cache.
   virtual Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const;
   // Without a store, the batch must hold whole sequences, and only then is the op differentiable.
-  // The layout must outlive the backward pass.
+  // The layout must outlive the backward pass. `sinks` is empty, or has for each head the score of
+  // one more key, whose value is zero.
   virtual Tensor attention(const Tensor& qkv, const AttentionShape& shape,
-                           const AttentionLayout& layout, const Tensor& kv_store) const;
+                           const AttentionLayout& layout, const Tensor& kv_store,
+                           const Weight& sinks) const;
 
   // [rows, 2]: each target's logprob under the filter (-inf outside it), then under its
   // temperature alone.
@@ -253,6 +269,10 @@ Tensor differentiate_logits(const Backend& ops,
                             const std::function<Tensor(const Tensor&)>& logits_of, const Tensor& x,
                             const Tensor& targets, const SamplingFilter& filter,
                             const Tensor& gradient);
+
+// Both are [tokens, heads]: the logarithm of each softmax's total, and the dot product of its
+// result with that result's gradient.
+void add_sink_gradient(const Weight& sinks, const Tensor& log_sums, const Tensor& overlaps);
 
 // A lone product rounds the same in ATen's vector and tail code, so it keeps the parity contract.
 inline Tensor scaled(const Tensor& x, float scale) { return scale == 1 ? x : x.mul(scale); }

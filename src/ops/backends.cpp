@@ -9,9 +9,9 @@
 
 #include "core/error.h"
 #include "core/processor.h"
+#include "ops/checks/parity_check.h"
+#include "ops/checks/self_check.h"
 #include "ops/cpu/backend.h"
-#include "ops/parity_check.h"
-#include "ops/self_check.h"
 #ifdef SAMESTEP_CUDA
 #include "ops/cuda/backend.h"
 #endif

@@ -72,6 +72,10 @@ Tensor Backend::with_gate_gradient(const Tensor& x, const Tensor& logits, Gate k
   return with_gradient_of(portable, {x, logits}, std::move(y));
 }
 
+void add_sink_gradient(const Weight& sinks, const Tensor& log_sums, const Tensor& overlaps) {
+  sinks.gradient.sub_(sinks.values.sub(log_sums).exp_().mul_(overlaps).sum(0));
+}
+
 Tensor differentiate_logits(const Backend& ops,
                             const std::function<Tensor(const Tensor&)>& logits_of, const Tensor& x,
                             const Tensor& targets, const SamplingFilter& filter,

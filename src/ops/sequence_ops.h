@@ -28,7 +28,7 @@ class HostLayoutOps final : public SequenceOps {
   Tensor attention(const Tensor& qkv, const AttentionShape& shape, const HeadSteps& steps,
                    const Tensor& kv_store) const override {
     return ops_.attention(ops_.prepare_heads(qkv, shape, steps), shape,
-                          shape.window > 0 ? windowed_ : attention_, kv_store);
+                          shape.window > 0 ? windowed_ : attention_, kv_store, steps.sinks);
   }
   Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,
                const Tensor& state_store) const override {

@@ -27,10 +27,10 @@ CacheCosts::CacheCosts(const Architecture& model, const Place& place, Precision 
   for (const Block& block : model.blocks) {
     const auto [keys_and_values, state_values] = block.layer->cache_entry(place);
     state += state_values * bytes_per_value(Precision::kFloat32);
-    if (!keys_and_values) continue;
+    if (!keys_and_values || block.cache_owner) continue;
     const int64_t own = keys_and_values->window;
     (own > 0 ? window_token : token) +=
-        2 * keys_and_values->kv_width() * bytes_per_value(precision);
+        keys_and_values->stored_width() * bytes_per_value(precision);
     if (own > 0 && window > 0 && own != window) throw std::logic_error("A model has two windows.");
     window = std::max(window, own);
   }

@@ -50,6 +50,7 @@ std::vector<size_t> first_units(const Shard& shard) {
 
 bool has_gradient(const Parameter& parameter, const OptimizerConfig& config) {
   return !parameter.frozen && parameter.role != Role::kSelectionBias &&
+         parameter.role != Role::kConstant &&
          !(parameter.role == Role::kRouter && config.freeze_moe_router);
 }
 

@@ -17,17 +17,17 @@ StageMessages exchange_with_neighbours(const RankGroup& stages, const StageMessa
                                        const StageWork& work) {
   Counts sent(stages.size());
   Counts received(stages.size());
-  const auto rows_of = [](const Tensor& rows) { return rows.defined() ? rows.size(0) : 0; };
+  const auto size_of = [](const Tensor& values) { return values.defined() ? values.size(0) : 0; };
   if (const int64_t earlier = stages.rank() - 1; earlier >= 0) {
-    sent[earlier] = rows_of(leaving.earlier);
+    sent[earlier] = size_of(leaving.earlier);
     received[earlier] = from_earlier;
   }
   if (const int64_t later = stages.rank() + 1; later < stages.size()) {
-    sent[later] = rows_of(leaving.later);
+    sent[later] = size_of(leaving.later);
     received[later] = from_later;
   }
   const int64_t back = stages.rank() > 0 ? sent[stages.rank() - 1] : 0;
-  const Tensor out = recycled_on(work.device, {total(sent), work.width});
+  const Tensor out = recycled_on(work.device, {total(sent)});
   if (back > 0) out.narrow(0, 0, back).copy_(leaving.earlier);
   if (total(sent) > back) out.slice(0, back).copy_(leaving.later.detach());
   const Tensor in = stages.exchange(out, sent, received);
@@ -38,10 +38,10 @@ StageMessages exchange_with_neighbours(const RankGroup& stages, const StageMessa
 }  // namespace
 
 void run_pipeline(const RankGroup& stages, const StageWork& work) {
-  const Interval batches{0, std::ssize(work.rows)};
+  const Interval batches{0, std::ssize(work.sizes)};
   const int64_t depth = (stages.size() - 1) * (work.backward ? 2 : 1);
-  const auto rows_of = [&](int64_t batch) {
-    return batches.contains(batch) ? work.rows[batch] : 0;
+  const auto size_of = [&](int64_t batch) {
+    return batches.contains(batch) ? work.sizes[batch] : 0;
   };
   StageMessages arrived;
   for (int64_t tick = 0; tick < batches.size + depth; ++tick) {
@@ -52,8 +52,8 @@ void run_pipeline(const RankGroup& stages, const StageWork& work) {
     if (work.backward && batches.contains(behind))
       leaving.earlier = work.backward(behind, arrived.later);
     if (stages.size() == 1) continue;
-    arrived = exchange_with_neighbours(stages, leaving, rows_of(ahead + 1),
-                                       work.backward ? rows_of(behind + 1) : 0, work);
+    arrived = exchange_with_neighbours(stages, leaving, size_of(ahead + 1),
+                                       work.backward ? size_of(behind + 1) : 0, work);
   }
 }
 

@@ -10,8 +10,7 @@ namespace samestep {
 // One stage's work on a series of micro-batches. The first stage gets no input and the last no
 // gradient. The first's input gradient and the last's output are discarded.
 struct StageWork {
-  Counts rows;  // Of each micro-batch.
-  int64_t width = 0;
+  Counts sizes;  // Of each micro-batch's inputs and outputs, which are flat.
   std::function<Tensor(int64_t batch, const Tensor& input)> forward;
   std::function<Tensor(int64_t batch, const Tensor& gradient)> backward = {};  // May be empty.
   at::Device device = at::kCPU;

@@ -86,11 +86,12 @@ class Stage {
   PassResult run() && {
     const bool differentiates = command_.kind == PassKind::kGradient;
     const c10::AutoGradMode gradients(differentiates);
-    StageWork work{{}, model_.architecture().hidden(), std::bind_front(&Stage::run_forward, this)};
+    StageWork work{{}, std::bind_front(&Stage::run_forward, this)};
     work.device = model_.backend().device();
     if (differentiates) work.backward = std::bind_front(&Stage::run_backward, this);
     for (std::vector<Group>& groups : command_.batches)
-      work.rows.push_back(residual_rows(place(), rows_of(all_samples(groups))));
+      work.sizes.push_back(
+          message_values(model_.architecture(), place(), rows_of(all_samples(groups))));
     run_pipeline(model_.mesh().pipeline, work);
     if (differentiates) gradients_->wait();
     model_.end_pass();
@@ -113,14 +114,14 @@ class Stage {
     return command_.kind == PassKind::kLoss || command_.kind == PassKind::kGradient;
   }
 
-  Tensor run_forward(int64_t index, const Tensor& residual) {
+  Tensor run_forward(int64_t index, const Tensor& message) {
     const MicroBatch samples = all_samples(command_.batches[index]);
     const Interval rows = context_rows(place(), rows_of(samples));
     InFlightBatch& current =
         in_flight_.emplace_back(lay_out(samples), rows, new_trace(model_, samples, rows, options_));
     current.scored.batch.padded_rows = command_.padded_rows[index];
     if (!place().is_first_stage())
-      current.input = residual.detach().requires_grad_(c10::GradMode::is_enabled());
+      current.input = message.detach().requires_grad_(c10::GradMode::is_enabled());
     const bool traced =
         has_loss() || command_.kind == PassKind::kRouterChoices || !current.trace.empty();
     PassSettings settings{nullptr, traced ? &current.trace : nullptr,

@@ -5,7 +5,7 @@
 #include "kernel_sets.h"
 #include "kernels/cpu/query_blocks.h"
 #include "ops/backend.h"
-#include "ops/parity_check.h"
+#include "ops/checks/parity_check.h"
 
 namespace samestep {
 namespace {
@@ -67,12 +67,12 @@ TEST_P(Attention, SamplesThatShareAPromptHaveTheTrainersBitsWhereverTilesAreCut)
       last_rows.push_back(std::ssize(whole.slots) - 1);
     }
     const Tensor qkv = random_tensor(dice, {std::ssize(whole.slots), shape.width()}).mul(2);
-    const Tensor trained = ops->attention(qkv, shape, whole, {});
+    const Tensor trained = ops->attention(qkv, shape, whole, {}, {});
     const Tensor store = ops->new_kv_store(shape, tiles.next).fill_(NAN);
     at::set_num_threads(dice.pick({1, 2, 3}));
-    EXPECT_TRUE(ops->attention(qkv, shape, prefill, store).equal(trained)) << seed;
+    EXPECT_TRUE(ops->attention(qkv, shape, prefill, store, {}).equal(trained)) << seed;
     const Tensor last = at::tensor(last_rows);
-    EXPECT_TRUE(ops->attention(qkv.index_select(0, last), shape, decode, store)
+    EXPECT_TRUE(ops->attention(qkv.index_select(0, last), shape, decode, store, {})
                     .equal(trained.index_select(0, last)))
         << seed;
   }
@@ -88,7 +88,7 @@ TEST_P(Attention, ScoresThatRiseOrFallFromSpanToSpanMatchThePortableForm) {
     qkv.select(1, 0).fill_(4);
     qkv.select(1, shape.query_width()).copy_(at::linspace(-end, end, 600));
     const auto attend = [&](const std::string& name) {
-      return named_backend(name, Precision::kBfloat16)->attention(qkv, shape, layout, {});
+      return named_backend(name, Precision::kBfloat16)->attention(qkv, shape, layout, {}, {});
     };
     EXPECT_TRUE(attend(GetParam()).allclose(attend("portable"), 0, 2e-5)) << end;
   }

@@ -10,8 +10,8 @@
 #include "dice.h"
 #include "ops/backend.h"
 #include "ops/backends.h"
+#include "ops/checks/self_check.h"
 #include "ops/cpu/backend.h"
-#include "ops/self_check.h"
 #include "split_master.h"
 
 namespace samestep {

@@ -46,6 +46,19 @@ nlohmann::json tiny_config(const std::string& family) {
     settings.update({{"sliding_window", family == "olmo3" ? 33 : 2},
                      {"layer_types", {"sliding_attention", "full_attention"}}});
   }
+  if (family == "gemma4" || family == "gpt_oss")
+    settings.update({{"sliding_window", 9}, {"rope_parameters", {{"rope_type", "default"}}}});
+  if (family == "gemma4") {
+    settings.update(R"({"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 34,
+      "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+      "hidden_size_per_layer_input": 7, "vocab_size_per_layer_input": 604, "num_experts": 6,
+      "enable_moe_block": true, "top_k_experts": 3, "final_logit_softcapping": 5})"_json);
+  }
+  if (family == "deepseek_v3") {
+    settings.update(R"({"num_key_value_heads": 6, "q_lora_rank": 21, "kv_lora_rank": 37,
+      "qk_nope_head_dim": 13, "v_head_dim": 19, "qk_rope_head_dim": 6, "n_group": 3,
+      "topk_group": 2, "first_k_dense_replace": 1})"_json);
+  }
   if (family == "qwen3_5") {
     settings.update({{"full_attention_interval", 2},
                      {"partial_rotary_factor", 0.4},

@@ -23,9 +23,9 @@ inline GrpoConfig without_kl() {
 // A trainable model from write_tiny_model.
 struct TinyModel {
   static constexpr int64_t kVocab = kTinyVocab;
-  static constexpr std::array kFamilies{"llama",      "qwen2",      "qwen3",   "qwen3_moe",
-                                        "granitemoe", "nemotron_h", "qwen3_5", "mistral",
-                                        "olmo3",      "gemma3"};
+  static constexpr std::array kFamilies{
+      "llama",   "qwen2", "qwen3",  "qwen3_moe", "granitemoe", "nemotron_h", "qwen3_5",
+      "mistral", "olmo3", "gemma3", "gemma4",    "gpt_oss",    "deepseek_v3"};
 
   TinyModel(const std::string& family, const std::string& backend, Precision precision,
             const OptimizerConfig& config = {});

@@ -10,7 +10,7 @@
 
 #include "emulator/emulator.h"
 #include "ops/autograd.h"
-#include "ops/parity_check.h"
+#include "ops/checks/parity_check.h"
 #include "oracle.h"
 
 namespace samestep::oracle {
@@ -98,7 +98,7 @@ struct Batch {
     const Tensor out = attend();
     EXPECT_LT((out != at::stack(rows).to(at::kBFloat16)).to(at::kFloat).mean().item<float>(), 0.02);
     EXPECT_TRUE(close(out, at::stack(rows), 3e-4));
-    EXPECT_TRUE(close(out, ops().attention(qkv, shape, layout, store.clone()), 0x1p-8));
+    EXPECT_TRUE(close(out, ops().attention(qkv, shape, layout, store.clone(), {}), 0x1p-8));
   }
 
   AttentionShape shape;
@@ -108,18 +108,21 @@ struct Batch {
 };
 
 TEST(CudaAttention, IsAsDefinedForEveryKindOfHeadAndHasNoBankConflicts) {
+  constexpr int64_t kOfAnA100 = 163 << 10;
   Dice dice(1);
   const int64_t conflicts = emulator::counters().bank_conflicts;
-  for (const int64_t head_dim : {8, 24, 64, 80, 128, 136, 256}) {
+  for (const int64_t head_dim : {8, 24, 64, 80, 128, 136, 256, 264, 512, 576}) {
     const auto shape = shape_of(dice.between(1, 2), dice.pick({1, 3, 8, 11, 20}), head_dim);
     SCOPED_TRACE(testing::Message() << shape.heads << " heads of " << head_dim);
-    ASSERT_TRUE(cuda::supports(shape));
+    ASSERT_TRUE(cuda::supports(shape, kOfAnA100));
     Batch(shape, {{1, 1}, {dice.between(65, 300), 1}, {dice.between(9, 40), 9}}, dice)
         .expect_as_defined();
   }
   EXPECT_EQ(emulator::counters().bank_conflicts, conflicts);
-  EXPECT_FALSE(cuda::supports(shape_of(1, 1, 68)));
-  EXPECT_FALSE(cuda::supports(shape_of(1, 1, 264)));
+  EXPECT_FALSE(cuda::supports(shape_of(1, 1, 68), kOfAnA100));
+  EXPECT_FALSE(cuda::supports(shape_of(1, 1, 584), kOfAnA100));
+  EXPECT_TRUE(cuda::supports(shape_of(1, 1, 256), 99 << 10));
+  EXPECT_FALSE(cuda::supports(shape_of(1, 1, 264), 99 << 10));
 }
 
 TEST(CudaAttention, IsCausalAcrossSpansInEveryOrderOfThreads) {
@@ -167,7 +170,7 @@ TEST(CudaAttention, NoBitDependsOnTheKindOfMmaOrTheNumberOfBuffers) {
     const Tensor qkv =
         on_card(normal({131, shape.width()}, dice).to(at::kBFloat16)).requires_grad_();
     const auto backend = card();
-    const Tensor out = backend->attention(qkv, shape, layout, {});
+    const Tensor out = backend->attention(qkv, shape, layout, {}, {});
     backpropagate(out, out.detach());
     return at::cat({out.detach().cpu(), qkv.grad().cpu()}, 1);
   };
@@ -218,7 +221,7 @@ TEST(CudaAttention, HasThePortableGradientsAndRepeatsThemInEveryOrderOfThreads) 
             .to(backend.activation_type());
       };
       const Tensor qkv = random(shape.width()).requires_grad_();
-      backpropagate(backend.attention(qkv, shape, layout, {}), random(shape.query_width()));
+      backpropagate(backend.attention(qkv, shape, layout, {}, {}), random(shape.query_width()));
       return qkv.grad().cpu();
     };
     const Tensor first = gradient(*card());

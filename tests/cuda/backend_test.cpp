@@ -140,7 +140,7 @@ class Layers {
     const Tensor qkv = ops_->linear(ops_->rms_norm(x, gain_, 1, 1e-5F), qkv_, nullptr, {});
     const Tensor rotated = ops_->prepare_heads(
         qkv, kAttention, {.rope_table = random({x.size(0), kAttention.head_dim})});
-    x = ops_->attention(rotated, kAttention, attention_layout_, kv);
+    x = ops_->attention(rotated, kAttention, attention_layout_, kv, {});
     x = mamba(ops_->linear(x, projection_, nullptr, {}), trees, states);
     const Routes routes = ops_->route(ops_->linear(x, router_, nullptr, {}), {2, true}, {});
     // The CPU's tiles, which must be fitted like those of any config file.

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "emulator/emulator.h"
-#include "ops/parity_check.h"
+#include "ops/checks/parity_check.h"
 #include "sabotage.h"
 #include "stand_ins.h"
 

@@ -13,7 +13,7 @@
 #include "emulator/emulator.h"
 #include "kernels/cuda/product_tiles.h"
 #include "kernels/cuda/routing.h"
-#include "ops/self_check.h"
+#include "ops/checks/self_check.h"
 #include "oracle.h"
 
 namespace samestep::cuda {

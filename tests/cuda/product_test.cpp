@@ -1,7 +1,7 @@
 #include "emulator/emulator.h"
+#include "ops/checks/parity_check.h"
 #include "ops/cuda/check.h"
 #include "ops/cuda/products.h"
-#include "ops/parity_check.h"
 #include "ops/portable/weights.h"
 #include "oracle.h"
 

@@ -93,6 +93,47 @@ TEST_F(EmulatedCuda, SamplesWithEightBitWeightsAndAdapters) {
   }
 }
 
+constexpr const char* kGemma4 = R"("num_hidden_layers": 4, "num_kv_shared_layers": 2,
+  "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+  "sliding_window": 4, "global_head_dim": 264, "hidden_size_per_layer_input": 8,
+  "vocab_size_per_layer_input": 96, "enable_moe_block": true, "top_k_experts": 2,
+  "final_logit_softcapping": 5, "rope_parameters": {"rope_type": "proportional"},)";
+constexpr const char* kGptOss =
+    R"("sliding_window": 4, "rope_parameters": {"rope_type": "default"},)";
+constexpr const char* kDeepSeek = R"("num_key_value_heads": 2, "q_lora_rank": 24,
+  "kv_lora_rank": 40, "qk_nope_head_dim": 24, "v_head_dim": 8, "qk_rope_head_dim": 8, "n_group": 2,
+  "topk_group": 1, "first_k_dense_replace": 1,)";
+
+struct Recipe {
+  const char* name;
+  const char* family;
+  bool has_adapters;
+  int architecture;
+  const char* settings = "";
+};
+
+class ShortRun : public EmulatedCuda, public testing::WithParamInterface<Recipe> {};
+
+TEST_P(ShortRun, TrainsAsTheCpuDoesAndAddsNothingWithAtomics) {
+  const emulator::ScopedSettings card({.architecture = GetParam().architecture});
+  use(cuda::emulated_platform());
+  TinyRun run(GetParam().family, GetParam().settings);
+  if (GetParam().has_adapters) run.config.lora.emplace();
+  run.config.generation.filter.top_p = 0.9;
+  const int64_t before = counts().unrepeatable;
+  expect_to_train_as_the_cpu_does(run);
+  EXPECT_EQ(counts().unrepeatable, before);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , ShortRun,
+    testing::Values(Recipe{"Mistral", "mistral", false, 80, R"("sliding_window": 4,)"},
+                    Recipe{"Gemma4", "gemma4", false, 90, kGemma4},
+                    Recipe{"GptOss", "gpt_oss", false, 90, kGptOss},
+                    Recipe{"DeepSeek", "deepseek_v3", false, 80, kDeepSeek},
+                    Recipe{"DeepSeekWithAdapters", "deepseek_v3", true, 90, kDeepSeek}),
+    [](const auto& test) { return test.param.name; });
+
 struct TwoRanks {
   const char* name;
   const char* family;
@@ -190,14 +231,6 @@ double largest_gap(TinyRun& run) {
   }
   return gap;
 }
-
-struct Recipe {
-  const char* name;
-  const char* family;
-  bool has_adapters;
-  int architecture;
-  const char* settings = "";
-};
 
 constexpr const char* kWindows =
     R"("sliding_window": 70, "layer_types": ["sliding_attention", "full_attention"],)";

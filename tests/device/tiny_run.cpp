@@ -46,8 +46,8 @@ cuda::Platform platform_of_ranks() {
 }
 
 TinyRun::TinyRun(const std::string& family, const std::string& settings) {
-  write_file(folder / "config.json",
-             R"({"model_type": ")" + family + "\"," + settings + kSizes + "}");
+  write_file(folder / "config.json", concat("{", kSizes, ",", settings, R"("model_type": ")",
+                                            family, "\"}"));  // A later key wins.
   const Architecture model = architecture_without_weights(folder.path());
   const at::Generator generator = at::detail::createCPUGenerator(0);
   std::vector<at::Tensor> weights;

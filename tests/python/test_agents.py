@@ -20,6 +20,7 @@ from samestep._environments.agents.puzzle import SlidingPuzzle
 from samestep._environments.episodes import Episode
 from samestep._errors import InputError
 from samestep._text import Text
+from samestep._text.replies.calls import TOOL_FORMATS
 
 TOOL_TEMPLATE = "{% if tools %}<|system|>{{ tools | tojson }}{% endif %}" + CHAT_TEMPLATE
 TICKETS = itertools.count()
@@ -457,7 +458,7 @@ def test_a_group_is_scored_without_its_lost_episodes(toolbox, folder):
     assert len(json.loads((folder / "tools.py.seen").read_text())[0]) == 2
 
 
-@pytest.mark.parametrize("form", ["hermes", "qwen3_coder", "nemotron_json", "mistral", "olmo3"])
+@pytest.mark.parametrize("form", TOOL_FORMATS)
 def test_a_template_without_tools_is_taught_a_form_that_works(folder, form):
     with with_tools(folder, "default", ["note"], tool_format=form) as running:
         own = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]

@@ -139,6 +139,10 @@ IDLE = {"initializer_range", "time_step_min", "time_step_max", "time_step_floor"
         "mistral",
         "olmo3",
         "gemma3",
+        "gemma4",
+        "gemma4_moe_stacked",
+        "gpt_oss_moe_stacked",
+        "deepseek_moe",
     ],
 )
 def test_every_number_and_flag_that_transformers_declares(models, tmp_path, family):

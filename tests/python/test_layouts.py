@@ -193,6 +193,20 @@ MIXED_LAYOUTS = {
     "delta rule": ("qwen3_5_moe_stacked", {}, 4, layout(tensor=2, context=2, expert=2)),
     "a norm of copied heads": ("olmo3", {}, 4, layout(tensor=4)),
     "windows": ("gemma3", {}, 4, layout(tensor=2, context=2)),
+    "sinks and experts' biases": (
+        "gpt_oss_moe_stacked",
+        {},
+        4,
+        layout(tensor=2, context=2, expert=2, expert_tensor=2),
+    ),
+    "latent attention": ("deepseek_moe", {}, 4, layout(tensor=2, context=2, expert=2)),
+    "carried across tensor stages": ("gemma4", {}, 4, layout(tensor=2, pipeline=2)),
+    "carried on context ranks": (
+        "gemma4",
+        {},
+        4,
+        (*layout(context=2, pipeline=2), SHARDED, "policy.activation_checkpointing=true"),
+    ),
     "copied heads on two nodes": ("qwen3", {}, 4, (*layout(tensor=2), SHARDED, *TWO_NODES)),
 }
 
@@ -236,6 +250,9 @@ LORA = "policy.dtensor_cfg.lora_cfg.enabled=true"
         ("qwen2", {}, 4, 4, 2, ()),
         ("granite_moe", {}, 2, 2, 1, ()),
         ("olmo3", {}, 4, 4, 2, ()),
+        ("gemma4", {}, 2, 2, 1, ()),
+        ("gemma4_moe_stacked", {}, 2, 1, 2, (SHARDED,)),
+        ("deepseek_moe", {}, 2, 1, 2, (LORA,)),
         ("qwen3_5_moe_stacked", {}, 4, 1, 2, (*layout(context=4), SHARDED, LORA)),
         ("qwen3_moe", EIGHT_EXPERTS, 4, 2, 4, ()),
         ("qwen3_moe", EIGHT_EXPERTS, 4, 1, 2, (*layout(expert=4), *domains_of(2), LORA)),

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import FAMILIES, edit_json, load_oracle, oracle_logprobs, write_model
+from tiny_models import FAMILIES, edit_json, every_expert, load_oracle, oracle_logprobs, write_model
 from tiny_tokenizer import ASSISTANT, BOS, EOS, USER
 
 import samestep
@@ -44,7 +44,7 @@ def test_bf16_is_no_further_from_fp32_than_transformers_bf16(models, family, tmp
     if "moe" in family:
         # The largest error is a token that rounding sent to another expert, on either side, and
         # which token that is comes down to chance. When all experts are chosen, none can flip.
-        our_error, their_error = bf16_errors(write_model(tmp_path, family, num_experts_per_tok=6))
+        our_error, their_error = bf16_errors(write_model(tmp_path, family, **every_expert(family)))
     assert our_error.max() <= their_error.max()
 
 

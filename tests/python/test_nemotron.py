@@ -51,6 +51,7 @@ def test_published_and_earlier_config_forms_give_the_same_bits(folder):
     [
         {"hybrid_override_pattern": "MM", "use_conv_bias": False, "conv_kernel": 2, "n_groups": 1},
         {"hybrid_override_pattern": "*E", "norm_topk_prob": False, "mlp_bias": True},
+        {"hybrid_override_pattern": "*E", "n_group": 3, "topk_group": 2},
     ],
 )
 def test_models_without_attention_or_without_mamba(tmp_path, changes):
@@ -111,7 +112,7 @@ def test_fault_resume_with_every_router_feature_gives_the_same_bytes(folder, new
     [
         ({"time_step_limit": [0.001, math.inf]}, "time_step_limit must be"),
         ({"time_step_limit": "none"}, "time_step_limit must be"),
-        ({"n_group": 2}, "group-limited routing"),
+        ({"n_group": 4}, "n_group must divide"),
         ({"n_groups": 4}, "n_groups must divide"),
         ({"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
         ({"sliding_window": 8}, "sliding_window"),

@@ -1,12 +1,13 @@
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep._text.replies.calls import FORMATS, TOOL_FORMATS
-from samestep._text.replies.formats.form import ToolCall
-from samestep._text.replies.reader import Reply, ReplyReader, parse_reply
+from samestep._text.replies.calls import FORMATS
+from samestep._text.replies.formats.form import Reply, ToolCall
+from samestep._text.replies.reader import ReplyReader, parse_reply
 from samestep._text.replies.scanner import MarkerScanner
 
 PROPERTIES = {
@@ -23,6 +24,7 @@ PROPERTIES = {
 }
 SCHEMA = {"type": "object", "properties": PROPERTIES, "$defs": {"Place": {"type": "object"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
+TOOL_FORMATS = [name for name in FORMATS if name != "harmony"]  # test_harmony.py has that one.
 fuzz = settings(max_examples=400, deadline=None, derandomize=True, database=None)
 
 
@@ -35,8 +37,37 @@ def write_calls(form, calls):
         return f"[TOOL_CALLS] {json.dumps([each | {'id': 'a23456789'} for each in objects])}"
     if form == "olmo3":
         return "<function_calls>" + "\n".join(map(write_python, calls)) + "</function_calls>"
+    if form == "gemma4":
+        return "".join(f"<|tool_call>call:{name}{write_gemma(x)}<tool_call|>" for name, x in calls)
+    if form == "glm47":
+        return "".join(f"<tool_call>{write_glm(call)}</tool_call>" for call in calls)
+    if form == "deepseek_v3":
+        each = (f"<call begin>{name}<sep>{json.dumps(x)}<call end>" for name, x in calls)
+        return deepseeks(f"<calls begin>{''.join(each)}<calls end>")
     blocks = map(json.dumps, objects) if form == "hermes" else map(write_function, calls)
     return "\n".join(f"<tool_call>\n{block}\n</tool_call>" for block in blocks)
+
+
+def deepseeks(text):
+    def token(tag):
+        return f"<\uff5ctool {tag[1]}\uff5c>".replace(" ", "\u2581")
+
+    return re.sub(r"<(calls? begin|calls? end|sep)>", token, text)
+
+
+def write_gemma(value):
+    if isinstance(value, dict):
+        pairs = ((k if k.isidentifier() else write_gemma(k), x) for k, x in value.items())
+        return "{" + ",".join(f"{key}:{write_gemma(x)}" for key, x in pairs) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(write_gemma, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
+def write_glm(call):
+    texts = {k: x if isinstance(x, str) else json.dumps(x) for k, x in call.arguments.items()}
+    tagged = (f"<arg_key>{k}</arg_key>\n<arg_value>{x}</arg_value>" for k, x in texts.items())
+    return "\n".join([call.name, *tagged])
 
 
 def write_python(call):
@@ -90,6 +121,15 @@ def test_calls_come_back_as_they_were_written(form, calls):
         ("mistral", "[TOOL_CALLS]f[CALL_ID]a23456789[ARGS]{}", {}),
         ("olmo3", "<function_calls>f(a='<', b=[None, true])", {"a": "<", "b": [None, True]}),
         ("nemotron_json", '<TOOLCALL>{"name": "f", "arguments": {"a": 1}}</TOOLCALL>', {"a": 1}),
+        ("gemma4", "<|tool_call>call:f{a b: None}<tool_call|><|tool_response>", {"a b": None}),
+        ("glm47", "<tool_call>f", {}),
+        (
+            "deepseek_v3",
+            deepseeks(
+                '<calls begin><call begin>function<sep>f\n```json\n{"a": "`"}\n```<call end>'
+            ),
+            {"a": "`"},
+        ),
         (
             "qwen3_coder",
             "<tool_call><function=f><parameter=count>\n2.0\n<parameter=exact>true</function>",
@@ -123,6 +163,10 @@ def test_common_slips_are_forgiven(form, text, arguments):
             for call in ("", "f(1)", "f(a=b)", "f(a=1)(b=2)", "f(a=1, a=2)", "f(a={1})", "f(**{})")
         ),
         ("olmo3", "<function_calls>f(a=__import__('os').getpid())</function_calls>"),
+        *(("gemma4", f"<|tool_call>call:f{rest}") for rest in ("", "{a:b}", '{a:<|"|>b}', "{a:1")),
+        ("glm47", "<tool_call>f<arg_key>text</arg_key><arg_value>cut sho"),
+        ("glm47", '<tool_call>{"name": "f"}</tool_call>'),
+        ("deepseek_v3", deepseeks("<calls begin><call begin>f<sep>[]<call end><calls end>")),
         ("nemotron_json", "<TOOLCALL>[]</TOOLCALL>"),
         ("nemotron_json", '<TOOLCALL>[{"name": "f"}, 3]</TOOLCALL>'),
         ("qwen3_coder", "<tool_call><function=f><parameter=text>cut sho"),
@@ -144,6 +188,9 @@ def test_good_calls_survive_beside_a_broken_one():
     [
         ("\n<think> a b </think>\n\nc ", False, "a b", "c "),
         ("a</think>c", True, "a", "c"),
+        ("[THINK]a</think>[/THINK]c", False, "a</think>", "c"),
+        ("<|channel>thought\na\n<channel|>c", False, "a", "c"),
+        ("a<channel|>c", True, "a", "c"),
         ("<think>a</think>c", True, "a", "c"),
         ("<think>cut </thi", False, "cut </thi", ""),
         ("<think>\n\n</think>\n\nc", False, None, "c"),
@@ -163,6 +210,8 @@ FRAGMENTS = [
     *("<function=f>", "</function>", "<parameter=count>", "<parameter=", "</parameter>", ">"),
     *('{"name": "f"}', '{"name": "f", "arguments":', "{", "}", "[", "]", '"', "1", " ", "\n"),
     *("[TOOL_CALLS]", "f[ARGS]", "<function_calls>", "</function_calls>", "f(", "a=", ")", "'"),
+    *("[THINK]", "[/THINK]", "<|channel>thought", "<channel|>", "<|tool_call>call:f{", '<|"|>'),
+    *("<tool_call|>", "<|tool_response>", "f<arg_key>a</arg_key><arg_value>", "</arg_value>"),
 ]
 soup = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=14).map("".join)
 
@@ -259,6 +308,9 @@ def test_an_unclosed_value_does_not_swallow_the_next_call(form, broken):
         "<tool_call><function=f><parameter=a></tool_call>x",
         '[TOOL_CALLS]["',
         "<function_calls>f('\"",
+        '<|tool_call>call:f{<|"|>',
+        "<tool_call>f<arg_key>a</arg_key><arg_value>",
+        deepseeks('<calls begin><call begin>f<sep>"'),
         "</function> ",
         "</tool_call>",
     ],

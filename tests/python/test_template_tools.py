@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 from merging_tokenizers import CHATML, SPECIAL, build, ids_of, rendering, say, write
+from test_replies import deepseeks
 
 from samestep import InputError, rewards
 from samestep._run.callbacks import Task
@@ -158,10 +159,24 @@ def test_a_call_as_the_template_writes_it_is_read_by_default(folder, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["mistral_7b_v0_3", "mistral_nemo", "mistral_medium_3_5", "olmo3_instruct"]
+    "name",
+    [
+        "mistral_7b_v0_3",
+        "mistral_nemo",
+        "mistral_medium_3_5",
+        "olmo3_instruct",
+        "gemma4",
+        "gemma4_v5",
+        "glm4moe",
+        "glm4_7",
+        "deepseekv3_training",
+        "deepseekv3_v5_training",
+    ],
 )
 def test_a_call_in_special_tokens_is_read_by_default(tmp_path, name):
     marks = ["[TOOL_CALLS]", "[ARGS]", "<function_calls>", "</function_calls>"]
+    marks += ["<|tool_call>", "<tool_call|>", '<|"|>', "<arg_key>", "</arg_key>"]
+    marks += [deepseeks(f"<{tag}>") for tag in ("calls begin", "calls end", "call begin", "sep")]
     text = under(write(tmp_path, build("bytes", [*SPECIAL, *marks], [])), name)
     ids = text.encode_chat([*ASKED, calling("multiply", "subtract"), *RESULTS], TOOLS)
     reply = parse_reply(text.decode(ids).split("QUESTION")[1], text.tool_format, TOOLS)

@@ -1,6 +1,7 @@
 """Runs of tiny models, through the Python API."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -249,6 +250,6 @@ def test_experts_export_in_their_own_layout_and_a_frozen_router_stays(
     assert {name: t.shape for name, t in after.items()} == {
         name: t.shape for name, t in before.items()
     }
-    routers = {name for name in before if ".gate." in name or ".router." in name}
+    routers = {name for name in before if re.search(r"\.(gate|router)\.|layer_scalar", name)}
     assert {name for name in before if before[name].equal(after[name])} == routers != set()
     assert any(name.endswith("up_proj") for name in after) == family.endswith("stacked")

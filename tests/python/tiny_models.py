@@ -1,6 +1,7 @@
 """Generated Hugging Face folders, written by transformers itself."""
 
 import json
+import shutil
 from copy import deepcopy
 
 import torch
@@ -63,6 +64,53 @@ WINDOWS = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
     },
 }
+GEMMA4 = {
+    "sliding_window": 5,
+    "head_dim": 24,
+    "global_head_dim": 40,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 500.0,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+    },
+}
+GEMMA4_E = {
+    "num_hidden_layers": 4,
+    "layer_types": 2 * WINDOWS["layer_types"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": 263,
+}
+GEMMA4_MOE = {
+    "layer_types": WINDOWS["layer_types"],
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 40,
+}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 44,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 12,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "moe_intermediate_size": 40,
+    "first_k_dense_replace": 1,
+    "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
+}
 # Between them: tied and untied heads, every bias, head norms, a head size of its own, and
 # experts in each layout, with and without renormalised weights.
 FAMILIES = {
@@ -90,6 +138,19 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 5, "head_dim": 24}),
     "olmo3": ("olmo3", {**WINDOWS, "attention_bias": True}),
     "gemma3": ("gemma3_text", {**WINDOWS, "head_dim": 24, "query_pre_attn_scalar": 30}),
+    "gemma4": ("gemma4_text", GEMMA4 | GEMMA4_E),
+    "gemma4_moe_stacked": ("gemma4_text", GEMMA4 | GEMMA4_MOE),
+    "gpt_oss_moe_stacked": (
+        "gpt_oss",
+        {
+            **EXPERTS,
+            "head_dim": 24,
+            "intermediate_size": 40,
+            "sliding_window": 5,
+            "rope_parameters": YARN | {"truncate": False},
+        },
+    ),
+    "deepseek_moe": ("deepseek_v3", DEEPSEEK),
     "granite_moe": ("granitemoe", {**EXPERTS, **GRANITE_SCALES, "tie_word_embeddings": True}),
     "nemotron_nano_moe": (
         "nemotron_h",
@@ -106,8 +167,16 @@ FAMILIES = {
 }
 
 
+def every_expert(family):
+    """The changes with which a token takes all experts, so that rounding cannot choose another."""
+    if family.startswith("gemma4"):
+        return {"top_k_experts": 6}
+    return {"num_experts_per_tok": 6} | ({"topk_group": 3} if family == "deepseek_moe" else {})
+
+
 def write_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", **changes):
     model_type, extras = FAMILIES[family]
+    model_type = changes.pop("model_type", model_type)
     settings = {
         "vocab_size": write_tokenizer(folder),
         "hidden_size": 64,
@@ -133,11 +202,19 @@ def write_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", *
 def randomise(model):
     """Fresh biases are 0 and fresh norms 1, which would hide a kernel that skipped them."""
     around_0 = model.config.model_type.startswith(
-        ("qwen3_5", "gemma")
+        ("qwen3_5", "gemma3")
     )  # Most of their norms add 1.
     for name, parameter in model.named_parameters():
         is_gain = "norm" in name and (not around_0 or "linear_attn" in name)
-        parameter.normal_(1.0 if is_gain else 0.0, 0.12)
+        parameter.normal_(1.0 if is_gain or name.endswith("scale") else 0.0, 0.12)
+        if name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+            parameter.mul_(0.2)  # Nothing else scales its scores.
+        if name.endswith("sinks"):
+            parameter.mul_(10)
+        if name.endswith("gate_up_proj_bias"):  # Beyond each of the clamps.
+            parameter[:, :4] += torch.tensor([7.5, 7.5, 0, -7.5])
+        if name.endswith("router.proj.weight"):  # Its input is small.
+            parameter.mul_(8)
         if name.endswith("dt_bias"):  # Time steps from 3e-4, with a long memory, to above 1.
             parameter.copy_(torch.linspace(-8, 1, len(parameter)))
         if name.endswith((".D", "conv1d.weight")):
@@ -145,6 +222,8 @@ def randomise(model):
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.1)
+        if name.endswith("layer_scalar"):
+            buffer.normal_(0.8, 0.1)
     return model
 
 
@@ -162,3 +241,8 @@ def oracle_logprobs(model, ids):
 def edit_json(path, remove=(), **changes):
     kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
     path.write_text(json.dumps(kept | changes))
+
+
+def copy_with(source, target, **changes):
+    edit_json(shutil.copytree(source, target) / "config.json", **changes)
+    return target

@@ -34,7 +34,7 @@ from samestep._server.requests import (
 from samestep._server.responses import Responder
 from samestep._server.server import ServerSettings
 from samestep._text import Text
-from samestep._text.replies.reader import ReplyReader
+from samestep._text.replies.reader import Reader, reader_for
 from samestep._text.replies.thoughts import opens_thought
 
 
@@ -148,12 +148,14 @@ class _Routes:
             message = f"There is no model {name!r:.200}. This is {self._settings.model_name!r}."
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    def _readers(self, request: ChatRequest, prompt: list[int]) -> list[ReplyReader]:
-        may_call = request.tools and request.tool_choice == "auto"
-        form = (self._settings.tool_format or self._text.tool_format) if may_call else None
+    def _readers(self, request: ChatRequest, prompt: list[int]) -> list[Reader]:
+        may_call = bool(request.tools) and request.tool_choice == "auto"
+        form = self._settings.tool_format or self._text.tool_format
         in_thought = opens_thought(self._text.decode(prompt[-16:], keep_special=True))
         options = {"reasoning": self._settings.reasoning, "in_thought": in_thought}
-        return [ReplyReader(form, request.tools, **options) for _ in range(request.n)]
+        return [
+            reader_for(form, request.tools, may_call=may_call, **options) for _ in range(request.n)
+        ]
 
     async def _sample(
         self,

@@ -10,7 +10,7 @@ from samestep._server.jobs import Update
 from samestep._server.requests import ChatRequest, CompletionRequest, Sampling
 from samestep._text import Text
 from samestep._text.replies.formats.form import ToolCall
-from samestep._text.replies.reader import ReplyReader
+from samestep._text.replies.reader import Reader
 
 Json = dict[str, Any]
 
@@ -65,9 +65,7 @@ class CompletionChoice(Choice):
 
 
 class ChatChoice(Choice):
-    def __init__(
-        self, request: ChatRequest, text: Text, prompt: list[int], reader: ReplyReader
-    ) -> None:
+    def __init__(self, request: ChatRequest, text: Text, prompt: list[int], reader: Reader) -> None:
         super().__init__(request, text, continues_prompt=False)
         self._request = request
         self._prompt = prompt

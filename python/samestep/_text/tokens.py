@@ -8,7 +8,9 @@ from typing import Any
 _BRACKETED = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 _BARRED = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>")  # DeepSeek's bars are the full-width ones.
 _THOUGHT_OR_TOOL = re.compile(r"think|thought|reasoning|tool.|function.call|channel|python.tag")
-_SEPARATORS = "<|message|>", "[ARGS]", "[CALL_ID]"  # Within a call.
+_SEPARATORS = "<|message|>", "[ARGS]", "[CALL_ID]", '<|"|>'  # Within a call.
+# gpt-oss's reply is several messages. It is read with these, which other text still may not spell.
+_HARMONY = {"<|start|>", "<|end|>", "<|channel|>", "<|message|>"}
 _OPENS, _CLOSES = {"begin", "start"}, {"end", "/"}
 # The names of tokens that frame a message. They come in pairs as tags do, but are not content.
 _FRAME = {
@@ -31,10 +33,9 @@ class AddedTokens:
             if token.content.strip() and (token.special or _is_markup(token.content, source))
         }
         self.tags = _tags({*self.control.values()}) - {*map(str, named)}
+        shown = self.tags | (_HARMONY if _HARMONY.issubset(self.control.values()) else set())
         self.hidden = {  # Left out of a reply's text.
-            id_
-            for id_, token in self.by_id.items()
-            if token.special and token.content not in self.tags
+            id_ for id_, token in self.by_id.items() if token.special and token.content not in shown
         }
 
 

@@ -119,7 +119,7 @@ RankState::RankState(const Architecture& model, const Place& place)
     const Slice& slice = shard.slices[id];
     if (!slice.is_held()) continue;
     // The same values recur every `near` ranks.
-    const bool is_spread = parameter.is_product() && slice.shape[0] < parameter.stack;
+    const bool is_spread = parameter.role != Role::kConvolution && slice.shape[0] < parameter.stack;
     const int64_t near = is_spread ? layout.expert_tensor : layout.tensor;
     const int64_t repeats = place.stage_ranks() / near / (is_spread ? layout.expert : 1) *
                             (model.spans_stages(id, layout) ? 2 : 1);

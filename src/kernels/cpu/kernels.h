@@ -89,9 +89,9 @@ struct AttentionGradient {
 
 struct AttentionKernels {
   int64_t (*values_per_tile)(const AttentionShape& shape);
-  // Stores each row's key and value, then attends. log_sums is [rows, heads].
+  // Stores each row's key and value, then attends. log_sums is [rows, heads]. `sinks` may be null.
   void (*forward)(const float* qkv, const AttentionShape& shape, const AttentionLayout& layout,
-                  const KvTiles& store, float* out, float* log_sums);
+                  const KvTiles& store, const float* sinks, float* out, float* log_sums);
   // Only for batches without a KV cache.
   void (*backward)(const AttentionGradient& data, const AttentionShape& shape,
                    const AttentionLayout& layout);
@@ -146,6 +146,8 @@ struct RowKernels {
 };
 
 struct HeadKernels {
+  // Writes cap tanh(logits / cap), or if `dy` is not null the logits' gradient.
+  void (*soft_cap)(const Logits& logits, float cap, const float* dy, float* out);
   // logprobs is [rows, 2]: under the whole filter, then under its temperature alone.
   void (*score)(const Logits& logits, const SamplingFilter& filter, const int64_t* targets,
                 float* logprobs);
@@ -180,6 +182,8 @@ struct ExpertLayer {
   float* outputs;
   PackedAdapter up_adapter;
   PackedAdapter down_adapter;
+  const float* up_bias;  // This and the next are null, or have a value for each row of their stack.
+  const float* down_bias;
 };
 
 struct AdapterGradient {
@@ -200,6 +204,8 @@ struct ExpertGradient {
   float* rows;  // The size of `outputs`.
   AdapterGradient up_adapter;
   AdapterGradient down_adapter;
+  float* up_bias;  // This and the next are added to, unless they are null.
+  float* down_bias;
 };
 
 // The rows to sum for each token, in the order of a fixed binary tree over the experts' ids.

@@ -26,14 +26,20 @@ __device__ Quad through_squared_relu(const ActivationGradient& args, int64_t row
 __device__ Quad through_glu(const ActivationGradient& args, int64_t row, int at,
                             const Quad& d_inner) {
   const int64_t both = int64_t{2} * args.width;
-  const Quad gates = load_quad(args.preactivations + row * both, at, args.width);
-  const Quad ups = load_quad(args.preactivations + row * both + args.width, at, args.width);
+  const Quad gate_sums = load_quad(args.preactivations + row * both, at, args.width);
+  const Quad up_sums = load_quad(args.preactivations + row * both + args.width, at, args.width);
   const Glu glu(args.activation);
+  const Quad gates = map_quads([=](float x) { return glu.gate_of(x); }, gate_sums);
+  const Quad ups = map_quads([=](float x) { return glu.up_of(x); }, up_sums);
   const Quad open = map_quads([=](float x) { return sigmoid(glu.logit(x)); }, gates);
   const auto slope = [=](float x, float share) { return glu.slope(x, share); };
+  const auto unless_clamped = [=](float x, float d) {
+    return glu.is_above_limit(fabsf(x)) ? 0 : d;
+  };
   uint16_t* d_gates = args.d_sums + row * both;
-  store_quad(d_gates, at, args.width, map_quads(slope, gates, open) * ups * d_inner);
-  store_quad(d_gates + args.width, at, args.width, gates * open * d_inner);
+  store_quad(d_gates, at, args.width, map_quads(slope, gate_sums, open) * ups * d_inner);
+  store_quad(d_gates + args.width, at, args.width,
+             map_quads(unless_clamped, up_sums, gates * open * d_inner));
   return gates * open * ups;
 }
 
@@ -62,7 +68,10 @@ __global__ void __launch_bounds__(kMostThreads) activate_backward_kernel(Activat
 __global__ void __launch_bounds__(kMostThreads) gate_kernel(GatedRows args) {
   wait_for_earlier_kernels();
   const int64_t first = int64_t{blockIdx.x} * args.width;
-  const auto open = [&](float x) { return args.kind == Gate::kSilu ? silu(x) : sigmoid(x); };
+  const auto open = [&](float x) {
+    if (args.kind == Gate::kGelu) return x * sigmoid(Glu(Activation::kGeGlu).logit(x));
+    return args.kind == Gate::kSilu ? silu(x) : sigmoid(x);
+  };
   for (int at = threadIdx.x * kQuad; at < args.width; at += blockDim.x * kQuad) {
     const Quad x = load_quad(args.x + first, at, args.width);
     store_quad(args.y + first, at, args.width,
@@ -70,6 +79,20 @@ __global__ void __launch_bounds__(kMostThreads) gate_kernel(GatedRows args) {
                    ? x * open(widen(args.logits[blockIdx.x]))
                    : x * map_quads(open, load_quad(args.logits + first, at, args.width)));
   }
+}
+
+// A thread for each four values.
+__global__ void __launch_bounds__(kMostThreads) soft_cap_kernel(SoftCap args) {
+  wait_for_earlier_kernels();
+  const int64_t first = (int64_t{blockIdx.x} * kMostThreads + threadIdx.x) * kQuad;
+  if (first >= args.values) return;
+  const int count = args.values - first < kQuad ? static_cast<int>(args.values - first) : kQuad;
+  const Quad tanh = map_quads([&](float x) { return tanhf(x / args.cap); },
+                              load_quad(args.logits + first, 0, count));
+  const auto gradient = [](float y, float dy) { return dy * (1 - y * y); };
+  store_quad(args.out + first, 0, count,
+             args.dy == nullptr ? tanh * args.cap
+                                : map_quads(gradient, tanh, load_quad(args.dy + first, 0, count)));
 }
 
 int64_t threads_for_row(int width) {
@@ -84,6 +107,11 @@ void activate_backward(const ActivationGradient& args, Stream stream) {
 
 void gate(const GatedRows& args, Stream stream) {
   launch_early(gate_kernel, args.rows, threads_for_row(args.width), 0, stream, args);
+}
+
+void soft_cap(const SoftCap& args, Stream stream) {
+  launch_early(soft_cap_kernel, ceil_div(args.values, int64_t{kMostThreads} * kQuad), kMostThreads,
+               0, stream, args);
 }
 
 }  // namespace samestep::cuda

@@ -6,7 +6,7 @@
 #include "kernels/cuda/buckets.h"
 #include "kernels/cuda/stream.h"
 
-// Gates, and the activation's backward pass. Its forward pass is the end of a product.
+// Gates, soft caps, and the activation's backward pass. Its forward pass is the end of a product.
 namespace samestep::cuda {
 
 // For experts, `d_inner` is the gradient of a row before its share is applied.
@@ -42,5 +42,16 @@ struct GatedRows {
 };
 
 void gate(const GatedRows& args, Stream stream);
+
+// Writes cap tanh(logits / cap), or if `dy` is not null the logits' gradient.
+struct SoftCap {
+  int64_t values = 0;
+  float cap = 1;
+  const float* logits = nullptr;
+  const float* dy = nullptr;
+  float* out = nullptr;
+};
+
+void soft_cap(const SoftCap& args, Stream stream);
 
 }  // namespace samestep::cuda

@@ -37,6 +37,13 @@ struct MergedSpans {
     return fmaf(earlier, of_earlier, latest * of_latest);
   }
 
+  // What the merged values are multiplied by. A sink is a last span, of one key and no value.
+  __device__ __forceinline__ float finish(const float* sinks, int head) {
+    if (sinks == nullptr) return 1 / total;
+    add(sinks[head] * kLog2E, 1);
+    return of_earlier / total;
+  }
+
   float peak = -INFINITY;
   float total = 0;
   float of_earlier = 0;
@@ -163,9 +170,9 @@ class QueryTile {
   __device__ __forceinline__ void store_result(int half) const {
     const AttentionShape& shape = args_.shape;
     const int query = own_query(half);
-    const MergedSpans& merged = merged_[half];
+    MergedSpans merged = merged_[half];
     store_row<kDim>(queries_.in(args_.out, shape.query_width(), shape.head_dim, query),
-                    shape.head_dim, sums_, half, 1 / merged.total);
+                    shape.head_dim, sums_, half, merged.finish(args_.sinks, queries_.head(query)));
     if (args_.log_sums == nullptr || !holds_first_column()) return;
     *queries_.in(args_.log_sums, shape.heads, 1, query) = merged.peak + log2f(merged.total);
   }
@@ -237,23 +244,29 @@ __global__ void __launch_bounds__(kMergeThreads) merge_spans_kernel(Attention ar
                      load_whole_quad(partial + column % head_dim));
   }
   store_whole_quad(args.out + blockIdx.x * shape.query_width() + column,
-                   row.keys > 0 ? sums * (1 / merged.total) : sums);
+                   row.keys > 0 ? sums * merged.finish(args.sinks, column / head_dim) : sums);
 }
+
+using WideCores = WarpProducts<4>;
+
+template <int kDim, class Cores>
+constexpr int kSharedBytes =
+    QueryTile<kDim, Cores>::kQueryBytes + QueryTile<kDim, Cores>::Stream::kBytes;
 
 template <int kDim, class Cores>
 void launch_tasks(const Attention& args, List<QueryTask> tasks, int64_t blocks, Stream stream) {
-  using Tile = QueryTile<kDim, Cores>;
-  constexpr int kWarps = Cores::kWarps;
   launch_early(attention_kernel<kDim, Cores>,
-               dim3(blocks, args.shape.kv_heads, kDim / kColumnsOf<kDim>), kWarps * kWarpSize,
-               Tile::kQueryBytes + Tile::Stream::kBytes, stream, args, tasks);
+               dim3(blocks, args.shape.kv_heads, parts_of_head<kDim>(args.shape)),
+               Cores::kWarps * kWarpSize, kSharedBytes<kDim, Cores>, stream, args, tasks);
 }
 
 }  // namespace
 }  // namespace attention
 
-bool supports(const AttentionShape& shape) {
-  return shape.head_dim % kChunkValues == 0 && shape.head_dim <= 256 && shape.scale > 0;
+bool supports(const AttentionShape& shape, int64_t shared_bytes) {
+  using namespace attention;
+  const int64_t widest = shared_bytes >= kSharedBytes<kWideDim, WideCores> ? kWideDim : 256;
+  return shape.head_dim % kChunkValues == 0 && shape.head_dim <= widest && shape.scale > 0;
 }
 
 int64_t partial_floats(const AttentionShape& shape) {
@@ -266,7 +279,7 @@ void attend(const Attention& args, Stream stream) {
   constexpr int64_t kFewestBlocks = 1024;
   const int64_t split_blocks = std::min(
       args.split.size, std::max(2 * args.rows.size, ceil_div(kFewestBlocks, args.shape.kv_heads)));
-  for_whole_tasks(args, [&]<int kDim, class Cores>() {
+  for_whole_tasks<WideCores>(args, [&]<int kDim, class Cores>() {
     launch_tasks<kDim, Cores>(args, args.whole, args.whole.size, stream);
     launch_tasks<kDim, WarpProducts<1>>(args, args.split, split_blocks, stream);
   });

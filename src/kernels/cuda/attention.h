@@ -24,15 +24,17 @@ struct Attention {
   List<QueryTask> whole = {};
   List<QueryTask> split = {};
   const uint16_t* qkv = nullptr;    // [rows, shape.width()]
-  const uint16_t* store = nullptr;  // [slots, 2, kv_heads, head_dim]
+  const uint16_t* store = nullptr;  // [slots, shape.stored_width()]
   uint16_t* out = nullptr;          // [rows, shape.query_width()]
   float* log_sums = nullptr;     // [rows, heads], in base 2. Only whole tasks write it, if at all.
   float* partials = nullptr;     // Of partial_floats for each of the plan's.
   bool uses_warpgroups = false;  // In whole tasks, on sm_90, if those MMAs give mma.sync's bits.
+  const float* sinks = nullptr;  // [heads], or null.
 };
 
-// head_dim must be a multiple of 8, up to 256, and the scale above 0.
-bool supports(const AttentionShape& shape);
+// head_dim must be a multiple of 8, and the scale above 0. Heads of more than 256, up to 576, need
+// a card that gives a block 160 KiB of shared memory.
+bool supports(const AttentionShape& shape, int64_t shared_bytes);
 int64_t partial_floats(const AttentionShape& shape);
 
 void attend(const Attention& args, Stream stream);

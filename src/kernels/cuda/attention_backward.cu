@@ -306,9 +306,9 @@ int64_t backward_shared_bytes(const AttentionShape& shape) {
 
 void attend_backward(const AttentionGradient& args, Stream stream) {
   using namespace attention;
-  for_whole_tasks(args.forward, [&]<int kDim, class Cores>() {
+  for_whole_tasks<WarpProducts<kWarpsOf<kWideDim>>>(args.forward, [&]<int kDim, class Cores>() {
     const auto grid = [&](int64_t tasks) {
-      return dim3(tasks, args.forward.shape.kv_heads, kDim / kColumnsOf<kDim>);
+      return dim3(tasks, args.forward.shape.kv_heads, parts_of_head<kDim>(args.forward.shape));
     };
     launch(query_gradient_kernel<kDim, Cores>, grid(args.forward.whole.size), kThreadsOf<kDim>,
            kQueryKernelBytes<kDim, Cores>, stream, args);

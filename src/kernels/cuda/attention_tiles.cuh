@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "core/types.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/attention_products.cuh"
 #include "kernels/cuda/device.cuh"
@@ -16,23 +17,37 @@ constexpr float kLog2E = 1.44269504F;
 // more would not fit in registers, and wider heads take several blocks.
 template <int kDim>
 constexpr int kColumnsOf = kDim < 128 ? kDim : 128;
+// Heads above 256 fill shared memory with a single buffer and few queries.
+constexpr int kWideDim = 576;
 template <int kDim>
-constexpr int kWarpsOf = kDim > 128 ? 4 : 8;
+constexpr int kWarpsOf = kDim == kWideDim ? 2
+                         : kDim > 128     ? 4
+                                          : 8;
+
+template <int kDim>
+int64_t parts_of_head(const AttentionShape& shape) {
+  return ceil_div(shape.head_dim, int64_t{kColumnsOf<kDim>});
+}
 
 // Returns choose.operator()<kDim>() for the least kDim that holds a head.
 template <class Choose>
 auto for_head_size(const AttentionShape& shape, const Choose& choose) {
   if (shape.head_dim <= 64) return choose.template operator()<64>();
   if (shape.head_dim <= 128) return choose.template operator()<128>();
-  return choose.template operator()<256>();
+  if (shape.head_dim <= 256) return choose.template operator()<256>();
+  return choose.template operator()<kWideDim>();
 }
 
 // Calls launch.operator()<kDim, Cores>() with the products of whole tasks.
-template <class Launch>
+template <class WideCores, class Launch>
 void for_whole_tasks(const Attention& args, const Launch& launch) {
   for_head_size(args.shape, [&]<int kDim>() {
-    args.uses_warpgroups ? launch.template operator()<kDim, WarpgroupProducts<kWarpsOf<kDim>>>()
-                         : launch.template operator()<kDim, WarpProducts<kWarpsOf<kDim>>>();
+    if constexpr (kDim == kWideDim) {
+      launch.template operator()<kDim, WideCores>();
+    } else {
+      args.uses_warpgroups ? launch.template operator()<kDim, WarpgroupProducts<kWarpsOf<kDim>>>()
+                           : launch.template operator()<kDim, WarpProducts<kWarpsOf<kDim>>>();
+    }
   });
 }
 
@@ -53,16 +68,21 @@ struct SharedMemory {
 template <int kWidth, int kThreads, int kRows, class RowOf>
 __device__ __forceinline__ void fetch_rows(SharedMatrix<kRows> into, int rows, int columns,
                                            RowOf&& row_of) {
-  constexpr int kRowChunks = kWidth / kChunkValues;
+  constexpr int kColumnsAtOnce = kWidth == kWideDim ? kLineValues : kWidth;
+  constexpr int kRowChunks = kColumnsAtOnce / kChunkValues;
   constexpr int kRowsAtOnce = kThreads / kRowChunks;
   static_assert(kRows % kRowsAtOnce == 0);
-  const int chunk = threadIdx.x % kRowChunks;
-  const bool inside = chunk * kChunkValues < columns;
-  const int column = inside ? chunk * kChunkValues : 0;
 #pragma unroll 2
   for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
     const int row = i * kRowsAtOnce + threadIdx.x / kRowChunks;
-    copy_async_16(into.chunk(row, chunk), row_of(row) + column, inside && row < rows);
+    const uint16_t* from = row_of(row);
+#pragma unroll
+    for (int part = 0; part < kWidth / kColumnsAtOnce; ++part) {
+      const int chunk = part * kRowChunks + threadIdx.x % kRowChunks;
+      const bool inside = chunk * kChunkValues < columns;
+      copy_async_16(into.chunk(row, chunk), from + (inside ? chunk * kChunkValues : 0),
+                    inside && row < rows);
+    }
   }
 }
 
@@ -115,7 +135,7 @@ class Context {
     const bool is_cached = args_.store != nullptr;
     const uint16_t* first = (is_cached ? args_.store : args_.qkv + shape.query_width()) +
                             head * shape.head_dim + column;
-    const auto stride = static_cast<int>(is_cached ? 2 * shape.kv_width() : shape.width());
+    const auto stride = static_cast<int>(is_cached ? shape.stored_width() : shape.width());
     fetch_rows<kWidth, kThreads>(into, keys_, shape.head_dim - column, [&](int row) {
       const int place = __shfl_sync(kAllLanes, row < kWarpSize ? places_[0] : places_[1], row);
       return first + int64_t{place} * stride;
@@ -148,7 +168,7 @@ __device__ __forceinline__ bool sees(int keys, int key, const AttentionShape& sh
 // Those that this block works on.
 __device__ __forceinline__ int key_head() { return static_cast<int>(blockIdx.y); }
 __device__ __forceinline__ int value_head(const AttentionShape& shape) {
-  return static_cast<int>(shape.kv_heads) + key_head();
+  return (shape.values_are_keys ? 0 : static_cast<int>(shape.kv_heads)) + key_head();
 }
 
 // Brings a task's context through shared memory, block by block, as two parts that are used in
@@ -210,10 +230,17 @@ class ContextStream {
   int offset_ = 0;  // Of the buffer that was fetched into last.
 };
 
-// The first of this block's columns of a head.
+// The first column of a head that this block stores.
+template <int kDim>
+__device__ __forceinline__ int first_own_column() {
+  return kDim == kColumnsOf<kDim> ? 0 : blockIdx.z * kColumnsOf<kDim>;
+}
+
+// The first that it computes. The last part of a wide head begins early, so as to end within it.
 template <int kDim>
 __device__ __forceinline__ int first_column() {
-  return kDim == kColumnsOf<kDim> ? 0 : blockIdx.z * kColumnsOf<kDim>;
+  const int own = first_own_column<kDim>();
+  return kDim == kWideDim ? min(own, kDim - kColumnsOf<kDim>) : own;
 }
 
 // Stores this lane's part of row r, or if `half` is 1 of row r + 8.
@@ -224,7 +251,7 @@ __device__ __forceinline__ void store_row(Value* head, int64_t head_dim,
 #pragma unroll
   for (int tile = 0; tile < kColumnsOf<kDim> / 8; ++tile) {
     const int column = first_column<kDim>() + column_in(tile, 0);
-    if (column >= head_dim) continue;
+    if (column >= head_dim || (kDim == kWideDim && column < first_own_column<kDim>())) continue;
     store_two(head + column, sums[tile][2 * half] * factor, sums[tile][2 * half + 1] * factor);
   }
 }

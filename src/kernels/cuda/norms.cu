@@ -187,8 +187,10 @@ class Head {
 // A row's keys and values are adjacent in the projection, as they are in a slot.
 __device__ uint16_t* destination_of(const Head& head, const HeadNormRope& args, uint16_t* y) {
   const int64_t in_slot = Head::number() - args.shape.heads;
-  if (args.store == nullptr || in_slot < 0 || args.slots[blockIdx.x] < 0) return head.in(y);
-  return args.store + (2 * args.shape.kv_heads * args.slots[blockIdx.x] + in_slot) * head.size;
+  const int64_t stored_heads = (args.shape.values_are_keys ? 1 : 2) * args.shape.kv_heads;
+  if (args.store == nullptr || in_slot < 0 || in_slot >= stored_heads || args.slots[blockIdx.x] < 0)
+    return head.in(y);
+  return args.store + (stored_heads * args.slots[blockIdx.x] + in_slot) * head.size;
 }
 
 __global__ void __launch_bounds__(kThreads) head_norm_rope_kernel(HeadNormRope args, uint16_t* y) {

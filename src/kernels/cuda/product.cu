@@ -88,8 +88,9 @@ __device__ __forceinline__ void store_results(const Product& product, const Task
   const float scale = scale_at(product.adapter, output);
   const auto biased = [&](int row, int half) {
     Quad sums = staged.at(row, half * columns + column) * scale;
+    const int matrix = task.tile.expert * rows_per_output(product) + half;
     if (product.bias != nullptr)
-      sums = sums + load_quad(product.bias + half * width, output, width);
+      sums = sums + load_quad(product.bias + matrix * width, output, width);
     if (product.preactivations == nullptr) return sums;
     const int64_t kept = int64_t{task.tile.first_row + row} * rows_per_output(product) + half;
     store_quad(product.preactivations + kept * width, output, width, sums);

@@ -50,7 +50,7 @@ struct Product {
   Factor inputs = {};
   Factor weights = {};
   AdapterTerm adapter = {};
-  const float* bias = nullptr;
+  const float* bias = nullptr;  // For each row of the weights.
   std::optional<Activation> activation = {};
   const float* residual = nullptr;
   void* results = nullptr;             // [rows, outputs]

@@ -37,6 +37,28 @@ __device__ uint32_t sortable(float merit) {
   return merit < 0 ? 0x80000000U - magnitude : 0x80000000U + magnitude;
 }
 
+// A bit for each group of experts that the token may choose from. Lane i weighs group i.
+__device__ uint32_t best_groups(const RouteArguments& call, const float* logits,
+                                const Scorer& score) {
+  const auto groups = static_cast<int>(call.routing.groups);
+  const int size = static_cast<int>(call.experts) / groups;
+  float best = -INFINITY;
+  float second = -INFINITY;
+  for (int i = 0; lane_index() < groups && i < size; ++i) {
+    const int expert = lane_index() * size + i;
+    const float merit = score(logits[expert]) + call.bias[expert];
+    second = fmaxf(second, fminf(best, merit));
+    best = fmaxf(best, merit);
+  }
+  const uint32_t own = sortable(best + second);
+  int better = 0;
+  for (int group = 0; group < groups; ++group) {
+    const uint32_t other = __shfl_sync(kAllLanes, own, group);
+    better += other > own || (other == own && group < lane_index()) ? 1 : 0;
+  }
+  return __ballot_sync(kAllLanes, better < call.routing.top_groups);
+}
+
 // Gives lane i the expert that comes i-th. Each lane reads only the merits that it wrote.
 __device__ int choose(const uint32_t* merits, int experts, int top_k) {
   int chosen = INT32_MAX;
@@ -73,8 +95,12 @@ __global__ void __launch_bounds__(kThreads) route_tokens(RouteArguments call) {
   const float* logits = call.logits + token * experts;
   const Scorer score(logits, experts, call.routing.scoring);
   uint32_t* merits = dynamic_shared<uint32_t>() + warp_index() * call.experts;
+  const bool is_limited = call.bias != nullptr && call.routing.limits_groups();
+  const uint32_t groups = is_limited ? best_groups(call, logits, score) : 1;
+  const int group_size = is_limited ? experts / static_cast<int>(call.routing.groups) : experts;
   for (int i = lane_index(); i < experts; i += kWarpSize) {
-    merits[i] = sortable(call.bias != nullptr ? score(logits[i]) + call.bias[i] : logits[i]);
+    const float merit = call.bias != nullptr ? score(logits[i]) + call.bias[i] : logits[i];
+    merits[i] = (groups >> i / group_size & 1) != 0 ? sortable(merit) : 0;
   }
   int64_t id = ascending(choose(merits, experts, top_k), top_k);
 
@@ -95,7 +121,9 @@ __global__ void __launch_bounds__(kThreads) route_tokens(RouteArguments call) {
 bool supports(const RouteArguments& arguments) {
   const int64_t top_k = arguments.routing.top_k;
   return top_k >= 1 && top_k <= kMostChoices && top_k <= arguments.experts &&
-         arguments.experts <= kMostExperts && arguments.tokens <= INT32_MAX;
+         arguments.experts <= kMostExperts &&
+         (!arguments.routing.limits_groups() || arguments.routing.groups <= kWarpSize) &&
+         arguments.tokens <= INT32_MAX;
 }
 
 void route(const RouteArguments& arguments, Stream stream) {

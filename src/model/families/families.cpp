@@ -45,10 +45,11 @@ const char* setting_that_skips_rope(const JsonFields& config) {
 
 }  // namespace
 
-// Each is defined in the file of its name.
+// Each is defined in the file of its name, or of its nearest kin.
 Family llama_family(), qwen2_family(), qwen3_family(), qwen3_moe_family(), granite_moe_family(),
     nemotron_h_family(), qwen3_5_family(), qwen3_5_moe_family(), smollm3_family(), mistral_family(),
-    olmo3_family(), gemma3_family();
+    olmo3_family(), gemma3_family(), gemma4_family(), gpt_oss_family(), deepseek_v3_family(),
+    glm4_moe_lite_family();
 
 Family family_of(const JsonFields& config) {
   return config.choose<Family (*)()>("model_type", {{"llama", llama_family},
@@ -65,6 +66,11 @@ Family family_of(const JsonFields& config) {
                                                     {"olmo3", olmo3_family},
                                                     {"gemma3", gemma3_family},
                                                     {"gemma3_text", gemma3_family},
+                                                    {"gemma4", gemma4_family},
+                                                    {"gemma4_text", gemma4_family},
+                                                    {"gpt_oss", gpt_oss_family},
+                                                    {"deepseek_v3", deepseek_v3_family},
+                                                    {"glm4_moe_lite", glm4_moe_lite_family},
                                                     {"granitemoe", granite_moe_family},
                                                     {"nemotron_h", nemotron_h_family}})();
 }

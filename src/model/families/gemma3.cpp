@@ -36,12 +36,15 @@ Architecture gemma3_architecture(const JsonFields& config, const HasTensor& has_
     return add_mlp(model, prefix + "mlp.", mlp);
   };
   const int64_t interval = read_size(config, "sliding_window_pattern", 6);
+  const std::string root = find_root(has_tensor);
   Architecture model = build(
       config, {.add_mixer = windowed_attention(config, attention, interval),
                .add_feed_forward = add_feed_forward,
                .ropes = {read_rope(config, head_dim, {.theta = 1e6}),
                          read_local_rope(config, head_dim, 1e4)},
-               .root = find_root(has_tensor),
+               .root = root,
+               .head = root.starts_with("language_model.") ? "language_model.lm_head.weight"
+                                                           : "lm_head.weight",
                .activation = mlp.activation,
                .norm_offset = 1,
                .mixer_norms = {"input_layernorm", "post_attention_layernorm"},

@@ -67,17 +67,11 @@ MambaOptions read_mamba(const JsonFields& config) {
 }
 
 ExpertShape read_routed_experts(const JsonFields& config) {
-  const auto groups = config.get_or<int64_t>("n_group", 1);
-  const auto chosen = config.get_or<int64_t>("topk_group", 1);
-  if (chosen < groups)
-    config.refuse("n_group", "asks for group-limited routing, which is not supported");
-  if (chosen > groups) config.refuse("topk_group", "must not be above n_group");
   ExpertShape shape = read_experts(config, either(config, "num_local_experts", "n_routed_experts"),
                                    "moe_intermediate_size", config.get_or("norm_topk_prob", true));
   shape.hidden = read_size(config, "moe_latent_size", shape.hidden);
   shape.activation = Activation::kSquaredRelu;
-  shape.routing.scoring = Scoring::kSigmoid;
-  shape.routing.scale = read_positive(config, "routed_scaling_factor", 1);
+  read_sigmoid_routing(config, shape);
   return shape;
 }
 

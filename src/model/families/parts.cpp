@@ -47,6 +47,22 @@ ExpertShape read_experts(const JsonFields& config, const std::string& experts_ke
           {read_size(config, "num_experts_per_tok", {}, experts), renormalise}};
 }
 
+void read_sigmoid_routing(const JsonFields& config, ExpertShape& shape) {
+  Routing& routing = shape.routing;
+  routing.scoring = Scoring::kSigmoid;
+  routing.scale = read_positive(config, "routed_scaling_factor", 1);
+  routing.groups = read_size(config, "n_group", 1, shape.experts);
+  routing.top_groups = read_size(config, "topk_group", 1);
+  if (routing.top_groups > routing.groups) config.refuse("topk_group", "must not be above n_group");
+  if (!routing.limits_groups()) return;
+  const int64_t size = shape.experts / routing.groups;
+  if (shape.experts % routing.groups != 0 || size < 2)
+    config.refuse("n_group", "must divide the ", shape.experts,
+                  " experts into groups of 2 or more");
+  if (routing.top_groups * size < routing.top_k)
+    config.refuse("topk_group", "leaves fewer experts than num_experts_per_tok");
+}
+
 std::optional<StackedExperts> find_stacked(const HasTensor& has_tensor, const std::string& prefix,
                                            Activation activation) {
   const StackedExperts names = stacked_names(activation);
@@ -59,16 +75,15 @@ void add_embedding(Architecture& model, const JsonFields& config, const std::str
                                     {.rows = {Band{model.vocab}}});
 }
 
-void add_head(Architecture& model, const JsonFields& config, const std::string& norm_name) {
+void add_head(Architecture& model, const JsonFields& config, const std::string& norm_name,
+              const std::string& head_name) {
   model.final_norm = model.add_norm(norm_name, model.hidden());
-  // A multimodal checkpoint may keep a whole text model, head and all, under one name.
-  const std::string root = norm_name.starts_with("language_model.") ? "language_model." : "";
   if (config.get_or("tie_word_embeddings", false)) {
     model.head = model.embedding;
-    model.table.aliases.emplace_back(root + "lm_head.weight", model.embedding);
+    model.table.aliases.emplace_back(head_name, model.embedding);
   } else {
-    model.head = model.table.add({{root + "lm_head.weight", model.vocab}}, model.hidden(),
-                                 {.rows = {Band{model.vocab}}});
+    model.head =
+        model.table.add({{head_name, model.vocab}}, model.hidden(), {.rows = {Band{model.vocab}}});
   }
 }
 

@@ -37,15 +37,17 @@ void stretch_long_waves(const RopeSettings& settings, Rope& rope) {
   }
 }
 
+double yarn_gain(double factor, double slope) {
+  return factor > 1 ? 0.1 * slope * std::log(factor) + 1 : 1;
+}
+
 double yarn_scale(const RopeSettings& settings, double factor) {
   const JsonFields& section = settings.section();
   if (section.has("attention_factor")) return settings.positive("attention_factor");
-  const auto gain = [&](double slope) {
-    return factor > 1 ? 0.1 * slope * std::log(factor) + 1 : 1;
-  };
   const double own = section.get_or("mscale", 0.0);
   const double of_all = section.get_or("mscale_all_dim", 0.0);
-  return own != 0 && of_all != 0 ? gain(own) / gain(of_all) : gain(1);
+  return own != 0 && of_all != 0 ? yarn_gain(factor, own) / yarn_gain(factor, of_all)
+                                 : yarn_gain(factor, 1);
 }
 
 // YaRN does the same with a blend that is linear in the pair's index, and sharpens the scores.
@@ -72,6 +74,15 @@ void apply_yarn(const RopeSettings& settings, Rope& rope) {
   rope.scale = static_cast<float>(yarn_scale(settings, factor));
 }
 
+// The whole head's frequencies, of which all but the first are 0.
+Rope proportional(const RopeSettings& settings, int64_t head_dim, int64_t rotated, double theta) {
+  const double factor = settings.section().has("factor") ? settings.positive("factor") : 1;
+  Rope rope = unscaled(head_dim, theta);
+  for (int64_t pair = 0; float& frequency : rope.frequencies)
+    frequency = 2 * pair++ < rotated ? frequency / static_cast<float>(factor) : 0;
+  return rope;
+}
+
 }  // namespace
 
 Rope read_rope(const JsonFields& config, int64_t head_dim, const RopeDefaults& defaults) {
@@ -91,8 +102,17 @@ Rope read_rope(const JsonFields& config, int64_t head_dim, const RopeDefaults& d
     case RopeType::kYarn:
       apply_yarn(settings, rope);
       break;
+    case RopeType::kProportional:
+      return proportional(settings, head_dim, size, rope.theta);
   }
   return rope;
+}
+
+double read_score_gain(const JsonFields& config) {
+  const RopeSettings settings(config);
+  const double slope = settings.section().get_or("mscale_all_dim", 0.0);
+  if (settings.type() == RopeType::kDefault || slope == 0) return 1;
+  return std::pow(yarn_gain(settings.positive("factor"), slope), 2);
 }
 
 Rope read_local_rope(const JsonFields& config, int64_t head_dim, double usual_theta) {

@@ -17,6 +17,8 @@ struct RopeDefaults {
 
 // With any scaling that the config asks for.
 Rope read_rope(const JsonFields& config, int64_t head_dim, const RopeDefaults& defaults = {});
+// What latent attention multiplies its scores by under YaRN, besides Rope::scale.
+double read_score_gain(const JsonFields& config);
 // That of the layers with a sliding window, where it is their own. It is never scaled.
 Rope read_local_rope(const JsonFields& config, int64_t head_dim, double usual_theta);
 

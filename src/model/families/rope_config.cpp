@@ -74,12 +74,13 @@ RopeType read_type(const JsonFields& config, const std::string& name) {
   const JsonFields rope = config.section(name);
   const std::string type = rope.has(kType) ? kType : "type";
   using enum RopeType;
-  const RopeType chosen =
-      rope.has(type)
-          ? rope.choose<RopeType>(
-                type,
-                {{"default", kDefault}, {"linear", kLinear}, {"llama3", kLlama3}, {"yarn", kYarn}})
-          : kDefault;
+  const RopeType chosen = rope.has(type)
+                              ? rope.choose<RopeType>(type, {{"default", kDefault},
+                                                             {"linear", kLinear},
+                                                             {"llama3", kLlama3},
+                                                             {"yarn", kYarn},
+                                                             {"proportional", kProportional}})
+                              : kDefault;
   // The last two say how images are placed. Text has the same position on all their axes.
   static const std::set<std::string> kPlain{kType,    "type",          kTheta,
                                             kPartial, "mrope_section", "mrope_interleaved"};
@@ -139,6 +140,7 @@ double RopeSettings::original_context() const {
 }
 
 int64_t RopeSettings::rotated_values(int64_t head_dim, std::optional<double> usual_share) const {
+  if (type_ == RopeType::kProportional) usual_share = 1;
   for (const JsonFields* fields : {&config_, &section_}) {
     if (!usual_share && fields->get_or(kPartial, 1.0) != 1)
       fields->refuse(kPartial, "other than 1 is not supported for this model_type");
@@ -152,9 +154,13 @@ int64_t RopeSettings::rotated_values(int64_t head_dim, std::optional<double> usu
   return values;
 }
 
-void flatten_rope(json& config, const std::string& source, const std::string& settings) {
+bool has_local_rope(const std::string& settings) {
+  return settings.find(kLocalTheta) != std::string::npos;
+}
+
+void flatten_rope(json& config, const std::string& source) {
   const JsonFields fields(config, source);
-  if (!fields.has(kNewSection) || settings.find(kLocalTheta) == std::string::npos) return;
+  if (!fields.has(kNewSection)) return;
   const JsonFields by_type = fields.section(kNewSection);
   if (!by_type.has(kOfFull) && !by_type.has(kOfSliding)) return;
   for (const auto& [key, value] : fields.raw(kNewSection).items()) {
@@ -203,7 +209,7 @@ void override_rope(json& config, const std::string& source, json& overrides) {
 }
 
 void spell_rope_both_ways(json& config, double theta, std::optional<double> local_theta) {
-  flatten_rope(config, "config.json", kLocalTheta);
+  flatten_rope(config, "config.json");
   const JsonFields fields(config, "config.json");
   const RopeSettings settings(fields);
   const RopeType type = settings.type();
@@ -223,6 +229,10 @@ void spell_rope_both_ways(json& config, double theta, std::optional<double> loca
   config[kLocalTheta] = *local_theta;
   config[kNewSection] = {{kOfFull, rope},
                          {kOfSliding, {{kType, "default"}, {kTheta, *local_theta}}}};
+}
+
+void erase_old_rope_keys(json& config) {
+  for (const char* key : {kTheta, kOldSection, kLocalTheta}) config.erase(key);
 }
 
 }  // namespace samestep

@@ -9,7 +9,7 @@
 // Where RoPE's settings stand in the configs of transformers 4 and 5.
 namespace samestep {
 
-enum class RopeType : uint8_t { kDefault, kLinear, kLlama3, kYarn };
+enum class RopeType : uint8_t { kDefault, kLinear, kLlama3, kYarn, kProportional };
 
 class RopeSettings {
  public:
@@ -33,9 +33,11 @@ class RopeSettings {
   RopeType type_;
 };
 
-// transformers 5 may give rope_parameters a section for each type of layer. This puts them as 4
-// does, which is how the rest of this file reads them, if the family's settings allow them.
-void flatten_rope(nlohmann::json& config, const std::string& source, const std::string& settings);
+// Whether a family with these settings has a second RoPE, for its layers with a window.
+bool has_local_rope(const std::string& settings);
+// For those, transformers 5 may give rope_parameters a section for each type of layer. This puts
+// them as 4 does, which is how the rest of this file reads them.
+void flatten_rope(nlohmann::json& config, const std::string& source);
 
 // Moves RoPE's keys from `overrides` into `config`, whichever of the spellings each of them uses.
 // What the overrides leave out, such as theta, stays. `source` names the config.
@@ -43,5 +45,6 @@ void override_rope(nlohmann::json& config, const std::string& source, nlohmann::
 
 // transformers 5 reads rope_parameters, and 4 only rope_theta and rope_scaling.
 void spell_rope_both_ways(nlohmann::json& config, double theta, std::optional<double> local_theta);
+void erase_old_rope_keys(nlohmann::json& config);
 
 }  // namespace samestep

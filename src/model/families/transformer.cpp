@@ -61,6 +61,11 @@ AddLayer windowed_attention(const JsonFields& config, const AttentionOptions& op
   };
 }
 
+void require_rope_section(const JsonFields& config) {
+  if (!config.has("rope_scaling") && !config.has("rope_parameters"))
+    config.refuse("rope_parameters", "is missing. Copy it from the published model's config.json");
+}
+
 AddLayer swiglu(const JsonFields& config, bool bias) {
   return [&config, bias](Architecture& model, const std::string& prefix, int64_t /*layer*/) {
     return add_mlp(model, prefix + "mlp.",
@@ -76,7 +81,6 @@ Architecture build(const JsonFields& config, const DecoderStack& stack) {
   model.max_positions = read_size(config, "max_position_embeddings", 2048);
   model.norm_eps = read_positive(config, "rms_norm_eps", 1e-6F);
   model.norm_offset = stack.norm_offset;
-  model.blocks_per_layer = 2;
   model.experts = stack.experts;
   if (stack.experts.experts > 0) config.read("router_aux_loss_coef", model.aux_loss_coeff);
   model.ropes = stack.ropes;
@@ -88,8 +92,10 @@ Architecture build(const JsonFields& config, const DecoderStack& stack) {
                     [&] { return stack.add_mixer(model, prefix, layer); });
     model.add_block(prefix, stack.feed_forward_norms,
                     [&] { return stack.add_feed_forward(model, prefix, layer); });
+    if (stack.finish_layer) stack.finish_layer(model, prefix);
   }
-  add_head(model, config, stack.root + "norm.weight");
+  model.blocks_per_layer = std::ssize(model.blocks) / layers;
+  add_head(model, config, stack.root + "norm.weight", stack.head);
   return model;
 }
 

@@ -38,6 +38,9 @@ AddLayer windowed_attention(const JsonFields& config, const AttentionOptions& op
                             int64_t interval);
 constexpr int64_t kNeverFull = kCountLimit + 1;
 
+// For a family whose config class would supply a scaled RoPE, which an export could not spell.
+void require_rope_section(const JsonFields& config);
+
 AddLayer swiglu(const JsonFields& config, bool bias = false);
 
 // How a family fills Llama's layout.
@@ -47,10 +50,13 @@ struct DecoderStack {
   ExpertShape experts = {};
   std::vector<Rope> ropes = {};
   std::string root = "model.";
+  std::string head = "lm_head.weight";
   Activation activation = Activation::kSwiGlu;  // A config that names another is refused.
   float norm_offset = 0;
   BlockNorms mixer_norms = {"input_layernorm"};
   BlockNorms feed_forward_norms = {"post_attention_layernorm"};
+  // Called after each layer's two blocks. It may add more, but as many for every layer.
+  std::function<void(Architecture& model, const std::string& prefix)> finish_layer = {};
 };
 
 Architecture build(const JsonFields& config, const DecoderStack& stack);

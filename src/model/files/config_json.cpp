@@ -63,8 +63,10 @@ std::vector<std::string> spellings_of(const std::string& key, const std::string&
 
 void override_settings(json& config, const std::string& source, json overrides,
                        const std::string& settings) {
-  flatten_rope(config, source, settings);
-  flatten_rope(overrides, kOverridesKey, settings);
+  if (has_local_rope(settings)) {
+    flatten_rope(config, source);
+    flatten_rope(overrides, kOverridesKey);
+  }
   const JsonFields fields(overrides, kOverridesKey);
   const std::string known = concat(settings, ' ', kCommonSettings, ' ', kPassedOn);
   for (const auto& [key, value] : overrides.items()) {

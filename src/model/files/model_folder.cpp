@@ -21,9 +21,12 @@ constexpr const char* kQuantisation = "quantization_config";
 constexpr const char* kTied = "tie_word_embeddings";
 constexpr const char* kStopIds = "eos_token_id";
 
-WeightFormat read_quantisation(const JsonFields& config) {
+// Empty for MXFP4, which is never computed with.
+std::optional<WeightFormat> read_quantisation(const JsonFields& config) {
   using Sizes = std::vector<int64_t>;
-  const bool mx = config.choose<bool>("quant_method", {{"fp8", false}, {"mxfp8", true}});
+  const bool mx =
+      config.choose<bool>("quant_method", {{"fp8", false}, {"mxfp8", true}, {"mxfp4", true}});
+  if (config.raw("quant_method") == "mxfp4") return std::nullopt;
   if (config.has("fmt")) config.choose<bool>("fmt", {{"e4m3", true}});
   if (config.has("activation_scheme"))
     config.choose<bool>("activation_scheme", {{"dynamic", true}});
@@ -44,7 +47,7 @@ json text_settings(json config, const Family& family, const std::string& place) 
   text.emplace("model_type", config["model_type"]);
   const json defaults = json::parse(family.defaults);
   text.insert(defaults.begin(), defaults.end());
-  flatten_rope(text, place, family.settings);
+  if (has_local_rope(family.settings)) flatten_rope(text, place);
   return text;
 }
 
@@ -66,6 +69,7 @@ Architecture read_architecture(const json& whole, const std::string& place,
   Architecture model = family.build(text, has_tensor);
   refuse_foreign_settings(text, family.settings, model.max_positions);
   model.table.quantisation = quantisation;
+  model.table.has_mxfp4 = config.has(kQuantisation) && !quantisation;
   if (is_multimodal) model.module_root = "model.language_model.";
   return model;
 }
@@ -177,6 +181,7 @@ void ModelFolder::write_configs(const std::filesystem::path& folder, Precision p
   if (const std::vector<Rope>& ropes = architecture_->ropes; !ropes.empty()) {
     spell_rope_both_ways(text, ropes[0].theta,
                          ropes.size() > 1 ? std::optional(ropes[1].theta) : std::nullopt);
+    if (!architecture_->has_old_rope_keys) erase_old_rope_keys(text);
   }
   config.erase(kQuantisation);  // The weights have been widened.
   config.erase("auto_map");     // It names code files, which are not exported.

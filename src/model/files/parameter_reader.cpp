@@ -10,6 +10,8 @@
 
 #include "core/error.h"
 #include "core/types.h"
+#include "model/files/mxfp4.h"
+#include "model/files/stored_order.h"
 
 namespace samestep {
 namespace {
@@ -82,7 +84,11 @@ ParameterReader::ParameterReader(ParameterTable table, const std::filesystem::pa
   for (const Parameter& parameter : table_.parameters) {
     for (const StoredTensor& part : parameter.parts) {
       known.insert(part.name);
-      if (table_.quantisation && parameter.is_product() && holds_codes(part.name)) {
+      if (holds_mxfp4(part)) {
+        check_mxfp4(part, parameter.columns);
+        known.insert({part.name + mxfp4::kCodes, part.name + mxfp4::kScales});
+      } else if (table_.quantisation && parameter.is_product() && !part.is_transposed &&
+                 holds_codes(part.name)) {
         check_scales(part.name, require(part.name, parameter.shape_of(part)).shape);
         known.insert(part.name + kScaleSuffix);
       } else {
@@ -109,6 +115,26 @@ ParameterReader::ParameterReader(ParameterTable table, const std::filesystem::pa
 bool ParameterReader::holds_codes(const std::string& name) const {
   const TensorInfo* info = files_.find(name);
   return info != nullptr && info->dtype == kCodeType;
+}
+
+bool ParameterReader::holds_mxfp4(const StoredTensor& part) const {
+  return table_.has_mxfp4 && part.is_transposed &&
+         files_.find(part.name + mxfp4::kCodes) != nullptr;
+}
+
+void ParameterReader::check_mxfp4(const StoredTensor& part, int64_t columns) const {
+  const std::string codes = part.name + mxfp4::kCodes;
+  if (columns % mxfp4::kBlock != 0) {
+    throw InputError(files_.place_of(codes), " is in blocks of ", mxfp4::kBlock,
+                     ", but config.json gives it rows of ", columns);
+  }
+  std::vector<int64_t> shape{part.stack, part.rows / part.stack, columns / mxfp4::kBlock};
+  const TensorInfo& scales = require(part.name + mxfp4::kScales, shape);
+  shape.push_back(mxfp4::kBlock / 2);
+  for (const TensorInfo* info : {&scales, &require(codes, shape)}) {
+    if (info->dtype != "U8")
+      throw InputError(files_.place_of(info->name), " is ", info->dtype, ", and MXFP4 needs U8");
+  }
 }
 
 const TensorInfo& ParameterReader::require(const std::string& name,
@@ -182,30 +208,57 @@ Quantised ParameterReader::read_quantised(ParameterId id) const {
   const Parameter& parameter = table_.parameters[id];
   Quantised whole = Quantised::empty(parameter.shape(), *table_.quantisation);
   int64_t row = 0;
-  for (const auto& [name, rows, stack] : parameter.parts) {
-    const Quantised part = read_codes(files_, *table_.quantisation, name, {0, rows});
+  for (const StoredTensor& stored : parameter.parts) {
+    const Quantised part = read_codes(files_, *table_.quantisation, stored.name, {0, stored.rows});
     part_of(whole.codes, row, part.codes.sizes()).copy_(part.codes);
     part_of(whole.scales, row, part.scales.sizes()).copy_(part.scales);
-    row += rows;
+    row += stored.rows;
   }
   return whole;
 }
 
+// Its rows are in the engine's order.
+Tensor ParameterReader::read_matrix(const StoredTensor& part, int64_t index) const {
+  if (holds_mxfp4(part))
+    return from_stored_order(part,
+                             mxfp4::read_matrix(files_, part.name, index).t().unsqueeze(0))[0];
+  const std::vector<int64_t>& shape = files_.find(part.name)->shape;
+  const int64_t rows = shape.size() == 3 ? shape[1] : 1;
+  const Tensor stored = read_stored(files_, part.name, {{index * rows, rows}, {0, shape.back()}});
+  return from_stored_order(part, stored.view({1, shape[1], -1}))[0];
+}
+
+void ParameterReader::read_part(const Parameter& parameter, const StoredTensor& part,
+                                const Box& box, const Tensor& into) const {
+  const auto [rows, columns] = box;
+  if (part.is_transposed || part.is_interleaved || (parameter.is_vector() && part.stack > 0)) {
+    const int64_t height = part.rows / part.stack;
+    for (int64_t index = rows.begin / height; index * height < rows.end(); ++index) {
+      const Interval own = rows.overlap({index * height, height});
+      into.narrow(0, own.begin - rows.begin, own.size)
+          .copy_(read_matrix(part, index)
+                     .narrow(0, own.begin - index * height, own.size)
+                     .narrow(1, columns.begin, columns.size));
+    }
+  } else if (holds_codes(part.name)) {
+    const Tensor whole = read_codes(files_, *table_.quantisation, part.name, rows).widened();
+    into.copy_(whole.narrow(1, columns.begin, columns.size));
+  } else {
+    into.copy_(read_stored(files_, part.name, box));
+  }
+  if (std::isfinite(into.sum().item<float>())) return;
+  throw InputError(files_.place_of(holds_mxfp4(part) ? part.name + mxfp4::kScales : part.name),
+                   " holds NaN or infinity");
+}
+
 void ParameterReader::read_box(ParameterId id, const Box& box, const Tensor& into) const {
   const Parameter& parameter = table_.parameters[id];
-  int64_t first = 0;
-  for (const auto& [name, size, stack] : parameter.parts) {
-    const Interval whole{std::exchange(first, first + size), size};
+  for (Interval whole; const StoredTensor& part : parameter.parts) {
+    whole = {whole.end(), part.rows};
     const Interval rows = whole.overlap(box.rows);
     if (rows.size == 0) continue;
-    const Tensor part = into.narrow(0, rows.begin - box.rows.begin, rows.size);
-    const Box own{rows.shifted(-whole.begin), box.columns};
-    part.copy_(holds_codes(name) ? read_codes(files_, *table_.quantisation, name, own.rows)
-                                       .widened()
-                                       .narrow(1, own.columns.begin, own.columns.size)
-                                 : read_stored(files_, name, own));
-    if (!std::isfinite(part.sum().item<float>()))
-      throw InputError(files_.place_of(name), " holds NaN or infinity");
+    read_part(parameter, part, {rows.shifted(-whole.begin), box.columns},
+              into.narrow(0, rows.begin - box.rows.begin, rows.size));
   }
   for (const auto& [alias, of] : table_.aliases) {
     if (of != id || files_.find(alias) == nullptr) continue;

@@ -19,7 +19,8 @@ class ParameterReader {
                   const std::string& stem);
 
   // Fills a contiguous FP32 tensor with these boxes, and reads nothing else. Of 8-bit tensors,
-  // which it widens, it reads whole rows, and all the scales.
+  // which it widens, it reads whole rows, and all the scales. Of a stack that is stored in another
+  // order, it reads whole matrices.
   void read(ParameterId id, const Boxes& boxes, const Tensor& into) const;
 
   // These rows of a parameter, whole, in FP32.
@@ -36,6 +37,11 @@ class ParameterReader {
   void check_values(const std::string& name, const std::vector<int64_t>& shape) const;
   void check_scales(const std::string& name, std::vector<int64_t> shape) const;
   bool holds_codes(const std::string& name) const;
+  bool holds_mxfp4(const StoredTensor& part) const;
+  void check_mxfp4(const StoredTensor& part, int64_t columns) const;
+  Tensor read_matrix(const StoredTensor& part, int64_t index) const;
+  void read_part(const Parameter& parameter, const StoredTensor& part, const Box& box,
+                 const Tensor& into) const;
   void read_box(ParameterId id, const Box& box, const Tensor& into) const;
 
   ParameterTable table_;

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "model/files/parameter_reader.h"
+#include "model/files/stored_order.h"
 
 namespace samestep {
 namespace {
@@ -97,6 +98,8 @@ void ParameterFiles::write(const std::filesystem::path& folder, const std::strin
     if (index < entries_.size()) {
       const Entry& entry = entries_[index];
       current = values_of(entry.id, entry.rows).to(at::kCPU, type_of(entry.id, precision));
+      if (const StoredTensor& part = table_.parameters[entry.id].parts[entry.part]; part.stack > 0)
+        current = to_stored_order(part, current.view({part.stack, part.rows / part.stack, -1}));
     } else {
       current = read_passenger(table_, *passengers, infos[index].name);
     }

@@ -8,6 +8,7 @@
 
 #include "core/files.h"
 #include "model/files/peft_config.h"
+#include "model/files/stored_order.h"
 
 namespace samestep {
 namespace {
@@ -68,7 +69,8 @@ Tensor in_peft_layout(const ParameterReader& masters, ParameterId id, bool is_b)
   const Parameter& factor = masters.table().parameters[id];
   Tensor values = masters.read_rows(id, {0, factor.rows()});
   if (!is_b || factor.stack == 0) return values;
-  return values.view(factor.shape_of(factor.parts[0])).permute({1, 2, 0}).contiguous();
+  const StoredTensor& part = factor.parts[0];
+  return to_stored_order(part, values.view(factor.shape_of(part))).permute({1, 2, 0}).contiguous();
 }
 
 void write_peft_weights(const ParameterReader& masters, std::span<const Adapter> adapters,
@@ -175,7 +177,9 @@ Tensor PeftAdapter::read_tensor(const std::string& name) const {
 PeftAdapter::Factors PeftAdapter::read(const AdapterShape& shape) const {
   const std::string& prefix = prefixes_.at(shape.module.target());
   const Tensor b = read_tensor(prefix + kB).unflatten(1, {shape.rank, shape.module.adapters()});
-  return {read_tensor(prefix + kA), b.permute({2, 0, 1}).reshape({-1, shape.rank})};
+  const StoredTensor part{.name = prefix + kB, .is_interleaved = shape.module.is_interleaved};
+  return {read_tensor(prefix + kA),
+          from_stored_order(part, b.permute({2, 0, 1})).reshape({-1, shape.rank})};
 }
 
 void export_peft_adapter(const ParameterReader& masters, const ModelSource& base,

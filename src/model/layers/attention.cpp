@@ -3,8 +3,8 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 
+#include "model/layers/attention_heads.h"
 #include "model/pass.h"
-#include "ops/decode_buffers.h"
 #include "parallel/collectives.h"
 
 namespace samestep {
@@ -29,28 +29,29 @@ Tensor norm_of_all_heads(const Pass& pass, const Tensor& own, const Band& heads,
   return pass.norm(sum_over(ranks, term), norm).narrow(1, part.begin, part.size);
 }
 
-class AttentionLayer final : public Layer {
+class AttentionLayer final : public AttentionHeads {
  public:
   AttentionLayer(Architecture& model, const std::string& prefix, const AttentionOptions& options)
-      : shape_(options.shape),
+      : AttentionHeads(options.shape),
         rope_(options.rope),
         gated_(options.gated),
-        norms_each_head_(options.qk_norm == QkNorm::kOfEachHead),
-        queries_{shape_.kv_heads, shape_.group(), shape_.head_dim},
-        keys_{shape_.kv_heads, 1, shape_.head_dim} {
+        norms_each_head_(options.qk_norm == QkNorm::kOfEachHead) {
     ParameterTable& table = model.table;
-    const Band rows{shape_.kv_heads, shape_.group(), (gated_ ? 2 : 1) * shape_.head_dim};
+    const int64_t head_dim = options.shape.head_dim;
+    const Band rows = by_query((gated_ ? 2 : 1) * head_dim);
     qkv_ = table.add_projection(
-        prefix, {{"q_proj", rows.size()}, {"k_proj", keys_.size()}, {"v_proj", keys_.size()}},
-        model.hidden(), options.qkv_bias, {.rows = {rows, keys_, keys_}});
+        prefix, {{"q_proj", rows.size()}, {"k_proj", keys().size()}, {"v_proj", keys().size()}},
+        model.hidden(), options.qkv_bias, {.rows = {rows, keys(), keys()}});
     if (options.qk_norm != QkNorm::kNone) {
-      query_norm_ = model.add_norm(prefix + "q_norm.weight",
-                                   norms_each_head_ ? shape_.head_dim : queries_.size());
-      key_norm_ = model.add_norm(prefix + "k_norm.weight",
-                                 norms_each_head_ ? shape_.head_dim : keys_.size());
+      query_norm_ =
+          model.add_norm(prefix + "q_norm.weight", norms_each_head_ ? head_dim : queries().size());
+      key_norm_ =
+          model.add_norm(prefix + "k_norm.weight", norms_each_head_ ? head_dim : keys().size());
     }
-    out_ = table.add_projection(prefix, {{"o_proj", model.hidden()}}, queries_.size(),
-                                options.out_bias, {.columns = queries_});
+    if (options.has_sinks)
+      sinks_ = table.add({{prefix + "sinks", options.shape.heads}}, 0, {.rows = {by_query(1)}});
+    out_ = table.add_projection(prefix, {{"o_proj", model.hidden()}}, queries().size(),
+                                options.out_bias, {.columns = queries()});
   }
 
   Tensor forward(const Pass& pass, const Tensor& x, const Tensor& residual,
@@ -59,15 +60,16 @@ class AttentionLayer final : public Layer {
     auto [qkv, gates] = gated_ ? split_off_gates(pass.project(x, qkv_), shape)
                                : std::pair(pass.project(x, qkv_), Tensor());
     HeadSteps steps{.eps = pass.model().architecture().norm_eps,
-                    .rope_table = rope_ ? pass.batch().rope_tables[*rope_] : Tensor()};
+                    .rope_table = rope_ ? pass.batch().rope_tables[*rope_] : Tensor(),
+                    .sinks = pass.weight_or_empty(sinks_)};
     if (norms_each_head_) {
       steps.query_norm = pass.weight_or_empty(query_norm_);
       steps.key_norm = pass.weight_or_empty(key_norm_);
     } else if (query_norm_ && key_norm_) {
       const auto parts =
           qkv.split_with_sizes({shape.query_width(), shape.kv_width(), shape.kv_width()}, 1);
-      qkv = at::cat({norm_of_all_heads(pass, parts[0], queries_, *query_norm_),
-                     norm_of_all_heads(pass, parts[1], keys_, *key_norm_), parts[2]},
+      qkv = at::cat({norm_of_all_heads(pass, parts[0], queries(), *query_norm_),
+                     norm_of_all_heads(pass, parts[1], keys(), *key_norm_), parts[2]},
                     1);
     }
     const Tensor heads = pass.batch().sequences->attention(qkv, shape, steps, cache);
@@ -75,46 +77,23 @@ class AttentionLayer final : public Layer {
                             residual);
   }
 
-  void check_layout(const LayoutCheck& check) const override {
-    const int64_t ranks = check.layout.tensor;
-    if (ranks <= shape_.kv_heads || (ranks % shape_.kv_heads == 0 && ranks <= shape_.heads)) return;
-    check.refuse("tensor", ranks, "above the model's ", shape_.kv_heads, " key-value heads it ",
-                 "must be a multiple of them, and at most its ", shape_.heads, " heads");
-  }
-
   Cost cost(const CostQuery& query) const override {
     const AttentionShape shape = shape_at(query.place);
     Cost cost = query.ops.attention(shape, query.rows) +
                 query.ops.head_norm_and_rope(shape, norms_each_head_).times(query.rows);
     if (query_norm_ && !norms_each_head_)
-      cost = cost.then(Cost{1, 2, 2}.times(query.rows * (queries_.size() + keys_.size())));
+      cost = cost.then(Cost{1, 2, 2}.times(query.rows * (queries().size() + keys().size())));
     return gated_ ? cost.then(query.ops.gate().times(query.rows * shape.query_width())) : cost;
   }
 
-  CacheEntry cache_entry(const Place& place) const override { return {shape_at(place)}; }
-
-  bool can_decode_in(const DecodeBuffers& buffers, const Place& place) const override {
-    return buffers.supports(shape_at(place));
-  }
-
  private:
-  // The heads that one tensor rank has.
-  AttentionShape shape_at(const Place& place) const {
-    const auto heads = [&](const Band& band) {
-      return band.part(place.tensor_rank(), place.layout.tensor).size / shape_.head_dim;
-    };
-    return {heads(queries_), heads(keys_), shape_.head_dim, shape_.scale, shape_.window};
-  }
-
-  AttentionShape shape_;
   std::optional<size_t> rope_;
   bool gated_;
   bool norms_each_head_;
-  Band queries_;
-  Band keys_;  // The values are split alike.
   Projection qkv_;
   std::optional<ParameterId> query_norm_;
   std::optional<ParameterId> key_norm_;
+  std::optional<ParameterId> sinks_;
   Projection out_;
 };
 

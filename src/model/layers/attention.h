@@ -16,7 +16,8 @@ struct AttentionOptions {
   bool qkv_bias = false;
   bool out_bias = false;
   QkNorm qk_norm = QkNorm::kNone;
-  bool gated = false;  // In q_proj, each head is followed by as many gates for its output.
+  bool gated = false;      // In q_proj, each head is followed by as many gates for its output.
+  bool has_sinks = false;  // As in Backend::attention.
 };
 
 // Causal grouped-query attention, with its tensors' names under `prefix`.

@@ -2,7 +2,11 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
+#include <cmath>
+
 #include "model/pass.h"
+#include "ops/autograd.h"
+#include "ops/portable/weights.h"
 
 namespace samestep {
 namespace {
@@ -13,6 +17,7 @@ class MoeLayer final : public Layer {
       : shape_(model.experts), index_(model.routed_layers()) {
     ParameterTable& table = model.table;
     add_router(table, prefix, options, model.hidden());
+    if (options.scales) add_scales(model, prefix, *options.scales);
     add_experts(table, prefix, options.stacked);
     if (options.shared) shared_ = add_mlp(model, prefix + options.shared_name, *options.shared);
     if (options.latent) {
@@ -24,11 +29,11 @@ class MoeLayer final : public Layer {
     model.routed.push_back({up_, selection_bias_});
   }
 
-  Tensor forward(const Pass& pass, const Tensor& x, const Tensor& residual,
+  Tensor forward(const Pass& pass, const Tensor& input, const Tensor& residual,
                  const Tensor& /*cache*/) const override {
-    LayerRouting* trace = pass.trace() != nullptr ? &(*pass.trace())[index_] : nullptr;
-    const Routes routes = route_tokens(pass.ops(), pass.logits(x, router_), shape_.routing,
-                                       pass.weight_or_empty(selection_bias_).values, trace);
+    const Routes routes = scales_ ? route_with_scales(pass, input, *scales_)
+                                  : route(pass, pass.logits(input, router_));
+    const Tensor x = scales_ ? pass.norm(input, scales_->experts_norm) : input;
     const Tensor rest = shared_ ? shared_->forward(pass, x, residual, {}) : residual;
     if (!latent_in_) return run_experts(pass, x, routes, rest);
     return pass.project_out(run_experts(pass, pass.project(x, *latent_in_), routes, {}),
@@ -56,12 +61,30 @@ class MoeLayer final : public Layer {
   }
 
  private:
+  struct Scales {
+    ParameterId of_input;
+    ParameterId of_experts;
+    ParameterId experts_norm;
+  };
+
+  void add_scales(Architecture& model, const std::string& prefix, const RouterScales& names) {
+    scales_ = {model.add_norm(prefix + names.of_input, shape_.hidden),
+               model.table.add({{prefix + names.of_experts, shape_.experts}}),
+               model.add_norm(prefix + names.experts_norm, shape_.hidden)};
+    for (const ParameterId id : {scales_->of_input, scales_->of_experts})
+      model.table.parameters[id].role = Role::kRouter;
+  }
+
   void add_router(ParameterTable& table, const std::string& prefix, const MoeOptions& options,
                   int64_t inputs) {
     router_.weight = table.add({{prefix + options.router, shape_.experts}}, inputs);
     table.parameters.back().role = Role::kRouter;
+    table.parameters.back().unrounded = options.selection_bias.has_value();
+    if (options.router_bias) {
+      router_.bias = table.add({{prefix + *options.router_bias, shape_.experts}});
+      table.parameters.back().role = Role::kRouter;
+    }
     if (!options.selection_bias) return;
-    table.parameters.back().unrounded = true;
     selection_bias_ = table.add({{prefix + *options.selection_bias, shape_.experts}});
     table.parameters.back().role = Role::kSelectionBias;
     table.parameters.back().unrounded = true;
@@ -74,8 +97,9 @@ class MoeLayer final : public Layer {
     std::vector<StoredTensor> up;
     std::vector<StoredTensor> down;
     if (stacked) {
-      up = {{prefix + stacked->up, matrices * width, experts}};
-      down = {{prefix + stacked->down, experts * hidden, experts}};
+      const bool turned = stacked->is_transposed;
+      up = {{prefix + stacked->up, matrices * width, experts, turned, turned}};
+      down = {{prefix + stacked->down, experts * hidden, experts, false, turned}};
     } else {
       for (int64_t expert = 0; expert < experts; ++expert) {
         const std::string own = concat(prefix, "experts.", expert, ".");
@@ -90,6 +114,33 @@ class MoeLayer final : public Layer {
     down_ = table.add(down, width, {.columns = Band{width}, .experts = experts});
     table.parameters[down_].stack = experts;
     table.parameters[down_].lora_module = prefix + stacked_names(activation).down;
+    if (!stacked || !stacked->has_biases) return;
+    up_bias_ = add_bias(table, up_);
+    down_bias_ = add_bias(table, down_);
+  }
+
+  static ParameterId add_bias(ParameterTable& table, ParameterId of) {
+    Parameter bias{table.parameters[of].parts, 0, table.parameters[of].sharding,
+                   table.parameters[of].stack};
+    bias.parts[0].name += "_bias";
+    bias.parts[0].is_transposed = false;
+    bias.sharding.columns.reset();
+    table.parameters.push_back(std::move(bias));
+    return table.parameters.size() - 1;
+  }
+
+  Routes route(const Pass& pass, const Tensor& logits) const {
+    LayerRouting* trace = pass.trace() != nullptr ? &(*pass.trace())[index_] : nullptr;
+    return route_tokens(pass.ops(), logits, shape_.routing,
+                        pass.weight_or_empty(selection_bias_).values, trace);
+  }
+
+  Routes route_with_scales(const Pass& pass, const Tensor& x, const Scales& scales) const {
+    const Tensor logits = pass.logits(pass.norm(x, scales.of_input), router_);
+    const auto [ids, weights] =
+        route(pass, scaled(logits, 1 / std::sqrt(static_cast<float>(shape_.hidden))));
+    const Tensor chosen = take_rows(portable::read(pass.weight(scales.of_experts)), ids.flatten());
+    return {ids, weights.mul(chosen.view_as(weights))};
   }
 
   // The routed experts' sum, in the residual's rows, plus the residual if it is defined.
@@ -126,10 +177,12 @@ class MoeLayer final : public Layer {
   Tensor run_held(const Pass& pass, const Tensor& x, const Routes& routes,
                   const Tensor& residual) const {
     const Place& place = pass.place();
-    const ExpertWeights weights{shape_.activation,         pass.weight(up_),
-                                pass.weight(down_),        expert_ids(shape_.experts, place).begin,
-                                place.layout.expert,       pass.expert_adapter(up_),
-                                pass.expert_adapter(down_)};
+    const ExpertWeights weights{
+        shape_.activation, pass.weight(up_), pass.weight(down_),
+        expert_ids(shape_.experts, place).begin, place.layout.expert, pass.only_adapter(up_),
+        pass.only_adapter(down_), pass.weight_or_empty(up_bias_),
+        // Ranks that split an expert each have a term of its output, and only one may add the bias.
+        place.expert_tensor_rank() == 0 ? pass.weight_or_empty(down_bias_) : Weight{}};
     const ExpertTiles tiles = pass.model().tiles(weights.up.format, pass.batch().rows);
     return pass.ops().experts(x, routes, weights, tiles, residual);
   }
@@ -140,6 +193,9 @@ class MoeLayer final : public Layer {
   std::optional<ParameterId> selection_bias_;
   ParameterId up_ = 0;  // As in ExpertWeights.
   ParameterId down_ = 0;
+  std::optional<ParameterId> up_bias_;
+  std::optional<ParameterId> down_bias_;
+  std::optional<Scales> scales_;
   LayerPtr shared_;
   std::optional<Projection> latent_in_;
   std::optional<Projection> latent_out_;

@@ -12,6 +12,15 @@ namespace samestep {
 struct StackedExperts {
   std::string up;
   std::string down;
+  bool is_transposed = false;  // As gpt-oss has them. Its gates also alternate with the others.
+  bool has_biases = false;     // Named as the stacks, with "_bias".
+};
+
+// Gemma 4's router and experts each normalise the input, and each expert's share has a scale.
+struct RouterScales {
+  std::string of_input;
+  std::string of_experts;
+  std::string experts_norm;
 };
 
 // Names are relative to the layer's prefix.
@@ -26,6 +35,8 @@ struct MoeOptions {
   // Routed experts may work in a narrower space than the model's, between two projections.
   bool latent = false;
   bool latent_bias = false;
+  std::optional<std::string> router_bias = {};
+  std::optional<RouterScales> scales = {};
 };
 
 // As transformers 5 names them.

@@ -139,22 +139,34 @@ Tensor CpuBackend::gate(const Tensor& x, const Tensor& logits, Gate kind) const 
   return with_gate_gradient(x, logits, kind, std::move(y));
 }
 
+Tensor CpuBackend::soft_cap(const Tensor& logits, float cap) const {
+  const auto run = [=, this](const Tensor& dy) {
+    Tensor out = recycled_tensor(logits.sizes());
+    kernels_.head.soft_cap(as_logits(logits), cap, data(dy), data(out));
+    return out;
+  };
+  return record(run({}), {logits}, [run](const Tensor& dy) { return Gradients{run(dy)}; });
+}
+
 Tensor CpuBackend::new_kv_store(const AttentionShape& shape, int64_t tiles) const {
   return at::empty({tiles, kernels_.attention.values_per_tile(shape)}, cache_type());
 }
 
 Tensor CpuBackend::attention(const Tensor& qkv, const AttentionShape& shape,
-                             const AttentionLayout& layout, const Tensor& kv_store) const {
+                             const AttentionLayout& layout, const Tensor& kv_store,
+                             const Weight& sinks) const {
   const int64_t tile_values = kernels_.attention.values_per_tile(shape);
   const Tensor store = kv_store.defined()
                            ? kv_store
                            : recycled_tensor({layout.tiles_written(), tile_values}, cache_type());
   Tensor out = recycled_tensor({qkv.size(0), shape.query_width()});
   const Tensor log_sums = recycled_tensor({qkv.size(0), shape.heads});
-  kernels_.attention.forward(data(qkv), shape, layout, {store.data_ptr(), precision()}, data(out),
-                             data(log_sums));
+  kernels_.attention.forward(data(qkv), shape, layout, {store.data_ptr(), precision()},
+                             data(sinks.values), data(out), data(log_sums));
   if (kv_store.defined()) return out;
-  auto backward = [this, qkv, shape, &layout, log_sums, y = out.detach()](const Tensor& dy) {
+  auto backward = [=, this, &layout, y = out.detach()](const Tensor& dy) {
+    if (sinks.gradient.defined())
+      add_sink_gradient(sinks, log_sums, y.mul(dy).unflatten(1, {shape.heads, -1}).sum(2));
     const Tensor workspace = recycled_tensor({qkv.size(0), 2 * shape.query_width()});
     const Tensor dx = recycled_tensor(qkv.sizes());
     kernels_.attention.backward(

@@ -23,6 +23,7 @@ class CpuBackend final : public Backend {
   Tensor embed(const Tensor& ids, const Weight& table) const override;
   Tensor linear(const Tensor& x, const Weight& weight, const Weight* bias,
                 const Tensor& residual) const override;
+  Tensor linear_by_head(const Tensor& x, const Weight& weight, Summed summed) const override;
   Tensor project(const Tensor& x, const Linear& layer, const Tensor& residual,
                  at::ScalarType type) const override;
   Tensor rms_norm(const Tensor& x, const Weight& weight, int64_t groups, float eps) const override;
@@ -33,6 +34,7 @@ class CpuBackend final : public Backend {
               const Tensor& rope_table) const override;
   Tensor activate(const Tensor& x, Activation activation) const override;
   Tensor gate(const Tensor& x, const Tensor& logits, Gate kind) const override;
+  Tensor soft_cap(const Tensor& logits, float cap) const override;
   Routes route(const Tensor& logits, const Routing& routing,
                const RouterHints& hints) const override;
   Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
@@ -46,7 +48,7 @@ class CpuBackend final : public Backend {
                     const Tensor& state_store) const override;
   Tensor new_kv_store(const AttentionShape& shape, int64_t tiles) const override;
   Tensor attention(const Tensor& qkv, const AttentionShape& shape, const AttentionLayout& layout,
-                   const Tensor& kv_store) const override;
+                   const Tensor& kv_store, const Weight& sinks) const override;
   Tensor score(const Tensor& logits, const Tensor& targets,
                const SamplingFilter& filter) const override;
   void differentiate_score(const Tensor& logits, const Tensor& targets,

@@ -59,7 +59,9 @@ struct ExpertPass {
             data(activations),
             data(outputs),
             view_of(weights.up_adapter, narrow_up),
-            view_of(weights.down_adapter, narrow_down)};
+            view_of(weights.down_adapter, narrow_down),
+            data(weights.up_bias.values),
+            data(weights.down_bias.values)};
   }
 };
 
@@ -78,7 +80,8 @@ Gradients differentiate_experts(const Kernels& kernels, ExpertPass& pass, const 
       pass.view(trainable(up), trainable(down)),
       {data(dy), data(dx), data(d_shares), data(up.gradient), data(down.gradient), data(d_gates),
        data(d_ups), data(d_rows), gradient_of(pass.weights.up_adapter, d_narrow_up),
-       gradient_of(pass.weights.down_adapter, d_narrow_down)});
+       gradient_of(pass.weights.down_adapter, d_narrow_down), data(pass.weights.up_bias.gradient),
+       data(pass.weights.down_bias.gradient)});
   return {dx, d_shares};
 }
 

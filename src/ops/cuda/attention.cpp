@@ -1,6 +1,7 @@
 #include <ATen/ops/tensor.h>
 
 #include <cstring>
+#include <numbers>
 
 #include "ops/autograd.h"
 #include "ops/cuda/backend.h"
@@ -17,7 +18,7 @@ bool same_bytes(const std::vector<T>& a, const std::vector<T>& b) {
 }
 
 Attention arguments_of(const Platform& platform, const Tensor& qkv, const AttentionShape& shape,
-                       const AttentionTasks& tasks, const Tensor& out) {
+                       const Weight& sinks, const AttentionTasks& tasks, const Tensor& out) {
   return {.shape = shape,
           .rows = platform.list<AttentionRow>(tasks.rows),
           .runs = platform.data<KeyRun>(tasks.runs),
@@ -25,7 +26,8 @@ Attention arguments_of(const Platform& platform, const Tensor& qkv, const Attent
           .split = platform.list<QueryTask>(tasks.split),
           .qkv = platform.data<uint16_t>(qkv),
           .out = platform.data<uint16_t>(out),
-          .uses_warpgroups = platform.has_on_hopper(Path::kWarpgroupAttention)};
+          .uses_warpgroups = platform.has_on_hopper(Path::kWarpgroupAttention),
+          .sinks = platform.data(sinks.values)};
 }
 
 }  // namespace
@@ -67,7 +69,7 @@ namespace {
 // Attention over a batch that holds its whole context.
 struct WholeAttention {
   Attention arguments() const {
-    Attention forward = arguments_of(platform, qkv, shape, plan->tasks, out);
+    Attention forward = arguments_of(platform, qkv, shape, sinks, plan->tasks, out);
     forward.log_sums = platform.data(log_sums);
     return forward;
   }
@@ -83,12 +85,15 @@ struct WholeAttention {
          platform.list<KeySum>(plan->key_sums), platform.data<uint16_t>(d_out),
          platform.data<uint16_t>(d_qkv), platform.data(overlaps), platform.data(partials)},
         platform.stream());
+    if (sinks.gradient.defined())
+      add_sink_gradient(sinks, log_sums.mul(std::numbers::ln2), overlaps);
     return {d_qkv};
   }
 
   const Platform& platform;
   std::shared_ptr<const UploadedAttention> plan;
   AttentionShape shape;
+  Weight sinks;
   Tensor qkv;
   Tensor out = platform.empty({qkv.size(0), shape.query_width()}, at::kBFloat16);
   Tensor log_sums = platform.empty({qkv.size(0), shape.heads});
@@ -97,10 +102,10 @@ struct WholeAttention {
 }  // namespace
 
 Tensor attend_in_store(const Platform& platform, const Tensor& qkv, const AttentionShape& shape,
-                       const AttentionTasks& tasks, const Tensor& store) {
+                       const Weight& sinks, const AttentionTasks& tasks, const Tensor& store) {
   Tensor out = platform.empty({qkv.size(0), shape.query_width()}, at::kBFloat16);
   const Tensor partials = platform.empty({tasks.partials, partial_floats(shape)});
-  Attention arguments = arguments_of(platform, qkv, shape, tasks, out);
+  Attention arguments = arguments_of(platform, qkv, shape, sinks, tasks, out);
   arguments.store = platform.data<uint16_t>(store);
   arguments.partials = platform.data(partials);
   platform.kernels.attend(arguments, platform.stream());
@@ -108,9 +113,11 @@ Tensor attend_in_store(const Platform& platform, const Tensor& qkv, const Attent
 }
 
 Tensor CudaBackend::attention(const Tensor& qkv, const AttentionShape& shape,
-                              const AttentionLayout& layout, const Tensor& store) const {
-  if (layout.slots.empty() || !platform_.takes(Path::kAttention, supports(shape)))
-    return Backend::attention(qkv, shape, layout, store);
+                              const AttentionLayout& layout, const Tensor& store,
+                              const Weight& sinks) const {
+  if (layout.slots.empty() ||
+      !platform_.takes(Path::kAttention, supports(shape, platform_.card.shared_bytes)))
+    return Backend::attention(qkv, shape, layout, store, sinks);
   const bool splits = store.defined() && platform_.paths.has(Path::kSplitAttention);
   auto plan = attention_plans_.find_or_make(
       platform_, layout,
@@ -119,18 +126,19 @@ Tensor CudaBackend::attention(const Tensor& qkv, const AttentionShape& shape,
                        shape.window});
   const Tensor x = plain_bf16(qkv);
   if (store.defined()) {
-    store.flatten(1).index_copy_(0, plan->slots, x.slice(1, shape.query_width()));
-    return attend_in_store(platform_, x, shape, plan->tasks, store);
+    store.flatten(1).index_copy_(0, plan->slots,
+                                 x.narrow(1, shape.query_width(), shape.stored_width()));
+    return attend_in_store(platform_, x, shape, sinks, plan->tasks, store);
   }
-  const WholeAttention whole{platform_, std::move(plan), shape, x};
+  const WholeAttention whole{platform_, std::move(plan), shape, sinks, x};
   platform_.kernels.attend(whole.arguments(), platform_.stream());
   if (!c10::GradMode::is_enabled()) return whole.out;
   if (platform_.takes(Path::kAttentionGradients,
                       backward_shared_bytes(shape) <= platform_.card.shared_bytes)) {
     return record(whole.out.detach(), {qkv}, whole);
   }
-  const auto portable = [this, shape, &layout](const std::vector<Tensor>& inputs) {
-    return Backend::attention(inputs[0], shape, layout, {});
+  const auto portable = [this, shape, sinks, &layout](const std::vector<Tensor>& inputs) {
+    return Backend::attention(inputs[0], shape, layout, {}, sinks);
   };
   return with_gradient_of(portable, {qkv}, whole.out);
 }

@@ -34,6 +34,7 @@ class CudaBackend final : public Backend {
   Tensor embed(const Tensor& ids, const Weight& table) const override;
   Tensor linear(const Tensor& x, const Weight& weight, const Weight* bias,
                 const Tensor& residual) const override;
+  Tensor linear_by_head(const Tensor& x, const Weight& weight, Summed summed) const override;
   Tensor rms_norm(const Tensor& x, const Weight& weight, int64_t groups, float eps) const override;
   Tensor project(const Tensor& x, const Linear& layer, const Tensor& residual,
                  at::ScalarType type) const override;
@@ -42,6 +43,7 @@ class CudaBackend final : public Backend {
   Tensor prepare_heads(const Tensor& qkv, const AttentionShape& shape,
                        const HeadSteps& steps) const override;
   Tensor gate(const Tensor& x, const Tensor& logits, Gate kind) const override;
+  Tensor soft_cap(const Tensor& logits, float cap) const override;
   Routes route(const Tensor& logits, const Routing& routing,
                const RouterHints& hints) const override;
   Tensor experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
@@ -57,7 +59,7 @@ class CudaBackend final : public Backend {
   void release_store(const Tensor& store) const override;
   void reclaim_store(const Tensor& store) const override;
   Tensor attention(const Tensor& qkv, const AttentionShape& shape, const AttentionLayout& layout,
-                   const Tensor& kv_store) const override;
+                   const Tensor& kv_store, const Weight& sinks) const override;
   Tensor score(const Tensor& logits, const Tensor& targets,
                const SamplingFilter& filter) const override;
   void differentiate_score(const Tensor& logits, const Tensor& targets,

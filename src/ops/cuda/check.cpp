@@ -8,8 +8,8 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "ops/checks/parity_check.h"
 #include "ops/cuda/hopper_checks.h"
-#include "ops/parity_check.h"
 
 namespace samestep::cuda {
 namespace {
@@ -38,80 +38,68 @@ struct Check {
 using enum CheckedOp;
 using enum Fallback;
 
-// The ops that treat each row by itself.
-std::vector<Check> checks_of_rows() {
-  return {
-      {Path::kEmbedding,
-       "embedding",
-       kUnrepeatable,
-       {{kEmbed, kInFp32}, {kEightBitLinear, kInFp32}}},
-      {Path::kRmsNorm, "RMS norm", kInexact, {{kRmsNorm, kInFp32}}},
-      {Path::kHeadNormRope, "head norm and RoPE", kInexact, {{kHeadNormAndRope, kInFp32}}},
-      {Path::kGate, "gates", kInexact, {{kGate, kInFp32}}},
-      {Path::kProducts,
-       "products",
-       kInexact,
-       {{kLinear, kInBf16}, {kProjection, kInBf16}, {kGeGlu, kInBf16}}},
-      {Path::kFp32Products, "FP32 products", kInexact, {{kFp32Linear, kInFp32}}},
-      {Path::kRouting, "routing", kInexact, {{kRoute, kInFp32}}},
-      {Path::kSumRows, "sum of experts' rows", kInexact, {{kSumRows, kInFp32}}},
-      {Path::kExperts, "experts", kInexact, {{kFrozenExperts, kInBf16}}},
-      {Path::kExpertGradients, "experts' backward pass", kUnrepeatable, {{kExperts, kInBf16}}},
-      {Path::kEightBitProducts,
-       "8-bit products",
-       kExact,
-       {{kEightBitLinear, kInBf16}, {kEightBitExperts, kInEightBits}}},
-      {Path::kWarpgroups,
-       "warpgroup products",
-       kExact,
-       {{kProjection, kInBf16},
-        {kFrozenExperts, kInBf16},
-        {kExperts, kInBf16},
-        {kEightBitExperts, kInEightBits}}},
-      {Path::kTmaProducts, "TMA products", kExact, {{kProjection, kInBf16}}, compare_tma_shapes}};
-}
+const std::vector<Check> kChecks{
+    {Path::kEmbedding, "embedding", kUnrepeatable, {{kEmbed, kInFp32}, {kEightBitLinear, kInFp32}}},
+    {Path::kRmsNorm, "RMS norm", kInexact, {{kRmsNorm, kInFp32}}},
+    {Path::kHeadNormRope, "head norm and RoPE", kInexact, {{kHeadNormAndRope, kInFp32}}},
+    {Path::kGate, "gates and soft caps", kInexact, {{kGate, kInFp32}, {kGeluGateAndCap, kInFp32}}},
+    {Path::kProducts,
+     "products",
+     kInexact,
+     {{kLinear, kInBf16}, {kProjection, kInBf16}, {kGeGlu, kInBf16}}},
+    {Path::kFp32Products, "FP32 products", kInexact, {{kFp32Linear, kInFp32}}},
+    {Path::kRouting, "routing", kInexact, {{kRoute, kInFp32}, {kGroupedRoute, kInFp32}}},
+    {Path::kSumRows, "sum of experts' rows", kInexact, {{kSumRows, kInFp32}}},
+    {Path::kExperts, "experts", kInexact, {{kFrozenExperts, kInBf16}}},
+    {Path::kExpertGradients,
+     "experts' backward pass",
+     kUnrepeatable,
+     {{kExperts, kInBf16}, {kClampedExperts, kInBf16}}},
+    {Path::kEightBitProducts,
+     "8-bit products",
+     kExact,
+     {{kEightBitLinear, kInBf16}, {kEightBitExperts, kInEightBits}}},
+    {Path::kWarpgroups,
+     "warpgroup products",
+     kExact,
+     {{kProjection, kInBf16},
+      {kFrozenExperts, kInBf16},
+      {kExperts, kInBf16},
+      {kEightBitExperts, kInEightBits}}},
+    {Path::kTmaProducts, "TMA products", kExact, {{kProjection, kInBf16}}, compare_tma_shapes},
+    {Path::kProductsByHead, "products by head", kInexact, {{kLinearByHead, kInBf16}}},
+    {Path::kAttention,
+     "attention",
+     kInexact,
+     {{kAttention, kInBf16}, {kCachedAttention, kInBf16}, {kSinks, kInBf16}}},
+    {Path::kSplitAttention,
+     "split attention",
+     kExact,
+     {{kCachedAttention, kInBf16}, {kSinks, kInBf16}}},
+    {Path::kAttentionGradients,
+     "attention's backward pass",
+     kUnrepeatable,
+     {{kAttention, kInBf16}, {kSinks, kInBf16}}},
+    {Path::kWarpgroupAttention,
+     "warpgroup attention",
+     kExact,
+     {{kAttention, kInBf16}, {kCachedAttention, kInBf16}},
+     compare_kinds_of_mma},
+    {Path::kFixedAddresses, "virtual memory", kExact, {{kReleasedStore, 0}}},
+    {Path::kMamba, "Mamba recurrence", kInexact, {{kMamba, kInFp32}, {kCachedMamba, kInFp32}}},
+    {Path::kChunkedScan, "chunked scan", kExact, {{kMamba, kInFp32}}},
+    {Path::kDeltaRule, "delta rule", kInexact, {{kDeltaRule, kInFp32}}},
+    {Path::kHead, "logprobs and sampling", kInexact, {{kHead, kInFp32}, {kFusedHead, kInBf16}}},
+    {Path::kDecodeBuffers, "decode buffers", kExact, {{kDecodeStep, 0}}},
+    {Path::kOptimizer, "optimizer", kExact, {{kOptimizer, kInFp32}}},
+    {Path::kLibraryProducts, "cuBLAS forward products", kExact},
+    {Path::kGraphs, "decode graphs", kExact}};
 
-std::vector<Check> later_checks() {
-  return {
-      {Path::kAttention,
-       "attention",
-       kInexact,
-       {{kAttention, kInBf16}, {kCachedAttention, kInBf16}}},
-      {Path::kSplitAttention, "split attention", kExact, {{kCachedAttention, kInBf16}}},
-      {Path::kAttentionGradients,
-       "attention's backward pass",
-       kUnrepeatable,
-       {{kAttention, kInBf16}}},
-      {Path::kWarpgroupAttention,
-       "warpgroup attention",
-       kExact,
-       {{kAttention, kInBf16}, {kCachedAttention, kInBf16}},
-       compare_kinds_of_mma},
-      {Path::kFixedAddresses, "virtual memory", kExact, {{kReleasedStore, 0}}},
-      {Path::kMamba, "Mamba recurrence", kInexact, {{kMamba, kInFp32}, {kCachedMamba, kInFp32}}},
-      {Path::kChunkedScan, "chunked scan", kExact, {{kMamba, kInFp32}}},
-      {Path::kDeltaRule, "delta rule", kInexact, {{kDeltaRule, kInFp32}}},
-      {Path::kHead, "logprobs and sampling", kInexact, {{kHead, kInFp32}, {kFusedHead, kInBf16}}},
-      {Path::kDecodeBuffers, "decode buffers", kExact, {{kDecodeStep, 0}}},
-      {Path::kOptimizer, "optimizer", kExact, {{kOptimizer, kInFp32}}},
-      {Path::kLibraryProducts, "cuBLAS forward products", kExact},
-      {Path::kGraphs, "decode graphs", kExact}};
-}
-
-const std::vector<Check>& checks() {
-  static const std::vector<Check> kChecks = [] {
-    std::vector<Check> all = checks_of_rows();
-    std::ranges::move(later_checks(), std::back_inserter(all));
-    return all;
-  }();
-  return kChecks;
-}
-
-const Check& check_of(Path path) { return *std::ranges::find(checks(), path, &Check::path); }
+const Check& check_of(Path path) { return *std::ranges::find(kChecks, path, &Check::path); }
 
 const char* verdict(EnabledPaths paths) {
   Fallback worst = Fallback::kExact;
-  for (const Check& check : checks()) {
+  for (const Check& check : kChecks) {
     if (!paths.has(check.path)) worst = std::max(worst, check.fallback);
   }
   return std::array{"With BF16 weights, sampler and trainer still agree to the bit.",
@@ -144,7 +132,8 @@ std::vector<CheckSizes> sizes_for_a_card() {
   std::vector<CheckSizes> sizes{
       {1, 150, 29, 272, 1003, {8, 2, 128, 0.09F}, 6, 144, 3, {4, 64, 2, 128, 4}, true},
       {2, 37, 14, 128, 136, {6, 2, 64, 0.125F, 21}, 40, 64, 8, {2, 16, 1, 16, 4}},
-      {3, 67, 2, 32, 24, {2, 1, 256, 0.06F}, 4, 16, 2, {1, 2, 1, 136, 2}}};
+      {3, 67, 2, 32, 24, {2, 1, 256, 0.06F}, 4, 16, 2, {1, 2, 1, 136, 2}},
+      {4, 19, 1, 16, 16, {2, 1, 576, 0.04F, 0, true}, 2, 16, 1, {1, 2, 1, 16, 2}}};
   sizes[0].delta = {1, 1, 128, 128, 4};
   sizes[2].delta = {1, 2, 136, 3, 2};
   // Decode is in its third span, crosses into its second, and is in its second.
@@ -156,7 +145,7 @@ std::vector<CheckSizes> sizes_for_a_card() {
 
 std::vector<std::pair<Path, std::string>> checked_paths() {
   std::vector<std::pair<Path, std::string>> paths;
-  for (const Check& check : checks()) {
+  for (const Check& check : kChecks) {
     if (!check.ops.empty()) paths.emplace_back(check.path, check.name);
   }
   return paths;
@@ -214,7 +203,7 @@ std::shared_ptr<const Backend> make_checked_backend(const Platform& platform,
   Platform checked = platform;
   checked.paths = EnabledPaths::all();
   EnabledPaths passed;
-  for (const Check& check : checks()) {
+  for (const Check& check : kChecks) {
     std::string faults;
     for (const CheckSizes& each : sizes) {
       if (faults.empty()) faults = check_path(platform, check.path, each, false, passed);

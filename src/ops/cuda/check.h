@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "ops/checks/self_check.h"
 #include "ops/cuda/backend.h"
-#include "ops/self_check.h"
 
 namespace samestep::cuda {
 

@@ -116,7 +116,7 @@ class Buffers final : public DecodeBuffers {
 
   bool supports(const AttentionShape& shape) const override {
     return has(Path::kHeadNormRope) && has(Path::kAttention) && has(Path::kSplitAttention) &&
-           cuda::supports(shape);
+           cuda::supports(shape, platform_.card.shared_bytes);
   }
   bool supports(const MambaShape& shape) const override {
     return has(Path::kMamba) && cuda::supports(shape);
@@ -161,7 +161,7 @@ class Buffers final : public DecodeBuffers {
     const AttentionTasks tasks{input(kAttentionRows + skip), input(kRuns + skip),
                                inputs_.narrow(0, 0, 0), input(kTasks + skip),
                                count_of<QueryTask>(kTasks + skip)};
-    return attend_in_store(platform_, queries, shape, tasks, kv_store);
+    return attend_in_store(platform_, queries, shape, steps.sinks, tasks, kv_store);
   }
 
   Tensor mamba(const Tensor& projected, const MambaShape& shape, const MambaWeights& weights,

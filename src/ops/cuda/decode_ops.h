@@ -22,7 +22,7 @@ struct AttentionTasks {
 
 // The rows' own keys and values must be in the store already.
 Tensor attend_in_store(const Platform& platform, const Tensor& qkv, const AttentionShape& shape,
-                       const AttentionTasks& tasks, const Tensor& store);
+                       const Weight& sinks, const AttentionTasks& tasks, const Tensor& store);
 
 Trunk trunk_of(const SequenceTree& tree);
 // `trunks` holds an array of Trunk, as bytes. Only their rows of `out` are written.

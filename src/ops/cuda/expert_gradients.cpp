@@ -1,4 +1,5 @@
-#include "kernels/cuda/product_tiles.h"
+#include <ATen/ops/constant_pad_nd.h>
+
 #include "ops/cuda/sorted_choices.h"
 
 namespace samestep::cuda {
@@ -17,6 +18,12 @@ class ProductGradient {
   Tensor d_inputs() const {
     return multiply(term_of(d_outputs_, layer_.weight),
                     layer_.adapters.empty() ? GradientTerm{} : term_of(d_narrow_, adapter().a), 1);
+  }
+
+  // A bias is a weight whose one input is always 1.
+  void add_to_bias_gradient() const {
+    if (layer_.bias.gradient.defined())
+      add_to_gradient(layer_.bias, d_outputs_, {sorted_.new_rows(kRowMultiple).fill_(1)});
   }
 
   void add_to_gradients(const Rows& inputs) const {
@@ -84,6 +91,23 @@ Tensor differentiate_inner(const Platform& platform, const SortedChoices& sorted
   return d_sums;
 }
 
+// The last bias reaches a token times its share, so both gradients are small dense products. The
+// choices of other ranks' experts go to one more column.
+void differentiate_last_bias(const Routes& routes, const ExpertLayers& layers, const Tensor& dy,
+                             const Tensor& d_shares) {
+  const Weight& bias = layers.down.bias;
+  if (!bias.values.defined()) return;
+  const auto [first, experts] = layers.held;
+  const Tensor own = routes.ids.sub(first);
+  const Tensor columns = own.masked_fill(own.lt(0).logical_or_(own.ge(experts)), experts);
+  const Tensor overlaps = dy.mm(bias.values.view({experts, -1}).t());
+  d_shares.add_(at::constant_pad_nd(overlaps, {0, 1}).gather(1, columns));
+  if (!bias.gradient.defined()) return;
+  const Tensor shares =
+      dy.new_zeros({dy.size(0), experts + 1}).scatter_(1, columns, routes.weights);
+  bias.gradient.view({experts, -1}).addmm_(shares.narrow(1, 0, experts).t(), dy);
+}
+
 }  // namespace
 
 // The sort is stable, so the rows are those of the forward pass, in tiles of another size.
@@ -91,14 +115,14 @@ Gradients differentiate_experts(const Platform& platform, const Tensor& x, at::S
                                 const Routes& routes, const ExpertLayers& layers,
                                 const Tensor& preactivations, const Tensor& dy) {
   TORCH_CHECK(!is_quantised(layers.up.weight.format), "8-bit weights have no backward pass.");
-  const ExpertTiles square{kSquareTile, kSquareTile, slab_depth(WeightFormat::kBfloat16),
-                           kRowTilesInGroup, 3};
-  const SortedChoices sorted(platform, routes, layers, square);
+  const SortedChoices sorted(platform, routes, layers, square_tiles());
   const Tensor d_shares = routes.weights.new_zeros(routes.weights.sizes());
   const ProductGradient up(platform, sorted, layers.up,
                            {differentiate_inner(platform, sorted, layers, preactivations, dy,
                                                 routes.weights, d_shares)});
   up.add_to_gradients({x, true});
+  up.add_to_bias_gradient();
+  differentiate_last_bias(routes, layers, dy, d_shares);
   return {sorted.sum_by_token(up.d_inputs(), {}, {}, type), d_shares};
 }
 

@@ -1,7 +1,7 @@
 #include "ops/cuda/hopper_checks.h"
 
 #include "core/error.h"
-#include "ops/check_inputs.h"
+#include "ops/checks/check_inputs.h"
 #include "ops/cuda/backend.h"
 #include "ops/cuda/products.h"
 

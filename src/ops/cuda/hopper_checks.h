@@ -2,8 +2,8 @@
 
 #include <string>
 
+#include "ops/checks/self_check.h"
 #include "ops/cuda/platform.h"
-#include "ops/self_check.h"
 
 // Whether sm_90's kernels give the bits of those that they stand in for. Each returns a line for
 // every difference. They compare in FP32, where no rounding hides a last bit.

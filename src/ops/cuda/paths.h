@@ -22,6 +22,7 @@ enum class Path : uint8_t {
   kEightBitProducts,
   kWarpgroups,
   kTmaProducts,
+  kProductsByHead,
   kAttention,
   kSplitAttention,
   kAttentionGradients,

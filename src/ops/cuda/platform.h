@@ -51,6 +51,7 @@ struct Kernels {
   decltype(&cuda::quantise_rows) quantise_rows = cuda::quantise_rows;
   decltype(&cuda::activate_backward) activate_backward = cuda::activate_backward;
   decltype(&cuda::gate) gate = cuda::gate;
+  decltype(&cuda::soft_cap) soft_cap = cuda::soft_cap;
   decltype(&cuda::rms_norm) rms_norm = cuda::rms_norm;
   decltype(&cuda::rms_norm_backward) rms_norm_backward = cuda::rms_norm_backward;
   decltype(&cuda::rope_table) rope_table = cuda::rope_table;

@@ -35,6 +35,10 @@ Factor factor_of(const Tensor& values, bool is_by_token) {
   return {values.const_data_ptr(), nullptr, narrowed(round_up(stride, kRowMultiple)), is_by_token};
 }
 
+ExpertTiles square_tiles() {
+  return {kSquareTile, kSquareTile, slab_depth(WeightFormat::kBfloat16), kRowTilesInGroup, 3};
+}
+
 bool Products::take(const Linear& layer) {
   const auto is_bf16 = [](const Weight& weight) {
     return weight.format == WeightFormat::kBfloat16 && is_readable(weight);

@@ -22,6 +22,9 @@ Tensor padded_bf16(const Tensor& rows);
 // A matrix or a stack, whose rows may be padded.
 Factor factor_of(const Tensor& values, bool is_by_token = false);
 
+// Those of the grouped products that sum over outputs or rows.
+ExpertTiles square_tiles();
+
 // What a product leaves for the backward pass, besides its results. Either may be undefined.
 struct Projected {
   Tensor results;

@@ -91,6 +91,18 @@ Tensor CudaBackend::gate(const Tensor& x, const Tensor& logits, Gate kind) const
   return with_gate_gradient(x, logits, kind, std::move(y));
 }
 
+Tensor CudaBackend::soft_cap(const Tensor& logits, float cap) const {
+  if (!platform_.takes(Path::kGate)) return Backend::soft_cap(logits, cap);
+  const auto run = [this, x = plain(logits), cap](const Tensor& dy) {
+    Tensor out = platform_.empty(x.sizes());
+    platform_.kernels.soft_cap(
+        {x.numel(), cap, platform_.data(x), platform_.data(dy), platform_.data(out)},
+        platform_.stream());
+    return out;
+  };
+  return record(run({}), {logits}, [run](const Tensor& dy) { return Gradients{run(plain(dy))}; });
+}
+
 Tensor CudaBackend::rope_table(const Tensor& positions, const Tensor& frequencies) const {
   if (!platform_.takes(Path::kHeadNormRope)) return Backend::rope_table(positions, frequencies);
   Tensor table = platform_.empty({positions.size(0), 2 * frequencies.size(0)});

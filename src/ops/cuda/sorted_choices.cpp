@@ -3,8 +3,8 @@
 namespace samestep::cuda {
 
 ExpertLayers::ExpertLayers(const ExpertWeights& weights)
-    : up{weights.up, {}, {}, weights.activation},
-      down{weights.down},
+    : up{weights.up, weights.up_bias, {}, weights.activation},
+      down{weights.down, weights.down_bias},
       held(weights.held()),
       all_experts(held.size * weights.shares) {
   if (weights.up_adapter) up.adapters = {*weights.up_adapter};

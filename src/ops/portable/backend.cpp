@@ -33,15 +33,27 @@ std::vector<Tensor> split_heads(const Tensor& qkv, const AttentionShape& shape) 
       .split_with_sizes({shape.heads, shape.kv_heads, shape.kv_heads}, 1);
 }
 
-// queries is [rows, heads, head_dim], and context [keys, 2, kv_heads, head_dim].
-Tensor attend(const Tensor& queries, const Tensor& context, const AttentionShape& shape) {
+// queries is [rows, heads, head_dim], and context [keys, 2 or 1, kv_heads, head_dim].
+Tensor attend(const Tensor& queries, const Tensor& context, const AttentionShape& shape,
+              const Tensor& sinks) {
   const Tensor by_head = context.repeat_interleave(shape.group(), 2).permute({1, 2, 0, 3});
-  const Tensor scores = queries.transpose(0, 1).matmul(by_head[0].transpose(1, 2)) * shape.scale;
+  Tensor scores = queries.transpose(0, 1).matmul(by_head[0].transpose(1, 2)) * shape.scale;
   const Tensor all = scores.new_ones({queries.size(0), context.size(0)}, at::kBool);
   const int64_t position = context.size(0) - queries.size(0);
   Tensor hidden = all.triu(position + 1);
   if (shape.window > 0) hidden.logical_or_(all.tril(position - shape.window));
-  return scores.masked_fill(hidden, -kInfinity).softmax(-1).matmul(by_head[1]).transpose(0, 1);
+  scores = scores.masked_fill(hidden, -kInfinity);
+  if (sinks.defined())
+    scores = at::cat({scores, sinks.view({-1, 1, 1}).expand({-1, queries.size(0), 1})}, 2);
+  return scores.softmax(-1).narrow(2, 0, context.size(0)).matmul(by_head[-1]).transpose(0, 1);
+}
+
+Tensor within_best_groups(const Tensor& merits, const Routing& routing) {
+  const Tensor groups = merits.unflatten(1, {routing.groups, -1});
+  const Tensor ranked =
+      std::get<0>(groups.topk(2)).sum(2).argsort(/*stable=*/true, 1, /*descending=*/true);
+  const Tensor is_left_out = ranked.argsort(/*stable=*/true, 1) >= routing.top_groups;
+  return groups.masked_fill(is_left_out.unsqueeze(2), -kInfinity).flatten(1);
 }
 
 // Logits over the temperature, with -inf for the ids that the filter drops.
@@ -66,8 +78,10 @@ Tensor apply_filter(const Tensor& logits, const SamplingFilter& filter) {
 // One of the experts' two products, for one expert's rows at a time.
 class ExpertProduct {
  public:
-  ExpertProduct(const Weight& weight, const std::optional<AdapterWeights>& adapter, int64_t experts)
+  ExpertProduct(const Weight& weight, const Weight& bias,
+                const std::optional<AdapterWeights>& adapter, int64_t experts)
       : format_(weight.format), adapter_(adapter), matrices_(by_expert(weight, experts)) {
+    if (bias.values.defined()) biases_ = read(bias).view({experts, -1}).unbind();
     if (!adapter) return;
     a_ = by_expert(adapter->a, experts);
     b_ = by_expert(adapter->b, experts);
@@ -75,6 +89,7 @@ class ExpertProduct {
 
   Tensor operator()(const Tensor& x, int64_t expert) const {
     Tensor y = round(x, format_).matmul(matrices_[expert].t());
+    if (!biases_.empty()) y = y + biases_[expert];
     if (!adapter_) return y;
     const Tensor narrow = round(x, adapter_->a.format).matmul(a_[expert].t()) * adapter_->scale;
     return y + round(narrow, adapter_->b.format).matmul(b_[expert].t());
@@ -88,6 +103,7 @@ class ExpertProduct {
   WeightFormat format_;
   const std::optional<AdapterWeights>& adapter_;
   std::vector<Tensor> matrices_;
+  std::vector<Tensor> biases_;
   std::vector<Tensor> a_;
   std::vector<Tensor> b_;
 };
@@ -135,6 +151,12 @@ Tensor Backend::linear(const Tensor& x, const Weight& weight, const Weight* bias
   return residual.defined() ? y + residual : y;
 }
 
+Tensor Backend::linear_by_head(const Tensor& x, const Weight& weight, Summed summed) const {
+  const Tensor matrices = read(weight).unflatten(0, {x.size(0), -1});
+  return round(x.to(at::kFloat), weight.format)
+      .bmm(summed == Summed::kInputs ? matrices.mT() : matrices);
+}
+
 Tensor Backend::rms_norm(const Tensor& x, const Weight& weight, int64_t groups, float eps) const {
   return unit_rms(x.to(at::kFloat).unflatten(1, {groups, x.size(1) / groups}), eps).flatten(1) *
          read(weight);
@@ -170,19 +192,30 @@ Tensor Backend::rope(const Tensor& qkv, const AttentionShape& shape,
 Tensor Backend::activate(const Tensor& x, Activation activation) const {
   if (activation == Activation::kSquaredRelu) return x.to(at::kFloat).relu().square();
   const auto halves = x.to(at::kFloat).chunk(2, 1);
+  if (activation == Activation::kClampedSwiGlu) {
+    const Tensor gates = halves[0].clamp_max(kClampedLimit);
+    return gates * (gates * kClampedSlope).sigmoid() *
+           (halves[1].clamp(-kClampedLimit, kClampedLimit) + 1);
+  }
   const bool is_gelu = activation == Activation::kGeGlu;
   return (is_gelu ? at::gelu(halves[0], "tanh") : at::silu(halves[0])) * halves[1];
 }
 
 Tensor Backend::gate(const Tensor& x, const Tensor& logits, Gate kind) const {
   const Tensor wide = logits.to(at::kFloat);
+  if (kind == Gate::kGelu) return x.to(at::kFloat) * at::gelu(wide, "tanh");
   return x.to(at::kFloat) * (kind == Gate::kSilu ? at::silu(wide) : wide.sigmoid());
+}
+
+Tensor Backend::soft_cap(const Tensor& logits, float cap) const {
+  return (logits / cap).tanh() * cap;
 }
 
 Routes Backend::route(const Tensor& logits, const Routing& routing,
                       const RouterHints& hints) const {
   const Tensor scores = routing.scoring == Scoring::kSoftmax ? logits.softmax(1) : logits.sigmoid();
-  const Tensor merits = (hints.bias.defined() ? scores + hints.bias : logits).detach();
+  Tensor merits = (hints.bias.defined() ? scores + hints.bias : logits).detach();
+  if (hints.bias.defined() && routing.limits_groups()) merits = within_best_groups(merits, routing);
   const Tensor ranked = merits.argsort(/*stable=*/true, 1, /*descending=*/true);
   Tensor ids = std::get<0>(ranked.narrow(1, 0, routing.top_k).sort(1));
   if (hints.replayed.defined()) ids = at::where(hints.replayed < 0, ids, hints.replayed);
@@ -194,8 +227,8 @@ Routes Backend::route(const Tensor& logits, const Routing& routing,
 Tensor Backend::experts(const Tensor& x, const Routes& routes, const ExpertWeights& weights,
                         const ExpertTiles& /*tiles*/, const Tensor& residual) const {
   const auto [first, count] = weights.held();
-  const ExpertProduct up(weights.up, weights.up_adapter, count);
-  const ExpertProduct down(weights.down, weights.down_adapter, count);
+  const ExpertProduct up(weights.up, weights.up_bias, weights.up_adapter, count);
+  const ExpertProduct down(weights.down, weights.down_bias, weights.down_adapter, count);
   const Tensor inputs = x.to(at::kFloat);
   Tensor y = inputs.new_zeros(x.sizes());
   for (int64_t expert = 0; expert < count; ++expert) {
@@ -218,24 +251,28 @@ void Backend::sum_rows(const Tensor& rows, const RowTerms& terms, int64_t /*expe
 }
 
 Tensor Backend::new_kv_store(const AttentionShape& shape, int64_t tiles) const {
-  return new_store({tiles * kTileSlots, 2, shape.kv_heads, shape.head_dim}, cache_type());
+  const int64_t parts = shape.stored_width() / shape.kv_width();
+  return new_store({tiles * kTileSlots, parts, shape.kv_heads, shape.head_dim}, cache_type());
 }
 
 Tensor Backend::attention(const Tensor& qkv, const AttentionShape& shape,
-                          const AttentionLayout& layout, const Tensor& kv_store) const {
+                          const AttentionLayout& layout, const Tensor& kv_store,
+                          const Weight& sinks) const {
   const auto parts = split_heads(qkv, shape);
   const Tensor fresh = round(at::stack({parts[1], parts[2]}, 1), format_of(precision()));
   const Tensor store = kv_store.defined() ? kv_store
                                           : fresh.new_zeros({layout.tiles_written() * kTileSlots, 2,
                                                              shape.kv_heads, shape.head_dim});
-  store.index_copy_(0, at::tensor(layout.slots).to(qkv.device()), fresh.to(store.scalar_type()));
+  store.index_copy_(0, at::tensor(layout.slots).to(qkv.device()),
+                    fresh.narrow(1, 0, store.size(1)).to(store.scalar_type()));
   if (layout.segments.empty()) return parts[0].flatten(1);
+  const Tensor sink_scores = sinks.values.defined() ? read(sinks) : Tensor();
   std::vector<Tensor> outputs;
   for (const Segment& segment : layout.segments) {
     const Tensor slots = at::tensor(slots_in(layout.context_of(segment)));
     const Tensor context = store.index_select(0, slots.to(qkv.device()));
-    outputs.push_back(
-        attend(parts[0].narrow(0, segment.row, segment.rows), context.to(at::kFloat), shape));
+    outputs.push_back(attend(parts[0].narrow(0, segment.row, segment.rows), context.to(at::kFloat),
+                             shape, sink_scores));
   }
   return at::cat(outputs).flatten(1).contiguous();
 }

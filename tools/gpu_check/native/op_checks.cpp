@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "ops/backends.h"
-#include "ops/self_check.h"
+#include "ops/checks/self_check.h"
 #ifdef SAMESTEP_CUDA
 #include "ops/cuda/check.h"
 #include "ops/cuda/platform.h"

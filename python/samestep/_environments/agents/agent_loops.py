@@ -18,7 +18,8 @@ from samestep._environments.rewards.child import Signature
 from samestep._environments.rewards.scorer import answer_of
 from samestep._text import Text
 from samestep._text.chats import Message
-from samestep._text.replies.reader import Reply, parse_reply
+from samestep._text.replies.formats.form import Reply
+from samestep._text.replies.reader import parse_reply
 from samestep._text.replies.thoughts import opens_thought, with_open_tag
 from samestep._text.tool_messages import function_of
 

@@ -126,15 +126,15 @@ policy.generation.http_server.max_queue:
   help: The most samples that requests may have waiting or running. A request beyond it gets status
     429. The default rises to `env.nemo_gym.num_samples_in_parallel` if that is higher.
 policy.generation.http_server.tool_format:
-  type: hermes|qwen3_coder|nemotron_json|mistral|olmo3
+  type: hermes|qwen3_coder|nemotron_json|mistral|olmo3|gemma4|glm47|deepseek_v3|harmony
   if_unset: the chat template's, or hermes if it has none of these
   ignored_if: no parsing
   help: How the model writes tool calls, for `env.agent` as well as the server. Qwen2.5, Qwen3
     and SmolLM3 use `hermes`. Qwen3-Coder, Qwen3.5 and Nemotron 3 use `qwen3_coder`, and Nemotron Nano
-    v2 uses `nemotron_json`. Mistral and OLMo 3 have formats of their own names.
+    v2 uses `nemotron_json`. gpt-oss uses `harmony`, and the other formats are named after their models.
 policy.generation.http_server.reasoning:
   type: flag
   if_unset: false
   ignored_if: no parsing
-  help: Moves the `<think>` text that opens a reply from `content` to `reasoning_content`, for
+  help: Moves the thought that opens a reply from `content` to `reasoning_content`, for
     `env.agent` as well as the server. A tool call inside that text is never run, either way.

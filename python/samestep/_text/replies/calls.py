@@ -2,7 +2,11 @@
 
 import re
 
+from samestep._text.replies.formats.deepseek import DEEPSEEK_V3
 from samestep._text.replies.formats.form import Format, ToolCall
+from samestep._text.replies.formats.gemma4 import GEMMA4
+from samestep._text.replies.formats.glm47 import GLM47
+from samestep._text.replies.formats.harmony import HARMONY
 from samestep._text.replies.formats.mistral import MISTRAL
 from samestep._text.replies.formats.olmo3 import OLMO3
 from samestep._text.replies.formats.qwen3_coder import QWEN3_CODER
@@ -15,6 +19,10 @@ FORMATS = {
     "nemotron_json": NEMOTRON_JSON,
     "mistral": MISTRAL,
     "olmo3": OLMO3,
+    "gemma4": GEMMA4,
+    "glm47": GLM47,
+    "deepseek_v3": DEEPSEEK_V3,
+    "harmony": HARMONY,
 }
 TOOL_FORMATS = tuple(FORMATS)
 
@@ -23,6 +31,8 @@ def format_taught_by(template: str) -> str:
     """The format that a chat template writes calls in. Hermes suits one that has none."""
     if "<function=" in template and "<parameter=" in template:
         return "qwen3_coder"
+    if "<arg_key>" in template:
+        return "glm47"
     tagged = (name for name, form in FORMATS.items() if form.opener in template)
     return next(tagged, "hermes")
 
@@ -51,4 +61,5 @@ def take_calls(text: str, form: Format, tools: ToolSchemas) -> tuple[str, list[T
         else:
             kept.append(text[kept_from:opener])
             kept_from = at
-    return "".join([*kept, text[kept_from:]]), calls, malformed
+    rest = text[kept_from:].removesuffix(form.ending if calls else "")
+    return "".join([*kept, rest]), calls, malformed

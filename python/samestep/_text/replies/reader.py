@@ -1,19 +1,11 @@
 """One reader for whole replies and for streams, so that the two cannot disagree."""
 
-from typing import NamedTuple
-
 from samestep._text.replies.calls import FORMATS, take_calls
-from samestep._text.replies.formats.form import ToolCall
+from samestep._text.replies.formats.form import Reply
+from samestep._text.replies.formats.harmony import HarmonyReader
 from samestep._text.replies.scanner import MarkerScanner
 from samestep._text.replies.schemas import ToolSchemas
-from samestep._text.replies.thoughts import END_THINK, THINK
-
-
-class Reply(NamedTuple):
-    content: str
-    reasoning: str | None  # None if there was no thought, or an empty one.
-    calls: list[ToolCall]
-    malformed: bool  # A tool call could not be read. Its text is left in the content.
+from samestep._text.replies.thoughts import REASONING_TAGS
 
 
 def parse_reply(
@@ -24,8 +16,22 @@ def parse_reply(
     reasoning: bool = False,
     in_thought: bool = False,
 ) -> Reply:
-    reader = ReplyReader(tool_format, tools, reasoning=reasoning, in_thought=in_thought)
+    reader = reader_for(tool_format, tools, reasoning=reasoning, in_thought=in_thought)
     return reader.read(text, last=True)
+
+
+def reader_for(
+    tool_format: str | None,
+    tools: ToolSchemas,
+    *,
+    reasoning: bool,
+    in_thought: bool,
+    may_call: bool = True,
+) -> "Reader":
+    if tool_format == "harmony":
+        return HarmonyReader(may_call=may_call)
+    form = tool_format if may_call else None
+    return ReplyReader(form, tools, reasoning=reasoning, in_thought=in_thought)
 
 
 class ReplyReader:
@@ -69,6 +75,9 @@ class ReplyReader:
         return before
 
 
+Reader = ReplyReader | HarmonyReader
+
+
 class _Trimmer:
     """Holds space back until something follows it, and may drop what comes before anything."""
 
@@ -100,7 +109,7 @@ class _Thought:
         self._state = "start"
         self._leading_spaces: list[str] = []
         self._opening = ""
-        self._end = MarkerScanner([END_THINK])
+        self._end = MarkerScanner([*REASONING_TAGS.values()])  # Until its own is known.
         self._trimmer = _Trimmer(leading=True)
 
     def split(self, piece: str, last: bool) -> tuple[str, str]:
@@ -117,13 +126,15 @@ class _Thought:
         solid = piece if self._opening else piece.lstrip()
         self._leading_spaces.append(piece[: len(piece) - len(solid)])
         self._opening += solid
-        is_tagged = self._opening.startswith(THINK)
-        if is_tagged and not self._verbatim:
+        tag = next(filter(self._opening.startswith, REASONING_TAGS), "")
+        if tag:
+            self._end = MarkerScanner([REASONING_TAGS[tag]])
+        if tag and not self._verbatim:
             self._state = "thought"
-            return self._opening.removeprefix(THINK)
-        if not (is_tagged or last) and THINK.startswith(self._opening):
+            return self._opening.removeprefix(tag)
+        if not (tag or last) and any(each.startswith(self._opening) for each in REASONING_TAGS):
             return ""
-        self._state = "thought" if is_tagged or self._already_open else "answer"
+        self._state = "thought" if tag or self._already_open else "answer"
         return "".join(self._leading_spaces) + self._opening
 
     def _think(self, piece: str, last: bool) -> tuple[str, str]:
@@ -131,8 +142,9 @@ class _Thought:
         if rest is None:
             thought += self._end.held if last else ""
             return thought if self._verbatim else self._trimmer.feed(thought), ""
+        closer = next(filter(rest.startswith, REASONING_TAGS.values()))
         if self._verbatim:
             self._state = "answer"
-            return thought + END_THINK, rest.removeprefix(END_THINK)
+            return thought + closer, rest.removeprefix(closer)
         self._state = "gap"
-        return self._trimmer.feed(thought), rest.removeprefix(END_THINK)
+        return self._trimmer.feed(thought), rest.removeprefix(closer)

@@ -1,10 +1,11 @@
 """A template or a prefill may open a thought, so that the reply holds only the closing tag."""
 
 THINK, END_THINK = "<think>", "</think>"
+# The thoughts that are read as reasoning: the usual, Mistral's and Gemma's.
+REASONING_TAGS = {THINK: END_THINK, "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 _CLOSERS = {
-    THINK: END_THINK,
+    **REASONING_TAGS,
     **{f"<{name}>": f"</{name}>" for name in ("thinking", "thought", "reasoning", "seed:think")},
-    "[THINK]": "[/THINK]",
     "\u25c1think\u25b7": "\u25c1/think\u25b7",
     "<|begin_of_thought|>": "<|end_of_thought|>",
 }
@@ -24,7 +25,7 @@ def open_tag(prompt: str, prefill: str = "") -> str:
 
 
 def opens_thought(prompt: str, prefill: str = "") -> bool:
-    return open_tag(prompt, prefill) == THINK
+    return open_tag(prompt, prefill) in REASONING_TAGS
 
 
 def with_open_tag(reply: str, tag: str) -> str:

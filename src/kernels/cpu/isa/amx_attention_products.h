@@ -18,7 +18,7 @@ class AmxForward {
 
   static int64_t scratch_floats(int64_t head_dim) {
     return kBlockQueries * round_up(head_dim, kPanel) + kRows * kWeightStride +
-           kSpanKeys / 2 * kPanel;
+           std::max(kSpanKeys / 2 * kPanel, HeadStore<Bf16>::panel_floats(head_dim));
   }
 
   AmxForward(const HeadStore<Bf16>& store, float* scratch)
@@ -37,9 +37,9 @@ class AmxForward {
       // Each input of the product prefetches a row of keys, and one of values.
       const Lookahead ahead{reinterpret_cast<const char*>(store_.keys(own.index_to_prefetch(), 0)),
                             2 * kPanel * sizeof(Bf16)};
-      amx_.add({queries_ + queries.begin * width_, width_, store_.keys(own.index(), 0),
-                scores + own.offset(), kScoreStride, queries.size, width_, /*first=*/true,
-                width_ / 2, ahead});
+      amx_.add({queries_ + queries.begin * width_, width_,
+                store_.key_panel(own.index(), 0, values_), scores + own.offset(), kScoreStride,
+                queries.size, width_, /*first=*/true, width_ / 2, ahead});
     }
   }
 
@@ -75,7 +75,7 @@ class AmxForward {
   int64_t width_;
   float* queries_;  // Each row has its first terms, then its second ones, as has the next.
   float* weights_;
-  float* values_;
+  float* values_;  // Or keys, while they are scored.
 };
 
 // Rounds both operands of each product, which has at most kQueries rows.

@@ -16,6 +16,7 @@ struct Problem {
   const float* qkv;
   const AttentionShape& shape;
   const AttentionLayout& layout;
+  const float* sinks;
   float* out;
   float* log_sums;
 };
@@ -70,6 +71,10 @@ class BlockAttention {
     queries_[i] = {&problem_.layout.tiles[segment->first_tile],
                    segment->position + row - segment->row + 1, row * shape.heads + head, -INFINITY,
                    Vec(0)};
+    if (problem_.sinks != nullptr) {
+      queries_[i].peak = problem_.sinks[head];
+      queries_[i].totals = keep_first(1, Vec(1), 0);
+    }
     const float* query = problem_.qkv + row * shape.width() + head * head_dim_;
     float* scaled = sums_;  // Not yet in use.
     for_each_vector(head_dim_, [&](int64_t at, int64_t n) {
@@ -203,8 +208,8 @@ void attend_rows(const Problem& problem, Stored* data) {
 }
 
 void forward(const float* qkv, const AttentionShape& shape, const AttentionLayout& layout,
-             const KvTiles& store, float* out, float* log_sums) {
-  const Problem problem{qkv, shape, layout, out, log_sums};
+             const KvTiles& store, const float* sinks, float* out, float* log_sums) {
+  const Problem problem{qkv, shape, layout, sinks, out, log_sums};
   if (store.precision == Precision::kBfloat16) {
     attend_rows<Bf16AttentionForward>(problem, static_cast<Bf16*>(store.data));
   } else {

@@ -16,7 +16,9 @@ class FmaForward {
  public:
   static constexpr int64_t kRows = kTileRows;  // The most queries in one call.
 
-  static int64_t scratch_floats(int64_t head_dim) { return head_dim * kBlockQueries; }
+  static int64_t scratch_floats(int64_t head_dim) {
+    return head_dim * kBlockQueries + HeadStore<Stored>::panel_floats(head_dim);
+  }
 
   FmaForward(const HeadStore<Stored>& store, float* scratch) : store_(store), queries_(scratch) {}
 
@@ -46,7 +48,8 @@ class FmaForward {
     for (TileCursor own(keys); own.is_valid(); own.advance()) {
       const Range slots = own.slots();
       for (int64_t slot = slots.begin / kPanel * kPanel; slot < slots.end(); slot += kPanel) {
-        const Stored* panel = store_.keys(own.index(), slot);
+        const Stored* panel =
+            store_.key_panel(own.index(), slot, queries_ + head_dim * kBlockQueries);
         const Stored* values = store_.values(own.index(), 0) + slot * head_dim;
         const Stored* next = store_.keys(own.index_to_prefetch(), slot);
         Tile<Rows> tile;
@@ -83,7 +86,7 @@ class FmaForward {
   }
 
   HeadStore<Stored> store_;
-  float* queries_;  // [head_dim][kBlockQueries]
+  float* queries_;  // [head_dim][kBlockQueries], and then room for a panel of keys.
 };
 
 struct Strided {

@@ -88,15 +88,27 @@ void multiply_grouped(const ExpertBuckets& buckets, const Rows& x, const PackedM
   });
 }
 
-// Leaves the adapter's terms where the product's own will be stored.
-void apply_adapter(const ExpertBuckets& buckets, const PackedAdapter& adapter, const float* x,
-                   const int64_t* gather, std::span<float* const> terms) {
+// Where each of an expert's matrices will have its product stored.
+using Terms = std::span<float* const>;
+
+void copy_biases(const ExpertBuckets& buckets, const float* biases, int64_t width, Terms terms) {
+  run_tasks(buckets.experts(), [&](int64_t expert) {
+    for (int64_t part = 0; part < std::ssize(terms); ++part) {
+      const float* bias = biases + (expert * std::ssize(terms) + part) * width;
+      for (int64_t row = buckets.first_row[expert]; row < buckets.first_row[expert + 1]; ++row)
+        std::copy_n(bias, width, terms[part] + row * width);
+    }
+  });
+}
+
+void apply_adapter(const ExpertBuckets& buckets, const PackedAdapter& adapter, const Rows& x,
+                   Terms terms, bool accumulates) {
   const auto& [a, b, scale, narrow] = adapter;
-  multiply_grouped(buckets, {x, a.inputs, a.format, gather}, a, 0, 1, {narrow, a.outputs});
+  multiply_grouped(buckets, {x.data, x.stride, a.format, x.gather}, a, 0, 1, {narrow, a.outputs});
   scale_values(narrow, buckets.rows() * a.outputs, scale);
   for (int64_t part = 0; part < std::ssize(terms); ++part) {
     multiply_grouped(buckets, {narrow, b.inputs, b.format}, b, part, std::ssize(terms),
-                     {terms[part], b.outputs});
+                     {terms[part], b.outputs, nullptr, accumulates ? terms[part] : nullptr});
   }
 }
 
@@ -109,10 +121,10 @@ void project_up(const ExpertLayer& layer, const ExpertTiles& tiles, const Right&
   const int64_t gated = count - 1;
   const auto tokens =
       Right::left({layer.x, hidden, layer.up.format, layer.buckets.token_of_row.data()});
-  const bool adapted = layer.up_adapter.exists();
-  const Result gates{layer.gates, width, nullptr, adapted ? layer.gates : nullptr};
-  const auto activate = by_vector(width, [&layer, gated, adapted](int64_t at, int64_t n, Vec up) {
-    if (adapted) up = up + load(layer.ups + at, n);
+  const bool adds = layer.up_adapter.exists() || layer.up_bias != nullptr;
+  const Result gates{layer.gates, width, nullptr, adds ? layer.gates : nullptr};
+  const auto activate = by_vector(width, [&layer, gated, adds](int64_t at, int64_t n, Vec up) {
+    if (adds) up = up + load(layer.ups + at, n);
     store(up, layer.ups + at, n);
     store(gated != 0 ? glu(layer.activation, load(layer.gates + at, n), up) : relu_squared(up),
           layer.activations + at, n);
@@ -137,9 +149,9 @@ void project_down(const ExpertLayer& layer, const ExpertTiles& tiles, const Righ
   const int64_t hidden = layer.down.outputs;
   const int64_t width = layer.down.inputs;
   const auto activations = Right::left({layer.activations, width, layer.down.format});
-  const bool adapted = layer.down_adapter.exists();
-  const auto round = by_vector(hidden, [&layer, adapted](int64_t at, int64_t n, Vec sums) {
-    if (adapted) sums = sums + load(layer.outputs + at, n);
+  const bool adds = layer.down_adapter.exists() || layer.down_bias != nullptr;
+  const auto round = by_vector(hidden, [&layer, adds](int64_t at, int64_t n, Vec sums) {
+    if (adds) sums = sums + load(layer.outputs + at, n);
     store(round_to(precision_of(layer.down.format), sums), layer.outputs + at, n);
   });
   for_each_block(layer.buckets, hidden, tiles, [&](int64_t expert, Range rows, Range panels) {
@@ -151,15 +163,19 @@ void project_down(const ExpertLayer& layer, const ExpertTiles& tiles, const Righ
 
 void forward(const ExpertLayer& layer, const ExpertTiles& tiles, const float* residual, float* y) {
   const ExpertBuckets& buckets = layer.buckets;
-  if (layer.up_adapter.exists()) {
-    const std::array firsts{layer.gates, layer.ups};
-    apply_adapter(buckets, layer.up_adapter, layer.x, buckets.token_of_row.data(),
-                  std::span(firsts).last(first_projections(layer.activation)));
-  }
+  // A bias and an adapter's term go first, and the product adds its own to them.
+  const auto begin_with = [&](const float* bias, const PackedAdapter& adapter, const Rows& x,
+                              int64_t width, Terms terms) {
+    if (bias != nullptr) copy_biases(buckets, bias, width, terms);
+    if (adapter.exists()) apply_adapter(buckets, adapter, x, terms, bias != nullptr);
+  };
+  const std::array firsts{layer.gates, layer.ups};
+  begin_with(layer.up_bias, layer.up_adapter,
+             {.data = layer.x, .stride = layer.up.inputs, .gather = buckets.token_of_row.data()},
+             layer.up.outputs, std::span(firsts).last(first_projections(layer.activation)));
   with_weight(layer.up, [&](const auto& stack) { project_up(layer, tiles, stack); });
-  if (layer.down_adapter.exists()) {
-    apply_adapter(buckets, layer.down_adapter, layer.activations, nullptr, {&layer.outputs, 1});
-  }
+  begin_with(layer.down_bias, layer.down_adapter, {layer.activations, layer.down.inputs},
+             layer.down.outputs, {&layer.outputs, 1});
   with_weight(layer.down, [&](const auto& stack) { project_down(layer, tiles, stack); });
   sum_by_token(
       {layer.outputs, buckets.row_of_choice.data(), buckets.expert_of_choice.data(), layer.weights,

@@ -84,6 +84,21 @@ void add_weight_gradients(const ExpertBuckets& buckets, Parts dy, const float* x
   });
 }
 
+// `db` is null if there is no bias to train.
+void add_bias_gradients(const ExpertBuckets& buckets, Parts dy, int64_t width, float* db) {
+  if (db == nullptr) return;
+  run_tasks(buckets.experts() * std::ssize(dy), [&](int64_t matrix) {
+    const int64_t expert = matrix / std::ssize(dy);
+    float* sums = db + matrix * width;
+    for (int64_t row = buckets.first_row[expert]; row < buckets.first_row[expert + 1]; ++row) {
+      const float* terms = dy[matrix % std::ssize(dy)] + row * width;
+      for_each_vector(width, [&](int64_t at, int64_t n) {
+        store(load(sums + at, n) + load(terms + at, n), sums + at, n);
+      });
+    }
+  });
+}
+
 // Writes the adapter's term of dx.
 void differentiate_adapter(const ExpertBuckets& buckets, const PackedAdapter& adapter,
                            const AdapterGradient& d, Parts dy, const float* x,
@@ -123,6 +138,7 @@ void differentiate_down(const ExpertLayer& layer, const ExpertGradient& d, const
         .run(split);
   });
   add_weight_gradients(layer.buckets, dy, layer.activations, nullptr, layer.down, d.down);
+  add_bias_gradients(layer.buckets, dy, hidden, d.down_bias);
 }
 
 void differentiate_up(const ExpertLayer& layer, const ExpertGradient& d) {
@@ -136,6 +152,7 @@ void differentiate_up(const ExpertLayer& layer, const ExpertGradient& d) {
   }
   input_gradient(layer.buckets, dy, layer.up, d.rows, /*accumulates=*/adapted);
   add_weight_gradients(layer.buckets, dy, layer.x, tokens, layer.up, d.up);
+  add_bias_gradients(layer.buckets, dy, layer.up.outputs, d.up_bias);
 }
 
 }  // namespace

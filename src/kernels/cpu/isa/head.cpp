@@ -171,8 +171,19 @@ void sample(const Logits& logits, std::span<const Draw> draws, DrawnToken* out) 
   });
 }
 
+void soft_cap(const Logits& logits, float cap, const float* dy, float* out) {
+  for_each_row(logits.rows, logits.vocab, [&](int64_t row) {
+    for_each_vector(logits.vocab, [&](int64_t column, int64_t n) {
+      const int64_t at = row * logits.vocab + column;
+      const Vec tanh = Vec(1) - Vec(2) / (exp(load(logits.data + at, n) * Vec(2 / cap)) + Vec(1));
+      store(dy == nullptr ? tanh * Vec(cap) : load(dy + at, n) * (Vec(1) - tanh * tanh), out + at,
+            n);
+    });
+  });
+}
+
 }  // namespace
 
-extern const HeadKernels kHead{score, score_backward, sample};
+extern const HeadKernels kHead{soft_cap, score, score_backward, sample};
 
 }  // namespace samestep::cpu::SAMESTEP_ISA

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/cpu/isa/activations.h"
 #include "kernels/cpu/isa/experts.h"
@@ -16,6 +17,22 @@ void choose_experts(const float* merits, int64_t experts, int64_t top_k, int64_t
     if (place < top_k) ids[place] = expert;
   }
   std::sort(ids, ids + top_k, [](int64_t a, int64_t b) { return a < b; });
+}
+
+// `sums` has room for a value for each group.
+void keep_best_groups(float* merits, int64_t experts, const Routing& routing, float* sums) {
+  const int64_t size = experts / routing.groups;
+  for (int64_t group = 0; group < routing.groups; ++group) {
+    std::array<int64_t, 2> best{};
+    choose_experts(merits + group * size, size, 2, best.data());
+    sums[group] = merits[group * size + best[0]] + merits[group * size + best[1]];
+  }
+  for (int64_t group = 0; group < routing.groups; ++group) {
+    int64_t better = 0;
+    for (int64_t other = 0; other < routing.groups; ++other)
+      better += sums[other] > sums[group] || (sums[other] == sums[group] && other < group) ? 1 : 0;
+    if (better >= routing.top_groups) std::fill_n(merits + group * size, size, -INFINITY);
+  }
 }
 
 // Writes unnormalised scores, and returns what they must be divided by.
@@ -41,11 +58,12 @@ void route(const Logits& logits, const Routing& routing, const float* bias, int6
   const int64_t experts = logits.vocab;
   for_each_row(logits.rows, 8 * experts, [&](int64_t token) {
     const float* row = logits.data + token * experts;
-    float* scores = thread_scratch(2 * experts);
+    float* scores = thread_scratch(2 * experts + routing.groups);
     float* biased = scores + experts;
     float total = score(row, experts, routing.scoring, scores);
     if (bias != nullptr) {
       for (int64_t i = 0; i < experts; ++i) biased[i] = scores[i] + bias[i];
+      if (routing.limits_groups()) keep_best_groups(biased, experts, routing, biased + experts);
     }
     int64_t* chosen = ids + token * routing.top_k;
     if (chosen[0] < 0)

@@ -122,8 +122,7 @@ void gate(const float* x, const Gates& gates, int64_t rows, int64_t width, float
     for_each_vector(width, [&](int64_t column, int64_t n) {
       const int64_t at = row * width + column;
       const Vec logit = gates.is_by_row ? Vec(gates.logits[row]) : load(gates.logits + at, n);
-      const Vec open = gates.kind == Gate::kSilu ? logit * sigmoid(logit) : sigmoid(logit);
-      store(load(x + at, n) * open, y + at, n);
+      store(load(x + at, n) * gate_value(gates.kind, logit), y + at, n);
     });
   });
 }

@@ -25,13 +25,21 @@ class Format(NamedTuple):
     parse: Callable[[str, ToolSchemas], list[ToolCall]]  # Raises ValueError if broken.
     write: Callable[[list[ToolCall]], str]
     sample: str  # Shown to a model whose template does not describe tool calls.
+    ending: str = ""  # The stop token after a reply's calls, if it is one of the tags.
 
 
-def end_before_tag(calls: re.Pattern[str], text: str, start: int) -> int:
+class Reply(NamedTuple):
+    content: str
+    reasoning: str | None  # None if there was no thought, or an empty one.
+    calls: list[ToolCall]
+    malformed: bool  # A tool call could not be read. Its text is left in the content.
+
+
+def end_before_tag(calls: re.Pattern[str], text: str, start: int, tag: str = "</") -> int:
     """Where `calls` stops matching, if a closing tag or nothing follows. Otherwise `start`."""
     found = calls.match(text, start)
     end = found.end() if found else start
-    return end if text[end : end + 2] in ("</", "") else start
+    return end if text[end : end + len(tag)] in (tag, "") else start
 
 
 def from_object(call: Any) -> ToolCall:
@@ -44,6 +52,12 @@ def from_object(call: Any) -> ToolCall:
     if not isinstance(arguments, dict):
         raise ValueError("no arguments")
     return ToolCall(call["name"], arguments)
+
+
+def from_json_arguments(name: str, text: str) -> ToolCall:
+    if not isinstance(arguments := load(text), dict):
+        raise ValueError("no arguments")
+    return ToolCall(name, arguments)
 
 
 def load(text: str) -> Any:

@@ -1,9 +1,9 @@
 """Qwen3-Coder's format, with a tag for the function and one for each parameter."""
 
 import re
-from typing import Any
 
-from samestep._text.replies.formats.form import Format, ToolCall, dump, load
+from samestep._text.replies.formats.form import Format, ToolCall
+from samestep._text.replies.formats.unquoted import spelt, typed
 from samestep._text.replies.schemas import ToolSchemas, parameter_names, parameter_types
 
 # Values are not quoted, so a tag in one is told by what surrounds it.
@@ -17,15 +17,6 @@ _FUNCTION_END = re.compile(
     rf"|(?=</tool_call>{_UNTIL_NEXT_TAG}<tool_call>\s*+<function=)|\Z",
     re.DOTALL,
 )
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As templates print them.
-_JSON_TYPES = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"integer", "number"},
-    list: {"array"},
-    dict: {"object"},
-}
 
 
 def _end_of_function(text: str, start: int) -> int:
@@ -48,7 +39,7 @@ def _parse(block: str, tools: ToolSchemas) -> list[ToolCall]:
         if value.rstrip().endswith("</parameter>"):
             value = value.rstrip().removesuffix("</parameter>")
         value = value.removeprefix("\n").removesuffix("\n")
-        arguments[key] = _typed(value, parameter_types(tools, name, key))
+        arguments[key] = typed(value, parameter_types(tools, name, key))
     return [ToolCall(name, arguments)]
 
 
@@ -65,25 +56,12 @@ def _parameter_tags(body: str, declared: set[str]) -> list[re.Match[str]]:
     return tags
 
 
-def _typed(text: str, types: set[str]) -> Any:
-    """The value that the text spells, if the schema allows its type; otherwise the text."""
-    try:
-        value = load(_PYTHON_WORDS.get(text.strip(), text))
-    except ValueError:
-        return text
-    if isinstance(value, str) or not _JSON_TYPES[type(value)] & types:
-        return text
-    is_whole = isinstance(value, float) and value.is_integer()
-    return int(value) if is_whole and "number" not in types else value
-
-
 def _write(calls: list[ToolCall]) -> str:
     lines = []
     for name, arguments in calls:
         lines += ["<tool_call>", f"<function={name}>"]
         for key, value in arguments.items():
-            text = value if isinstance(value, str) else dump(value)
-            lines += [f"<parameter={key}>", text, "</parameter>"]
+            lines += [f"<parameter={key}>", spelt(value), "</parameter>"]
         lines += ["</function>", "</tool_call>"]
     return "\n".join(lines)
 

@@ -28,7 +28,7 @@ struct CheckSizes {
   DeltaShape delta{2, 4, 7, 5, 4};
 };
 
-// The ops that can be checked. A CPU checks those up to kGeGlu.
+// The ops that can be checked. A CPU checks those up to kGeluGateAndCap.
 enum class CheckedOp : uint8_t {
   kEmbed,
   kLinear,
@@ -48,6 +48,11 @@ enum class CheckedOp : uint8_t {
   kProjection,
   kCachedAttention,
   kGeGlu,
+  kSinks,
+  kLinearByHead,
+  kGroupedRoute,
+  kClampedExperts,
+  kGeluGateAndCap,
   kFp32Linear,
   kFusedHead,
   kFrozenExperts,

@@ -2,7 +2,7 @@
 
 #include "core/random.h"
 #include "ops/backend.h"
-#include "ops/self_check.h"
+#include "ops/checks/self_check.h"
 
 namespace samestep {
 
@@ -26,6 +26,9 @@ class CheckInputs {
   Tensor activations(at::IntArrayRef shape, double size = 1) {
     return as_activations(random(shape).mul(size));
   }
+
+  // Rows of queries, keys and values.
+  Tensor random_heads(int64_t rows);
 
   // For a product, and for any other op. Each has a gradient, which backward must add to.
   Weight matrix(at::IntArrayRef shape, std::optional<Precision> precision = {});

@@ -1,4 +1,4 @@
-#include "ops/parity_check.h"
+#include "ops/checks/parity_check.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
@@ -8,7 +8,7 @@
 #include <map>
 
 #include "core/error.h"
-#include "ops/check_inputs.h"
+#include "ops/checks/check_inputs.h"
 #include "ops/decode_buffers.h"
 
 namespace samestep {
@@ -42,6 +42,7 @@ class ParityTrial : CheckInputs {
         {CheckedOp::kHeadNormAndRope, &ParityTrial::heads},
         {CheckedOp::kProjection, &ParityTrial::projections},
         {CheckedOp::kFp32Linear, &ParityTrial::fp32_linear},
+        {CheckedOp::kLinearByHead, &ParityTrial::linear_by_head},
         {CheckedOp::kRoute, &ParityTrial::route},
         {CheckedOp::kFrozenExperts, &ParityTrial::experts},
         {CheckedOp::kCachedAttention, &ParityTrial::attention},
@@ -105,6 +106,15 @@ class ParityTrial : CheckInputs {
     const Tensor x = activations({rows_, sizes_.inputs});
     in_other_batches("FP32 linear",
                      [&](auto cut) { return ops_.linear(cut(x), router, nullptr, {}); });
+  }
+
+  void linear_by_head() {
+    const Weight weight = matrix({2 * kHeadRowMultiple, sizes_.inputs});
+    const Tensor x = activations({rows_, 2, sizes_.inputs});
+    in_other_batches("linear by head", [&](auto cut) {
+      const Tensor y = ops_.linear_by_head(cut(x).transpose(0, 1), weight, Summed::kInputs);
+      return ops_.linear_by_head(y, weight, Summed::kOutputs).transpose(0, 1);
+    });
   }
 
   void route() {
@@ -188,12 +198,13 @@ class ParityTrial : CheckInputs {
 
   void attention() {
     const AttentionShape& shape = sizes_.attention;
-    const Tensor qkv = activations({sample(1).end(), shape.width()}, 2);
+    const Tensor qkv = random_heads(sample(1).end());
     const Tensor store = ops_.new_kv_store(shape, 3 * room());
     const auto pass = [&](const Tensor& rows, std::span<const Interval> runs) {
-      return ops_.attention(rows, shape, cached_layout(runs), store);
+      return ops_.attention(rows, shape, cached_layout(runs), store, {});
     };
-    as_the_sampler_would("attention", qkv, ops_.attention(qkv, shape, training_layout(), {}), pass);
+    as_the_sampler_would("attention", qkv, ops_.attention(qkv, shape, training_layout(), {}, {}),
+                         pass);
   }
 
   // Three rows, which are padded to four, and whose keys only the step itself stores.
@@ -205,22 +216,23 @@ class ParityTrial : CheckInputs {
     const Weight norm = held({shape.head_dim});
     const Tensor frequencies = random({shape.head_dim / 2});
     const auto steps_at = [&](const Tensor& positions) {
+      if (shape.values_are_keys) return HeadSteps{};  // Steps would change only the keys.
       return HeadSteps{norm, norm, 1e-5F, ops_.rope_table(positions, frequencies)};
     };
     const AttentionLayout whole = training_layout();
-    const Tensor qkv = activations({sample(1).end(), shape.width()}, 2);
+    const Tensor qkv = random_heads(sample(1).end());
     const Tensor heads =
         ops_.prepare_heads(qkv, shape, steps_at(ops_.upload(at::tensor(whole.positions()))));
     const Tensor store = ops_.new_kv_store(shape, 3 * room());
     const std::vector earlier =
         without_empty({prompt(), all_but_last(sample(0)), all_but_last(sample(1))});
-    ops_.attention(rows_of(heads, earlier), shape, cached_layout(earlier), store);
+    ops_.attention(rows_of(heads, earlier), shape, cached_layout(earlier), store, {});
 
     const std::vector rows{last_of(prompt()), last_of(sample(0)), last_of(sample(1))};
     TORCH_CHECK(buffers->stage({std::vector<int64_t>(3), cached_layout(rows), {}, {}, 4, 0}));
     const Tensor padded = at::constant_pad_nd(rows_of(qkv, rows), {0, 0, 0, 1});
     const Tensor decoded = buffers->attention(padded, shape, steps_at(buffers->positions()), store);
-    if (!decoded.slice(0, 0, 3).equal(rows_of(ops_.attention(heads, shape, whole, {}), rows)))
+    if (!decoded.slice(0, 0, 3).equal(rows_of(ops_.attention(heads, shape, whole, {}, {}), rows)))
       faults_ += "\n  attention in a decode step differs";
   }
 

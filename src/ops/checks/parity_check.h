@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "ops/self_check.h"
+#include "ops/checks/self_check.h"
 
 namespace samestep {
 

@@ -1,4 +1,4 @@
-#include "ops/check_inputs.h"
+#include "ops/checks/check_inputs.h"
 
 #include <ATen/ops/empty.h>
 
@@ -12,6 +12,14 @@ Tensor CheckInputs::random_on_host(at::IntArrayRef shape) {
     data[i] = static_cast<float>(2 * key.child(i).uniform() - 1);
   }
   return values;
+}
+
+Tensor CheckInputs::random_heads(int64_t rows) {
+  const AttentionShape& shape = sizes_.attention;
+  Tensor qkv = activations({rows, shape.width()}, 2);
+  const Tensor keys = qkv.narrow(1, shape.query_width(), shape.kv_width());
+  if (shape.values_are_keys) qkv.slice(1, -shape.kv_width()).copy_(keys);
+  return qkv;
 }
 
 Weight CheckInputs::trained(at::IntArrayRef shape) {
