@@ -36,7 +36,9 @@ struct Layer {
                              inner.data() + inner.size() / 3 * 2,
                              outputs.data(),
                              /*up_adapter=*/{},
-                             /*down_adapter=*/{}, nullptr, nullptr},
+                             /*down_adapter=*/{},
+                             nullptr,
+                             nullptr},
                             {}, nullptr, y.data());
   }
 

@@ -57,7 +57,7 @@ nlohmann::json tiny_config(const std::string& family) {
   if (family == "deepseek_v3") {
     settings.update(R"({"num_key_value_heads": 6, "q_lora_rank": 21, "kv_lora_rank": 37,
       "qk_nope_head_dim": 13, "v_head_dim": 19, "qk_rope_head_dim": 6, "n_group": 3,
-      "topk_group": 2, "first_k_dense_replace": 1})"_json);
+      "topk_group": 2, "first_k_dense_replace": 1, "head_dim": 6})"_json);
   }
   if (family == "qwen3_5") {
     settings.update({{"full_attention_interval", 2},

@@ -102,7 +102,7 @@ constexpr const char* kGptOss =
     R"("sliding_window": 4, "rope_parameters": {"rope_type": "default"},)";
 constexpr const char* kDeepSeek = R"("num_key_value_heads": 2, "q_lora_rank": 24,
   "kv_lora_rank": 40, "qk_nope_head_dim": 24, "v_head_dim": 8, "qk_rope_head_dim": 8, "n_group": 2,
-  "topk_group": 1, "first_k_dense_replace": 1,)";
+  "topk_group": 1, "first_k_dense_replace": 1, "head_dim": 8,)";
 
 struct Recipe {
   const char* name;
@@ -120,6 +120,7 @@ TEST_P(ShortRun, TrainsAsTheCpuDoesAndAddsNothingWithAtomics) {
   TinyRun run(GetParam().family, GetParam().settings);
   if (GetParam().has_adapters) run.config.lora.emplace();
   run.config.generation.filter.top_p = 0.9;
+  run.config.learner.trainer.scoring.filter = run.config.generation.filter;
   const int64_t before = counts().unrepeatable;
   expect_to_train_as_the_cpu_does(run);
   EXPECT_EQ(counts().unrepeatable, before);

@@ -302,6 +302,11 @@ void capture_operator(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     return values;
   };
   const torch::jit::Stack arguments = last_borrowed(op.schema().arguments().size());
+  if (op.schema().name() == "aten::index_select") {  // A kernel may have yet to write the indices.
+    const Tensor indices = stack.back().toTensor();
+    stack.back() = empty(indices.sizes(), indices.scalar_type(), {}, {}, {}, {});
+    seen_from_host(stack.back().toTensor()).zero_();
+  }
   Call(op).run(stack);
   add_to_capture([op, arguments, results = last_borrowed(op.schema().returns().size())] {
     torch::jit::Stack again = arguments;

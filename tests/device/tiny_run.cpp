@@ -4,6 +4,7 @@
 #include <ATen/ops/randn.h>
 #include <c10/util/ScopeExit.h>
 
+#include <cmath>
 #include <numeric>
 
 #include "core/files.h"
@@ -55,6 +56,9 @@ TinyRun::TinyRun(const std::string& family, const std::string& settings) {
   for (const Parameter& parameter : model.table.parameters) {
     const float mean = parameter.is_vector() ? 1 - parameter.offset : 0;
     weights.push_back(at::randn(parameter.shape(), generator).mul(0.1).add(mean));
+    // Gemma 4's scores have no scale but this. At 1, rounding would choose the key that wins.
+    if (family == "gemma4" && parameter.parts[0].name.ends_with("k_norm.weight"))
+      weights.back().div_(std::sqrt(weights.back().numel()));
   }
   ParameterWriter(model.table, {}, placements_of(model, {}, 1))
       .write(folder.path(), kModelStem, Precision::kBfloat16,

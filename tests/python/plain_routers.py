@@ -19,7 +19,9 @@ class Routers:
 
     def __init__(self, model, options):
         self.options = options
-        self.top_k = getattr(model.config, "num_experts_per_tok", 0) or getattr(model.config, "top_k_experts", 0)
+        self.top_k = getattr(model.config, "num_experts_per_tok", 0) or getattr(
+            model.config, "top_k_experts", 0
+        )
         model.register_forward_pre_hook(self._see_sample)
         for module in model.modules():
             if type(module).__name__.endswith("Router"):

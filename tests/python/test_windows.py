@@ -76,21 +76,26 @@ def test_a_gemma_that_it_would_compute_wrongly_is_refused(models, tmp_path, conf
         samestep.Model(edited(models("gemma3"), tmp_path / "model", **config))
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["as published", "as in memory"])
+@pytest.fixture(scope="module", params=["gemma3", "gemma3 as in memory", "mistral"])
 def multimodal(request, models, tmp_path_factory):
-    folder = shutil.copytree(models("gemma3"), tmp_path_factory.mktemp("gemma") / "model")
+    family, _, own_layout = request.param.partition(" ")
+    folder = shutil.copytree(models(family), tmp_path_factory.mktemp(family) / "model")
     text = json.loads((folder / "config.json").read_text())
     del text["architectures"]
-    vision = VISION | {"num_attention_heads": 2, "patch_size": 2}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
+    parts = {
+        "text_config": text,
+        "vision_config": VISION | {"num_attention_heads": 2, "patch_size": 2},
+    }
+    if family == "gemma3":
+        config = transformers.Gemma3Config(**parts, mm_tokens_per_image=4)
+    else:
+        config = transformers.Mistral3Config(**parts, tie_word_embeddings=False)
     model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
-    model.save_pretrained(folder, save_original_format=request.param)
+    model.save_pretrained(folder, save_original_format=not own_layout)
     return folder
 
 
-def test_a_multimodal_gemma_trains_its_text_model_and_carries_the_rest(multimodal, new_workspace):
+def test_a_multimodal_model_trains_its_text_model_and_carries_the_rest(multimodal, new_workspace):
     assert distance(ours(multimodal), load_whole(multimodal)) < 1e-4
     exported = new_workspace(multimodal).train(ONE_STEP, FP32).checkpoint / "model"
     before, after = (load_file(each / "model.safetensors") for each in (multimodal, exported))
@@ -99,7 +104,7 @@ def test_a_multimodal_gemma_trains_its_text_model_and_carries_the_rest(multimoda
     assert distance(ours(exported), load_whole(exported)) < 1e-4
 
 
-def test_peft_loads_a_multimodal_gemmas_adapter(multimodal, new_workspace):
+def test_peft_loads_a_multimodal_models_adapter(multimodal, new_workspace):
     run = new_workspace(multimodal).train(ONE_STEP, FP32, LORA, "policy.lr=0.01")
     adapted = PeftModel.from_pretrained(load_whole(multimodal), run.checkpoint / "model")
     assert distance(ours(run.checkpoint), adapted) < 1e-4

@@ -94,6 +94,9 @@ Architecture deepseek_v3_architecture(const JsonFields& config, const HasTensor&
 
 Architecture glm4_moe_lite_architecture(const JsonFields& config, const HasTensor& has_tensor) {
   const auto types = config.get_or<std::vector<std::string>>("mlp_layer_types", {});
+  // The published code reads it, and transformers does not.
+  if (types.empty() && config.get_or<int64_t>("first_k_dense_replace", 1) != 1)
+    config.refuse("first_k_dense_replace", "other than 1 needs mlp_layer_types");
   return deepseek(config, has_tensor, [&](int64_t layer) {
     if (!config.has("mlp_layer_types")) return layer == 0;
     if (layer >= std::ssize(types) || (types[layer] != "dense" && types[layer] != "sparse"))

@@ -20,14 +20,6 @@ AttentionOptions read_gemma_attention(const JsonFields& config) {
   return {shape, 0, bias, bias, QkNorm::kOfEachHead};
 }
 
-// Multimodal checkpoints have the first, unless transformers 5 saved them in its own layout.
-std::string find_root(const HasTensor& has_tensor) {
-  for (const std::string root : {"language_model.model.", "model.language_model."}) {
-    if (has_tensor(root + "embed_tokens.weight")) return root;
-  }
-  return "model.";
-}
-
 Architecture gemma3_architecture(const JsonFields& config, const HasTensor& has_tensor) {
   const AttentionOptions attention = read_gemma_attention(config);
   const int64_t head_dim = attention.shape.head_dim;
@@ -36,22 +28,20 @@ Architecture gemma3_architecture(const JsonFields& config, const HasTensor& has_
     return add_mlp(model, prefix + "mlp.", mlp);
   };
   const int64_t interval = read_size(config, "sliding_window_pattern", 6);
-  const std::string root = find_root(has_tensor);
+  const TextNames names = find_text_names(has_tensor);
   Architecture model = build(
       config, {.add_mixer = windowed_attention(config, attention, interval),
                .add_feed_forward = add_feed_forward,
                .ropes = {read_rope(config, head_dim, {.theta = 1e6}),
                          read_local_rope(config, head_dim, 1e4)},
-               .root = root,
-               .head = root.starts_with("language_model.") ? "language_model.lm_head.weight"
-                                                           : "lm_head.weight",
+               .root = names.root,
+               .head = names.head,
                .activation = mlp.activation,
                .norm_offset = 1,
                .mixer_norms = {"input_layernorm", "post_attention_layernorm"},
                .feed_forward_norms = {"pre_feedforward_layernorm", "post_feedforward_layernorm"}});
   model.embedding_scale = std::sqrt(static_cast<float>(model.hidden()));
-  model.table.passenger_prefixes = {"vision_tower.", "multi_modal_projector.",
-                                    "model.vision_tower.", "model.multi_modal_projector."};
+  model.table.passenger_prefixes = names.passengers;
   return model;
 }
 

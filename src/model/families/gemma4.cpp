@@ -142,7 +142,8 @@ class Gemma4 {
     const auto dense = [&] { return add_mlp(model, prefix + "mlp.", mlp); };
     if (!has_experts()) return dense();
     const MoeOptions moe{.router = "router.proj.weight",
-                         .stacked = stacked_names(mlp.activation), .scales = RouterScales{"router.scale", "router.per_expert_scale",
+                         .stacked = stacked_names(mlp.activation),
+                         .scales = RouterScales{"router.scale", "router.per_expert_scale",
                                                 "pre_feedforward_layernorm_2.weight"}};
     const auto sparse = [&] { return add_moe(model, prefix, moe); };
     return side_by_side(model,

@@ -31,8 +31,9 @@ Architecture gpt_oss_architecture(const JsonFields& config, const HasTensor& /*h
                                    .has_sinks = true};
   const ExpertShape experts = read_clamped_experts(config);
   MoeOptions moe{.router = "router.weight",
-                 
-                 .stacked = stacked_names(experts.activation), .router_bias = "router.bias"};
+
+                 .stacked = stacked_names(experts.activation),
+                 .router_bias = "router.bias"};
   moe.stacked->is_transposed = moe.stacked->has_biases = true;
   const auto add_feed_forward = [&](Architecture& model, const std::string& prefix, int64_t) {
     return add_moe(model, prefix + "mlp.", moe);

@@ -5,11 +5,19 @@
 namespace samestep {
 namespace {
 
-Architecture mistral_architecture(const JsonFields& config, const HasTensor& /*has_tensor*/) {
+Architecture mistral_architecture(const JsonFields& config, const HasTensor& has_tensor) {
+  // Mistral 3 is a shell around a text model, which may be of another type.
+  config.choose<bool>("model_type", {{"mistral", true}, {"ministral", true}, {"mistral3", true}});
   const AttentionShape shape = read_attention(config);
-  return build(config, {.add_mixer = windowed_attention(config, {shape, 0}, kNeverFull),
-                        .add_feed_forward = swiglu(config),
-                        .ropes = {read_rope(config, shape.head_dim)}});
+  const TextNames names = find_text_names(has_tensor);
+  Architecture model =
+      build(config, {.add_mixer = windowed_attention(config, {shape, 0}, kNeverFull),
+                     .add_feed_forward = swiglu(config),
+                     .ropes = {read_rope(config, shape.head_dim)},
+                     .root = names.root,
+                     .head = names.head});
+  model.table.passenger_prefixes = names.passengers;
+  return model;
 }
 
 }  // namespace

@@ -73,6 +73,14 @@ AddLayer swiglu(const JsonFields& config, bool bias) {
   };
 }
 
+// Published checkpoints have the first. transformers 5 can save its own layout, the second.
+TextNames find_text_names(const HasTensor& has_tensor) {
+  if (has_tensor("language_model.model.embed_tokens.weight"))
+    return {"language_model.model.", "language_model.lm_head.weight"};
+  if (has_tensor("model.language_model.embed_tokens.weight")) return {"model.language_model."};
+  return {};
+}
+
 Architecture build(const JsonFields& config, const DecoderStack& stack) {
   refuse_unsupported_options(config, stack.activation);
   const int64_t layers = read_layers(config);

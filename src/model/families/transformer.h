@@ -43,6 +43,15 @@ void require_rope_section(const JsonFields& config);
 
 AddLayer swiglu(const JsonFields& config, bool bias = false);
 
+// Where the text model is in a checkpoint that may have LLaVA's layout, and what lies beside it.
+struct TextNames {
+  std::string root = "model.";
+  std::string head = "lm_head.weight";
+  std::vector<std::string> passengers = {"vision_tower.", "multi_modal_projector.",
+                                         "model.vision_tower.", "model.multi_modal_projector."};
+};
+TextNames find_text_names(const HasTensor& has_tensor);
+
 // How a family fills Llama's layout.
 struct DecoderStack {
   AddLayer add_mixer = {};  // Attention, or what takes its place.

@@ -61,7 +61,7 @@ class HeadMatrices {
 
 Tensor CpuBackend::linear_by_head(const Tensor& x, const Weight& weight, Summed summed) const {
   const HeadMatrices matrices(kernels_.matmul, weight, x.size(0));
-  const Tensor input = recycled_as(x, at::kFloat);
+  const Tensor input = recycled_as(recycled_as(x, stored_type(weight.format)), at::kFloat);
   return record(matrices.multiply(input, summed), {x}, [=](const Tensor& dy) {
     const bool is_linear = summed == Summed::kInputs;
     matrices.add_to_gradient(is_linear ? dy : input, is_linear ? input : dy);
