@@ -27,13 +27,16 @@ $(BIN)/python -m compileall -q python
 $(BIN)/pytest -q -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 4 --dist worksteal
 endef
 
-.PHONY: setup demo test lint format bench example gym gates cuda-compile cuda-traffic gpu-check always
+.PHONY: setup demo pipeline test lint format bench example gym gates cuda-compile cuda-traffic gpu-check always
 .PHONY: quick test-packages lint-python lint-cpp sanitize sanitize-memory sanitize-threads fuzz
 
 setup: build/.installed
 
 demo: setup
 	$(BIN)/python examples/demo/run.py $(ARGS)
+
+pipeline: setup
+	$(BIN)/python examples/demo/pipeline.py $(ARGS)
 
 test: test-packages example .venv/.dev
 	cmake --build build --target _gpu_check host_device_plug_in

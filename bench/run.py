@@ -18,6 +18,7 @@ from workloads import (
     scale,
     step,
     step_time,
+    supervised,
     window,
 )
 
@@ -28,6 +29,8 @@ WORKLOADS = {
     "step-lora": step.lora,
     "step-qwen3.5": partial(step.of_shape, step.QWEN3_5_MODEL),
     "step-gemma3": partial(step.of_shape, step.GEMMA3_MODEL),
+    "sft": partial(supervised.measure, "sft"),
+    "dpo": partial(supervised.measure, "dpo"),
     "rollout": rollout.measure,
     "moe": moe.measure,
     "matmul": matmul.measure,

@@ -43,7 +43,7 @@ void bind_samples(py::module_& module) {
       .def_property_readonly("function_scores",
                              [](const Sample& sample) {
                                const py::dict scores;
-                               for (const auto& [name, value] : sample.function_scores)
+                               for (const auto& [name, value, weight] : sample.function_scores)
                                  scores[as_text(name)] = value;
                                return scores;
                              })

@@ -3,6 +3,8 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <list>
+
 #include "bindings.h"
 #include "commands/evaluate.h"
 #include "ops/buffers.h"
@@ -109,15 +111,14 @@ class PythonEdge {
  public:
   PythonEdge(const py::object& train, const py::object& validation, py::object reporter,
              py::object text, py::object ranks, py::object service, py::object store)
-      : train_(train),
-        observer_(std::move(reporter)),
+      : observer_(std::move(reporter)),
         text_(std::move(text)),
         ranks_(std::move(ranks)),
         service_(std::move(service)),
         store_(std::move(store)) {
     edge_.cluster = cluster_of(ranks_, store_);
-    edge_.train = train_.task();
-    if (!validation.is_none()) edge_.validation = validation_.emplace(validation).task();
+    edge_.train = wrap(train);
+    if (!validation.is_none()) edge_.validation = wrap(validation);
     edge_.observer = &observer_;
     edge_.service = service_.cast<Service*>();
     edge_.detokenize = detokenizer_of(text_);
@@ -131,8 +132,13 @@ class PythonEdge {
   const Edge& edge() const { return edge_; }
 
  private:
-  PythonTask train_;
-  std::optional<PythonTask> validation_;
+  Task wrap(const py::object& split) {
+    if (py::hasattr(split, "sequences")) return {.demonstrations = &rows_.emplace_back(split)};
+    return tasks_.emplace_back(split).task();
+  }
+
+  std::list<PythonTask> tasks_;
+  std::list<PythonDemonstrations> rows_;
   PythonObserver observer_;
   py::object text_;
   py::object ranks_;

@@ -16,7 +16,8 @@ std::string error_of(py::handle item) { return as_utf8(item.attr("error")); }
 std::vector<FunctionScore> function_scores_of(py::handle score) {
   std::vector<FunctionScore> scores;
   for (const auto& [name, value] : py::dict(py::getattr(score, "by_function", py::dict())))
-    scores.push_back({as_utf8(py::str(name)), value.cast<double>()});
+    scores.push_back(
+        {as_utf8(py::str(name)), value.cast<double>(), score.attr("weights")[name].cast<double>()});
   return scores;
 }
 
@@ -66,6 +67,10 @@ void read_all(const py::object& items, Answer (*read)(py::handle), std::vector<A
 }
 
 }  // namespace
+
+std::vector<Tokens> PythonDemonstrations::sequences(int64_t row) const {
+  return call<std::vector<Tokens>>(rows_, "sequences", row);
+}
 
 PythonTask::PythonTask(py::object task)
     : task_(std::move(task)),

@@ -7,6 +7,19 @@
 
 namespace samestep {
 
+// Wraps a samestep._data.DemonstrationSet. It is made and destroyed with the GIL held.
+class PythonDemonstrations final : public DemonstrationSource {
+ public:
+  explicit PythonDemonstrations(pybind11::object rows) : rows_(std::move(rows)) {}
+
+  int64_t size() const override { return call<int64_t>(rows_, "__len__"); }
+  Token largest_id() const override { return call<Token>(rows_, "largest_id"); }
+  std::vector<Tokens> sequences(int64_t row) const override;
+
+ private:
+  pybind11::object rows_;
+};
+
 // Wraps a samestep._run.callbacks.Task. It is made and destroyed with the GIL held.
 class PythonTask final : public PromptSource, public Scorer, public Environment {
  public:

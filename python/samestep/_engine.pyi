@@ -3,8 +3,9 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from samestep._ranks.ranks import Ranks
-from samestep._run.callbacks import Reporter, Task
+from samestep._run.callbacks import Reporter
 from samestep._run.identity.provenance import Provenance
+from samestep._run.preparation import Split
 from samestep._text import Text
 
 class _Decoder(Protocol):
@@ -115,8 +116,8 @@ class Run:
     def __init__(
         self,
         config: str,
-        train: Task,
-        validation: Task | None,
+        train: Split,
+        validation: Split | None,
         reporter: Reporter,
         text: Text,
         ranks: Ranks | None,
@@ -131,8 +132,8 @@ class Run:
 def follow(config: str, ranks: Ranks, text: _Decoder, store: _Store | None, /) -> None: ...
 def evaluate(
     config: str,
-    train: Task,
-    validation: Task | None,
+    train: Split,
+    validation: Split | None,
     reporter: Reporter,
     text: Text,
     ranks: Ranks | None,
@@ -143,7 +144,7 @@ def digest_weights(folder: Path, /) -> str: ...
 def export_model(
     folder: Path, additions: str, target: Path, bfloat16: bool, stop_ids: Sequence[int], /
 ) -> float | None: ...
-def check_prompts(config: str, train: Task, validation: Task | None, text: Text, /) -> None: ...
+def check_prompts(config: str, train: Split, validation: Split | None, text: Text, /) -> None: ...
 def plan(config: str, ranks: int, ranks_on_host: int, facts: str, /) -> str: ...
 
 class WeightFormat:

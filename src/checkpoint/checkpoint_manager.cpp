@@ -65,7 +65,7 @@ bool any_under(const std::vector<std::string>& changes, std::string_view prefix)
   return std::ranges::any_of(changes, [&](const auto& each) { return each.starts_with(prefix); });
 }
 
-bool is_of_validation(const std::string& metric) { return metric.starts_with("validation/"); }
+bool is_of_validation(const std::string& metric) { return metric.starts_with("validation"); }
 
 }  // namespace
 
@@ -171,11 +171,14 @@ bool CheckpointManager::wants(const RunState& state) {
   return found != state.metrics.end() && folder_.would_rank(found->second, retention());
 }
 
+bool has_validation(const Metrics& metrics) {
+  return std::ranges::any_of(metrics, is_of_validation, &Metrics::value_type::first);
+}
+
 void CheckpointManager::warn_if_metric_is_missing(const Metrics& metrics) {
   const std::optional<std::string>& name = config_.checkpointing.metric_name;
   if (!name || metrics.contains(*name)) return;
-  const auto validated = [](const auto& metric) { return is_of_validation(metric.first); };
-  if (is_of_validation(*name) && std::ranges::none_of(metrics, validated)) return;
+  if (is_of_validation(*name) && !has_validation(metrics)) return;
   if (std::exchange(has_warned_, true)) return;
   hooks_.notify(concat("checkpointing.metric_name asks for ", *name,
                        ", which this run has not logged. ",

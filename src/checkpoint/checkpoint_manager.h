@@ -41,6 +41,8 @@ struct RunState {
   std::string log_dir;  // The edge's folder for this run.
 };
 
+bool has_validation(const Metrics& metrics);
+
 // Saves checkpoints, and decides whether a run may resume from one.
 class CheckpointManager {
  public:

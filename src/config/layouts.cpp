@@ -72,8 +72,9 @@ ParallelConfig settle_layouts(const Architecture& model, const RunConfig& config
   ParallelConfig asked = config.parallel;
   const Place trainer{asked.trainer, asked.trainers(ranks).size};
   check_layout(model, trainer, "policy");
-  check_layout(model, {asked.sampler, asked.samplers(ranks).size}, "policy.generation");
   asked.trainer.shard_weights = asked.trainer.shard_weights && has_sharers(model, trainer);
+  if (!config.has_sampler()) return asked;
+  check_layout(model, {asked.sampler, asked.samplers(ranks).size}, "policy.generation");
   if (config.generation.quantisation.format) return asked;  // It differs in any case.
 
   ParallelConfig exact = asked;

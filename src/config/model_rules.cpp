@@ -5,6 +5,7 @@
 #include "config/layouts.h"
 #include "config/run_config.h"
 #include "core/error.h"
+#include "model/layout_rules.h"
 #include "train/learner.h"
 
 namespace samestep {
@@ -56,7 +57,8 @@ void settle_streaming(RunConfig& config, const Notify& notify) {
   }
   least.reset();
   notify(
-      "async_rl.min_groups_for_streaming_train has no effect: dynamic sampling, Reinforce++ and "
+      "async_rl.min_groups_for_streaming_train has no effect: dynamic sampling, Reinforce++, GDPO "
+      "and "
       "a balance loss each need the whole step first");
 }
 
@@ -100,7 +102,29 @@ void check_length(const Architecture& model, int64_t max_tokens) {
                    ". Lower the first, or raise the second in policy.hf_config_overrides");
 }
 
+void check_teacher(const Architecture& student, const RunConfig& config, int64_t ranks) {
+  const ModelFolder folder = open_teacher(*config.teacher);
+  const Architecture& teacher = *folder.architecture();
+  check_layout(teacher, {config.teacher->layout, config.parallel.trainers(ranks).size}, "teacher");
+  const int64_t length = config.generation.limits.max_sequence_tokens;
+  if (length > teacher.max_positions) {
+    throw InputError("policy.max_total_sequence_length is ", length, ", but the teacher's ",
+                     "max_position_embeddings is ", teacher.max_positions, ". Lower the first");
+  }
+  if (teacher.vocab < student.vocab) {
+    throw InputError("The teacher's vocab_size is ", teacher.vocab, ", and the policy's ",
+                     student.vocab, ", so the policy could sample an id that the teacher lacks");
+  }
+  if (config.objective()->teacher_top_k() > student.vocab)
+    throw InputError("distillation.topk_logits_k is above the policy's vocab_size, ",
+                     student.vocab);
+}
+
 }  // namespace
+
+ModelFolder open_teacher(const TeacherConfig& config) {
+  return ModelFolder(config.model, config.hf_config_overrides);
+}
 
 ModelFolder open_model(const RunConfig& config) {
   const bool trains_all = !config.lora && !config.samples_only;
@@ -111,6 +135,7 @@ ModelFolder open_model(const RunConfig& config) {
 RunConfig fitted(RunConfig config, const ModelFolder& folder, int64_t ranks, const Notify& notify) {
   const Architecture& model = *folder.architecture();
   config.learner.trainer.scoring.filter = config.generation.filter;
+  config.learner.trainer.keeps_groups_whole = config.objective()->needs_whole_groups();
   fit_expert_bias(model, config, notify);
   fit_balance_loss(model, config.learner.trainer.balance, notify);
   settle_streaming(config, notify);
@@ -119,6 +144,7 @@ RunConfig fitted(RunConfig config, const ModelFolder& folder, int64_t ranks, con
   warn_of_settings_beside_adapter(folder, config, notify);
   config.parallel = settle_layouts(model, config, ranks, notify);
   check_length(model, config.generation.limits.max_sequence_tokens);
+  if (config.teacher) check_teacher(model, config, ranks);
   return config;
 }
 

@@ -9,6 +9,7 @@ namespace samestep {
 
 // The model that the run names, with the adapters that the run gives it.
 ModelFolder open_model(const RunConfig& config);
+ModelFolder open_teacher(const TeacherConfig& config);
 
 // The configuration as it applies to this model on so many ranks. Keys that cannot apply are
 // reported. Throws an InputError if the layout or the length limit does not suit the model.

@@ -1,9 +1,11 @@
 #include "config/run_config.h"
 
+#include <array>
 #include <sstream>
 
 #include "core/files.h"
 #include "core/json_fields.h"
+#include "objectives/sft.h"
 
 namespace samestep {
 namespace {
@@ -85,8 +87,12 @@ LossConfig read_loss(const JsonFields& fields) {
 AdvantageConfig read_advantages(const JsonFields& grpo) {
   const JsonFields fields = grpo.section("adv_estimator");
   auto config = read_keys<AdvantageConfig>(grpo);
-  config.estimator = fields.choose<Estimator>(
-      "name", {{"grpo", Estimator::kGrpo}, {"reinforce_plus_plus", Estimator::kReinforcePlusPlus}});
+  config.estimator =
+      fields.choose<Estimator>("name", {{"grpo", Estimator::kGrpo},
+                                        {"reinforce_plus_plus", Estimator::kReinforcePlusPlus},
+                                        {"gdpo", Estimator::kGdpo},
+                                        {"opd", Estimator::kOpd}});
+  config.reward_weights = fields.get_or("reward_weights", config.reward_weights);
   fields.read("normalize_rewards", config.normalize_rewards);
   fields.read("use_leave_one_out_baseline", config.use_leave_one_out_baseline);
   fields.read("minus_baseline", config.minus_baseline);
@@ -98,6 +104,36 @@ GrpoConfig read_grpo(const JsonFields& grpo, const JsonFields& loss_fn) {
   config.loss = read_loss(loss_fn);
   config.advantages = read_advantages(grpo);
   return config;
+}
+
+DistillationConfig read_distillation(const JsonFields& own, const JsonFields& loss_fn) {
+  return {own.get<int64_t>("topk_logits_k"),
+          loss_fn.choose<double>(
+              "kl_type",
+              {{"forward", 1}, {"reverse", 0}, {"mixed", loss_fn.get<double>("mixed_kl_weight")}}),
+          loss_fn.get<bool>("zero_outside_topk")};
+}
+
+TeacherConfig read_teacher(const JsonFields& fields) {
+  TeacherConfig config{{fields.get<std::string>("model_folder"),
+                        read_model_additions(fields.section("model_additions"))},
+                       fields.raw("hf_config_overrides").dump(),
+                       read_keys<Layout>(fields.section("layout"))};
+  config.quantisation = read_quantisation(fields.section("quantisation"));
+  return config;
+}
+
+void read_objective(const JsonFields& recipe, RunConfig& config) {
+  using enum ObjectiveKind;
+  config.objective_kind = recipe.choose<ObjectiveKind>(
+      "objective",
+      {{"grpo", kGrpo}, {"sft", kSft}, {"dpo", kDpo}, {"distillation", kDistillation}});
+  config.grpo = read_grpo(recipe.section("grpo"), recipe.section("loss_fn"));
+  config.dpo = read_keys<DpoConfig>(recipe.section("dpo"));
+  config.distillation =
+      read_distillation(recipe.section("distillation"), recipe.section("loss_fn"));
+  if (recipe.has("teacher") && !config.samples_only)
+    config.teacher = read_teacher(recipe.section("teacher"));
 }
 
 BalanceConfig read_balance(const JsonFields& policy) {
@@ -188,6 +224,26 @@ CheckpointConfig read_checkpointing(const JsonFields& fields) {
 
 }  // namespace
 
+std::unique_ptr<Objective> RunConfig::objective() const {
+  switch (objective_kind) {
+    case ObjectiveKind::kGrpo:
+      return make_grpo(grpo);
+    case ObjectiveKind::kSft:
+      return make_sft();
+    case ObjectiveKind::kDpo:
+      return make_dpo(dpo);
+    case ObjectiveKind::kDistillation:
+      return make_distillation(distillation);
+  }
+  throw std::logic_error("There is no such objective.");
+}
+
+std::string RunConfig::section() const {
+  constexpr std::array kNames{"grpo", "sft", "dpo", "distillation"};
+  return kNames.at(static_cast<size_t>(objective_kind));
+}
+
+// Whatever the objective, the edge gives the keys that steer the loop under GRPO's names.
 RunConfig parse_run_config(const std::string& json) {
   const nlohmann::json parsed = parse_json(json, "recipe");
   const JsonFields recipe(parsed, "recipe");
@@ -213,7 +269,7 @@ RunConfig parse_run_config(const std::string& json) {
   config.generation = read_generation(policy);
   config.rollout = read_rollout(grpo, recipe.section("data"));
   config.learner = read_learner(policy, recipe.section("parallel"), config.device == "cpu");
-  config.grpo = read_grpo(grpo, recipe.section("loss_fn"));
+  read_objective(recipe, config);
   config.validation = read_keys<ValidationConfig>(grpo);
   config.validation.filter = read_filter(policy.section("generation"), "val_");
   config.checkpointing = read_checkpointing(recipe.section("checkpointing"));

@@ -16,6 +16,8 @@
 #include "model/lora_config.h"
 #include "model/quantisation.h"
 #include "moe/dispatch_config.h"
+#include "objectives/distillation.h"
+#include "objectives/dpo.h"
 #include "objectives/grpo.h"
 #include "objectives/rewards.h"
 #include "parallel/layout.h"
@@ -141,7 +143,18 @@ struct AsyncConfig {
                        max_inflight_prompts, max_buffered_rollouts)
 };
 
+// The ranks that train also hold the teacher, in a layout of its own.
+struct TeacherConfig {
+  ModelSource model;
+  std::string hf_config_overrides = "{}";
+  Layout layout = {};
+  QuantisationConfig quantisation = {};
+};
+
+enum class ObjectiveKind : uint8_t { kGrpo, kSft, kDpo, kDistillation };
+
 struct RunConfig {
+  ObjectiveKind objective_kind = ObjectiveKind::kGrpo;
   std::filesystem::path model_folder;
   ModelAdditions model_additions;  // If the recipe names an adapter or a checkpoint.
   std::string hf_config_overrides = "{}";
@@ -156,20 +169,30 @@ struct RunConfig {
   ParallelConfig parallel;
   AsyncConfig async_grpo;
   GenerationConfig generation;
-  RolloutConfig rollout;
+  RolloutConfig rollout;  // Without a sampler, a "prompt" is a row, and its samples are given.
   LearnerConfig learner;  // Its filter is overwritten by generation's.
   GrpoConfig grpo;
+  DpoConfig dpo;
+  DistillationConfig distillation;
+  std::optional<TeacherConfig> teacher;
   ValidationConfig validation;
   CheckpointConfig checkpointing;
 
   // A new one each time, as an objective may keep a step's statistics.
-  std::unique_ptr<Objective> objective() const { return make_grpo(grpo); }
+  std::unique_ptr<Objective> objective() const;
+  // The recipe's section for the objective, which also says how long the run is.
+  std::string section() const;
+  // Otherwise the dataset holds the samples.
+  bool has_sampler() const {
+    return objective_kind != ObjectiveKind::kSft && objective_kind != ObjectiveKind::kDpo;
+  }
   // Under LoRA the reference is the policy without its trained adapters.
   bool has_reference_model() const { return objective()->needs_reference() && !lora; }
   // Otherwise the sampler reads the trainer's weights in place.
   bool sampler_has_own_model() const {
-    return !parallel.is_colocated() || parallel.sampler != parallel.trainer.with_whole_rows() ||
-           generation.quantisation.format;
+    return has_sampler() &&
+           (!parallel.is_colocated() || parallel.sampler != parallel.trainer.with_whole_rows() ||
+            generation.quantisation.format);
   }
 };
 

@@ -12,6 +12,10 @@
 namespace samestep {
 namespace {
 
+using OfLogits = std::function<Tensor(const Tensor& logits)>;
+// Takes one chunk's rows from a tensor.
+using Chunk = std::function<Tensor(const Tensor& all)>;
+
 // A filter needs whole rows of logits. So tensor ranks compute their own columns of every row, then
 // trade them for every column of their own rows.
 class Head {
@@ -48,8 +52,13 @@ class Head {
     return at::cat(blocks, 1).narrow(0, 0, own_rows(hidden.size(0)).size);
   }
 
-  Tensor score(const Tensor& hidden, const Tensor& targets, const SamplingFilter& filter) const {
-    Tensor own = model_.backend().score(own_logits(hidden), own_part(targets), filter);
+  // `more` makes further columns from this rank's rows of logits.
+  Tensor score(const Tensor& hidden, const Tensor& targets, const SamplingFilter& filter,
+               const OfLogits& more = {}) const {
+    const Tensor logits = own_logits(hidden);
+    const Tensor further = more ? more(logits) : Tensor();
+    Tensor own = model_.backend().score(logits, own_part(targets), filter);
+    if (more) own = at::cat({own, further}, 1);
     if (ranks_.size() == 1) return own;
     const int64_t missing = ceil_div(hidden.size(0), ranks_.size()) - own.size(0);
     return ranks_.gather(at::constant_pad_nd(own, {0, 0, 0, missing}))
@@ -67,12 +76,65 @@ class Head {
                                 own_part(targets), filter, own_part(gradient));
   }
 
+  // The same, given the gradient of this rank's rows of logits.
+  Tensor differentiate(const Tensor& hidden, const OfLogits& gradient_of) const {
+    const c10::AutoGradMode gradients(true);
+    const Tensor leaf = hidden.detach().requires_grad_();
+    const Tensor logits = own_logits(leaf);
+    backpropagate(logits, gradient_of(logits.detach()).to(logits.scalar_type()));
+    return leaf.grad();
+  }
+
  private:
   const Weight& weight() const { return model_.weight(model_.architecture().head); }
 
   const Model& model_;
   const RankGroup& ranks_;
 };
+
+using OfChunk = std::function<Tensor(const Tensor& hidden, const Chunk& part)>;
+using GradientOfChunk =
+    std::function<Tensor(const Tensor& hidden, const Chunk& part, const Tensor& dy)>;
+
+// `width` columns for each row, computed and differentiated a chunk of rows at a time.
+Tensor in_chunks(const Tensor& hidden, int64_t width, int64_t chunk, const OfChunk& score,
+                 const GradientOfChunk& differentiate) {
+  const auto for_each_chunk = [rows = hidden.size(0), chunk](const auto& run) {
+    for (int64_t row = 0; row < rows; row += chunk) {
+      run([=](const Tensor& all) { return all.slice(0, row, row + chunk); });
+    }
+  };
+  const Tensor x = hidden.detach();
+  Tensor scores = x.new_empty({x.size(0), width}, at::kFloat);
+  for_each_chunk([&](const Chunk& part) {
+    const c10::NoGradGuard no_gradients;
+    part(scores).copy_(score(part(x), part));
+  });
+  if (!differentiate) return scores;
+  return record(std::move(scores), {hidden}, [=](const Tensor& dy) {
+    const Tensor dx = recycled_beside(x, x.sizes(), x.scalar_type());
+    for_each_chunk(
+        [&](const Chunk& part) { part(dx).copy_(differentiate(part(x), part, part(dy))); });
+    return std::vector{dx};
+  });
+}
+
+Tensor logprobs_of(const Tensor& logits, double temperature) {
+  return logits.to(at::kFloat).div(temperature).log_softmax(1);
+}
+
+// Of the logits, given that of the last columns of score_with_ids.
+Tensor gradient_with_ids(const Tensor& logits, const Tensor& ids, const Tensor& dy,
+                         double temperature) {
+  const Tensor of_ids = dy.narrow(1, 2, ids.size(1));
+  const Tensor of_entropy = dy.narrow(1, 2 + ids.size(1), 1);
+  const Tensor logprobs = logprobs_of(logits, temperature);
+  const Tensor probabilities = logprobs.exp();
+  const Tensor mean = probabilities.mul(logprobs).sum(1, true);
+  const Tensor gradient =
+      logprobs.sub_(mean).mul_(of_entropy).sub_(of_ids.sum(1, true)).mul_(probabilities);
+  return gradient.scatter_(1, ids, gradient.gather(1, ids).add(of_ids)).div_(temperature);
+}
 
 }  // namespace
 
@@ -87,32 +149,57 @@ Tensor embed(const Model& model, ParameterId id, const Tensor& ids) {
 
 Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& targets,
                      const ScoringOptions& options) {
-  const auto for_each_chunk = [rows = hidden.size(0), chunk = options.chunk_size](const auto& run) {
-    for (int64_t row = 0; row < rows; row += chunk) {
-      run([=](const Tensor& all) { return all.slice(0, row, row + chunk); });
-    }
-  };
+  return in_chunks(
+      hidden, 2, options.chunk_size,
+      [&](const Tensor& x, const Chunk& part) {
+        return Head(model).score(x, part(targets), options.filter);
+      },
+      [head = Head(model), targets, filter = options.filter](const Tensor& x, const Chunk& part,
+                                                             const Tensor& dy) {
+        return head.differentiate(x, part(targets), filter, dy);
+      });
+}
+
+Tensor score_with_ids(const Model& model, const Tensor& hidden, const Tensor& targets,
+                      const Tensor& ids, const ScoringOptions& options) {
   const Head head(model);
-  const Tensor x = hidden.detach();
-  Tensor scores = x.new_empty({x.size(0), 2}, at::kFloat);
-  for_each_chunk([&](const auto& part) {
-    const c10::NoGradGuard no_gradients;
-    part(scores).copy_(head.score(part(x), part(targets), options.filter));
-  });
-  return record(std::move(scores), {hidden}, [=, filter = options.filter](const Tensor& dy) {
-    const Tensor dx = recycled_beside(x, x.sizes(), x.scalar_type());
-    for_each_chunk([&](const auto& part) {
-      part(dx).copy_(head.differentiate(part(x), part(targets), filter, part(dy)));
+  const double temperature = options.filter.temperature;
+  const auto score = [&](const Tensor& x, const Chunk& part) {
+    return head.score(x, part(targets), options.filter, [&](const Tensor& logits) {
+      const Tensor logprobs = logprobs_of(logits, temperature);
+      return at::cat({logprobs.gather(1, head.own_part(part(ids))),
+                      logprobs.exp().mul_(logprobs).sum(1, true)},
+                     1);
     });
-    return std::vector{dx};
-  });
+  };
+  const auto differentiate = [=](const Tensor& x, const Chunk& part, const Tensor& dy) {
+    return head.differentiate(x, [&](const Tensor& logits) {
+      return gradient_with_ids(logits, head.own_part(part(ids)), head.own_part(dy), temperature);
+    });
+  };
+  return in_chunks(hidden, 3 + ids.size(1), options.chunk_size, score, differentiate);
+}
+
+// An id is exact as a float, up to 2^24.
+Tensor score_with_top(const Model& model, const Tensor& hidden, const Tensor& targets, int64_t k,
+                      int64_t vocab, const ScoringOptions& options) {
+  const auto top_of = [&](const Tensor& logits) {
+    const auto [logprobs, ids] =
+        logprobs_of(logits, options.filter.temperature).narrow(1, 0, vocab).topk(k, 1);
+    return at::cat({logprobs, ids.to(at::kFloat)}, 1);
+  };
+  const auto score = [&](const Tensor& x, const Chunk& part) {
+    return Head(model).score(x, part(targets), options.filter, top_of);
+  };
+  return in_chunks(hidden, 2 + 2 * k, options.chunk_size, score, {});
 }
 
 // Tensor ranks pad their columns, trade them and join them.
 double logits_cost(const OpCosts& ops, const Architecture& model, const Layout& layout,
-                   bool in_backward) {
+                   bool in_backward, bool has_top) {
   const double capped = !model.logit_cap ? 0 : in_backward ? 2 : 1;
-  return (layout.tensor > 1 ? 3 : 1) + capped + (in_backward ? ops.rounded_copy() : 0);
+  const double logprobs = !has_top ? 0 : in_backward ? 3 : 2;
+  return (layout.tensor > 1 ? 3 : 1) + capped + logprobs + (in_backward ? ops.rounded_copy() : 0);
 }
 
 int64_t own_logit_rows(const Model& model, int64_t rows) { return Head(model).own_rows(rows).size; }

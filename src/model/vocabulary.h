@@ -16,9 +16,20 @@ Tensor embed(const Model& model, ParameterId id, const Tensor& ids);
 Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& targets,
                      const ScoringOptions& options);
 
-// The floats that the logits take on one rank, for each one that it computes.
+// The columns of score_targets, through which no gradient flows here, and after them: the
+// unfiltered logprobs of each row's `ids`, which are distinct, and minus the row's entropy.
+Tensor score_with_ids(const Model& model, const Tensor& hidden, const Tensor& targets,
+                      const Tensor& ids, const ScoringOptions& options);
+
+// The columns of score_targets, the unfiltered logprobs of the k likeliest of the first `vocab`
+// ids, and those ids. It has no gradient.
+Tensor score_with_top(const Model& model, const Tensor& hidden, const Tensor& targets, int64_t k,
+                      int64_t vocab, const ScoringOptions& options);
+
+// The floats that the logits take on one rank, for each one that it computes. `has_top` is for
+// the last two functions.
 double logits_cost(const OpCosts& ops, const Architecture& model, const Layout& layout,
-                   bool in_backward);
+                   bool in_backward, bool has_top);
 
 // The three steps of sampling. Each tensor rank draws from its own range of the rows, by which the
 // draws are sorted.

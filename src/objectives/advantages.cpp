@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "core/error.h"
@@ -40,7 +42,7 @@ double spread_of(double others_deviation, double group_deviation, double range, 
 
 // For each of one group's rewards.
 std::vector<double> relative_rewards(std::vector<double> rewards, const AdvantageConfig& config) {
-  const bool is_grpo = config.estimator == Estimator::kGrpo;
+  const bool is_grpo = config.estimator != Estimator::kReinforcePlusPlus;
   if (!is_grpo && !config.minus_baseline) return rewards;
   const double unit = unit_for(Summary(rewards));
   for (double& reward : rewards) reward /= unit;
@@ -59,6 +61,79 @@ std::vector<double> relative_rewards(std::vector<double> rewards, const Advantag
                       : excess * unit;
   }
   return relative;
+}
+
+// A reward that has no functions is its own one.
+std::vector<FunctionScore> terms_of(const Sample& sample) {
+  return sample.function_scores.empty() ? std::vector<FunctionScore>{{"", sample.reward}}
+                                        : sample.function_scores;
+}
+
+// GDPO's weight for each function of the step.
+std::map<std::string, double> weights_by_function(std::span<const Group> groups,
+                                                  const std::vector<double>& stated) {
+  std::map<std::string, double> weights;
+  for (const Group& group : groups) {
+    for (const Sample& sample : group.samples) {
+      if (!sample.score) continue;
+      for (const FunctionScore& term : terms_of(sample)) weights[term.name] = term.weight;
+    }
+  }
+  if (stated.empty() || weights.empty()) return weights;
+  if (stated.size() != weights.size()) {
+    throw RunError("grpo.adv_estimator.reward_weights has ", stated.size(), " weights, but ",
+                   weights.size(),
+                   " reward functions scored this step. Weight them in env instead");
+  }
+  for (auto next = stated.begin(); auto& [name, weight] : weights) weight = *next++;
+  return weights;
+}
+
+// For each scored sample. A function that passed over a sample leaves it out of its baseline.
+std::vector<double> decoupled_rewards(const Group& group,
+                                      const std::map<std::string, double>& weights,
+                                      const AdvantageConfig& config) {
+  std::map<std::string, std::pair<std::vector<size_t>, std::vector<double>>> by_function;
+  std::vector<double> sums;
+  for (const Sample& sample : group.samples) {
+    if (!sample.score) continue;
+    for (const FunctionScore& term : terms_of(sample)) {
+      by_function[term.name].first.push_back(sums.size());
+      by_function[term.name].second.push_back(term.value);
+    }
+    sums.push_back(0);
+  }
+  for (const auto& [name, scored] : by_function) {
+    const std::vector<double> relative = relative_rewards(scored.second, config);
+    for (size_t i = 0; i < relative.size(); ++i)
+      sums[scored.first[i]] += weights.at(name) * relative[i];
+  }
+  return sums;
+}
+
+// Over the samples, each counting once whatever its length.
+void standardise(std::vector<double>& values) {
+  const double unit = unit_for(Summary(values));
+  for (double& value : values) value /= unit;
+  const double mean = Summary(values).mean();
+  const double deviation = deviation_of(values);
+  for (double& value : values) value = deviation > 0 ? (value - mean) / deviation : 0;
+}
+
+// For each scored sample of the step.
+std::vector<double> sample_advantages(std::span<const Group> groups,
+                                      const AdvantageConfig& config) {
+  const bool is_gdpo = config.estimator == Estimator::kGdpo;
+  const auto weights =
+      weights_by_function(groups.first(is_gdpo ? groups.size() : 0), config.reward_weights);
+  std::vector<double> values;
+  for (const Group& group : groups) {
+    std::ranges::copy(is_gdpo ? decoupled_rewards(group, weights, config)
+                              : relative_rewards(scored_rewards(group), config),
+                      std::back_inserter(values));
+  }
+  if (is_gdpo) standardise(values);
+  return values;
 }
 
 // The old logprobs may not exist yet, in which case the run is on-policy and none is -inf.
@@ -80,6 +155,15 @@ void subtract_kl(Estimate& estimate, const LossConfig& loss) {
                                   std::clamp(d, -kRewardKlInputClamp, kRewardKlInputClamp));
     estimate.values[token] -= loss.reference_policy_kl_penalty *
                               std::clamp(kl, -kRewardKlOutputClamp, kRewardKlOutputClamp);
+  }
+}
+
+void follow_teacher(Estimate& estimate) {
+  const Sample& sample = *estimate.sample;
+  for (size_t token = 0; token < estimate.values.size(); ++token) {
+    estimate.values[token] = is_valid(sample, token) ? double{sample.teacher_logprobs.at(token)} -
+                                                           sample.old_logprobs.at(token)
+                                                     : 0;
   }
 }
 
@@ -131,9 +215,8 @@ float clipped(double advantage, const AdvantageConfig& config) {
 void assign_advantages(std::span<Group> groups, const AdvantageConfig& config,
                        const LossConfig& loss) {
   std::vector<Estimate> estimates;
-  for (Group& group : groups) {
-    const std::vector<double> relative = relative_rewards(scored_rewards(group), config);
-    auto next = relative.begin();
+  const std::vector<double> by_sample = sample_advantages(groups, config);
+  for (auto next = by_sample.begin(); Group& group : groups) {
     for (Sample& sample : group.samples) {
       if (sample.score)
         estimates.push_back({&sample, std::vector(sample.sampler_logprobs.size(), *next++)});
@@ -146,6 +229,7 @@ void assign_advantages(std::span<Group> groups, const AdvantageConfig& config,
     }
     whiten(estimates);
   }
+  if (config.estimator == Estimator::kOpd) std::ranges::for_each(estimates, follow_teacher);
   for (Estimate& estimate : estimates) override_flagged_turns(estimate, config);
 
   for (Group& group : groups) {

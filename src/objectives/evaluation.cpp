@@ -97,7 +97,7 @@ void summarize_scores(std::span<const Group> groups, int64_t group_size, Evaluat
   for (size_t prompt = 0; prompt < groups.size(); ++prompt) {
     for (const Sample& sample : groups[prompt].samples) {
       if (sample.score) totals[prompt].push_back(*sample.score);
-      for (const auto& [name, value] : sample.function_scores)
+      for (const auto& [name, value, weight] : sample.function_scores)
         by_function.try_emplace(name, groups.size()).first->second[prompt].push_back(value);
     }
   }

@@ -13,13 +13,14 @@ class Grpo final : public Objective {
   // The training pass gives the same old logprobs, if nothing needs them before the first update.
   LogprobPasses passes(bool has_several_updates) const override {
     const bool has_kl = config_.loss.needs_reference();
-    return {.old = has_several_updates || masks_by_mismatch() ||
+    const bool distils = config_.advantages.estimator == Estimator::kOpd;
+    return {.old = has_several_updates || masks_by_mismatch() || distils ||
                    (has_kl && config_.loss.use_kl_in_reward),
-            .reference = has_kl};
+            .reference = has_kl,
+            .teacher = distils};
   }
 
-  // Reinforce++ whitens advantages over the whole step.
-  bool is_separable() const override { return config_.advantages.estimator == Estimator::kGrpo; }
+  bool is_separable() const override { return !config_.advantages.whitens(); }
   bool is_token_level() const override { return config_.loss.token_level_loss; }
 
   void mask(std::span<Group> groups) override {
@@ -40,7 +41,7 @@ class Grpo final : public Objective {
 
   std::vector<SampleLoss> loss(std::span<const ScoredSample> samples) const override {
     std::vector<SampleLoss> losses;
-    for (const auto& [sample, logprobs, unfiltered] : samples)
+    for (const auto& [sample, logprobs, unfiltered, top] : samples)
       losses.push_back(sample_loss(*sample, logprobs, unfiltered, config_.loss));
     return losses;
   }

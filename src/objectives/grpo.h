@@ -17,8 +17,8 @@ struct GrpoConfig {
   SAMESTEP_RECIPE_KEYS(seq_logprob_error_threshold, overlong_filtering)
 };
 
-// The clipped policy gradient on advantages within a group, with its variants: DAPO, GSPO, CISPO
-// and Reinforce++.
+// The clipped policy gradient on advantages within a group, with its variants: DAPO, GSPO, CISPO,
+// Reinforce++, GDPO, and a teacher's logprobs as the advantage.
 std::unique_ptr<Objective> make_grpo(const GrpoConfig& config);
 
 }  // namespace samestep

@@ -33,6 +33,9 @@ struct ScoredSample {
   const Sample* sample;
   std::span<const float> logprobs;
   std::span<const float> unfiltered_logprobs;  // Without top-k and top-p.
+  // For each token, where a teacher's top k are read: the policy's unfiltered logprobs of those k,
+  // and then minus its entropy.
+  std::span<const float> top = {};
 };
 
 // The derivatives of totals.loss with respect to each of those logprobs.
@@ -40,12 +43,14 @@ struct SampleLoss {
   std::vector<float> gradient;
   std::vector<float> unfiltered_gradient;
   LossTotals totals;
+  std::vector<float> top_gradient = {};  // If there is one, the other two must be zeros.
 };
 
 // The forward passes that a step's samples take before they are trained on.
 struct LogprobPasses {
   bool old = false;        // Fills Sample::old_logprobs. Otherwise the training pass does.
   bool reference = false;  // Fills Sample::reference_logprobs, of those that count in the loss.
+  bool teacher = false;    // Fills Sample::teacher_logprobs and teacher_top, of the same.
 };
 
 // What is optimised. The controller makes one for each step, and the Learner calls it in the order
@@ -60,10 +65,13 @@ class Objective {
   virtual bool is_separable() const = 0;
   // Whether the loss is a mean over tokens, or else over samples.
   virtual bool is_token_level() const = 0;
+  // Whether `loss` compares a group's samples, and so needs them in one micro-batch, in order.
+  virtual bool needs_whole_groups() const { return false; }
+  virtual int64_t teacher_top_k() const { return 0; }
 
   // After the old pass: sets Sample::masked on samples that are to stay out of the loss.
   virtual void mask(std::span<Group> /*groups*/) {}
-  // After the reference pass: gives the samples whatever else `loss` reads, such as advantages.
+  // After the other passes: gives the samples whatever else `loss` reads, such as advantages.
   virtual void prepare(std::span<Group> /*groups*/) {}
   // False if the sample's gradient is zero whatever its logprobs are.
   virtual bool needs_backward(const Sample& sample) const { return sample.counts_in_loss(); }
@@ -73,8 +81,11 @@ class Objective {
   // Of one optimizer batch, and of the whole step once it has been trained on.
   virtual Metrics update_metrics(const LossTotals& totals) const = 0;
   virtual Metrics step_metrics(std::span<Group> /*groups*/) { return {}; }
+  // Of held-out samples, if the loss means anything there.
+  virtual Metrics validation_metrics(const LossTotals& /*totals*/) const { return {}; }
 
   bool needs_reference() const { return passes(/*has_several_updates=*/false).reference; }
+  bool needs_teacher() const { return passes(/*has_several_updates=*/false).teacher; }
 };
 
 // Merges the metrics of one step's optimizer batches, given in order: extremes for _min and _max,

@@ -65,7 +65,8 @@ Metrics reward_details(std::span<const Group> groups, const std::string& prefix)
     const std::vector<double> rewards = scored_rewards(group);
     if (rewards.size() > 1) deviations.add(deviation_of(rewards));
     for (const Sample& sample : group.samples) {
-      for (const auto& [name, value] : sample.function_scores) by_function[name].add(value);
+      for (const FunctionScore& term : sample.function_scores)
+        by_function[term.name].add(term.value);
     }
   }
   Metrics metrics{{prefix + "reward_std", deviations.mean()}};

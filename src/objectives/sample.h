@@ -29,6 +29,13 @@ struct Turn {
 struct FunctionScore {
   std::string name;
   double value = 0;
+  double weight = 1;
+};
+
+// A teacher's k likeliest tokens at each of some positions, with their logprobs.
+struct TopTokens {
+  Tokens ids;
+  std::vector<float> logprobs;
 };
 
 // One continuation of a prompt. The float vectors hold one entry for each token of `turns`. It has
@@ -50,6 +57,9 @@ struct Sample {
 
   int64_t index = 0;  // In its group. Set only by the data plane, for its keys.
   std::vector<FunctionScore> function_scores = {};  // Of those that make up `score`, if any do.
+  std::optional<double> reference_total = {};       // Stands in for reference_logprobs, in DPO.
+  std::vector<float> teacher_logprobs = {};
+  TopTokens teacher_top = {};
 
   // A token, its three logprobs and its advantage.
   static constexpr int64_t kBytesPerToken = sizeof(Token) + 4 * sizeof(float);
@@ -80,15 +90,20 @@ void extend_prompt(Group& group, int64_t tokens);
 
 // For core/wire.h. They fail to compile if a member is added and not listed.
 inline auto fields(FunctionScore& score) {
-  auto& [name, value] = score;
-  return std::tie(name, value);
+  auto& [name, value, weight] = score;
+  return std::tie(name, value, weight);
+}
+
+inline auto fields(TopTokens& top) {
+  auto& [ids, logprobs] = top;
+  return std::tie(ids, logprobs);
 }
 
 inline auto fields(Sample& sample) {
   auto& [tokens, turns, finish, sampled, routes, score, reward, masked, old, reference, advantages,
-         index, function_scores] = sample;
+         index, function_scores, reference_total, teacher, top] = sample;
   return std::tie(tokens, turns, finish, sampled, routes, score, reward, masked, old, reference,
-                  advantages, index, function_scores);
+                  advantages, index, function_scores, reference_total, teacher, top);
 }
 
 inline auto fields(Group& group) {

@@ -21,6 +21,16 @@ class PromptSource {
   virtual std::span<const Token> prompt(int64_t row) const = 0;
 };
 
+// Rows that hold their own samples: one conversation, or a chosen and a rejected one.
+class DemonstrationSource {
+ public:
+  virtual ~DemonstrationSource() = default;
+  virtual int64_t size() const = 0;
+  virtual Token largest_id() const = 0;
+  // A token to train on is given as ~id. Each sequence ends with one, and begins with none.
+  virtual std::vector<Tokens> sequences(int64_t row) const = 0;
+};
+
 struct GroupScores {
   int64_t job_id = 0;
   std::vector<std::optional<double>> scores;  // One for each sample; empty where it is unscored.
@@ -44,6 +54,7 @@ struct Task {
   const PromptSource* prompts = nullptr;
   Scorer* scorer = nullptr;
   Environment* environment = nullptr;  // Without one, every row is scored after one turn.
+  const DemonstrationSource* demonstrations = nullptr;  // Without a sampler, in place of the rest.
 };
 
 class PromptList final : public PromptSource {

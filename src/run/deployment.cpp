@@ -1,9 +1,21 @@
 #include "run/deployment.h"
 
 namespace samestep {
+namespace {
+
+// Each replica's goes to its first rank.
+std::vector<PassCommand> by_rank(const Place& place, std::vector<PassCommand> by_replica) {
+  std::vector<PassCommand> commands(place.ranks);
+  for (int64_t replica = 0; replica < place.replicas(); ++replica)
+    commands[replica * place.replica_ranks()] = std::move(by_replica[replica]);
+  return commands;
+}
+
+}  // namespace
 
 Deployment::Deployment(const RunConfig& config, const ModelFolder& folder, const Edge& edge)
-    : config_(config.parallel),
+    : run_config_(config),
+      config_(config.parallel),
       worker_(config, folder, edge.cluster, edge.detokenize,
               [&edge](const std::string& text) { edge.observer->on_notice(text); }),
       trainers_(worker_, worker_.trainers()),
@@ -22,15 +34,29 @@ std::vector<PassResult> Deployment::run_pass(std::vector<PassCommand> by_rank) {
 TrainerGroup Deployment::trainers() {
   const Place place{config_.trainer, trainers_.ranks()};
   const auto run = [this, place](std::vector<PassCommand> by_replica) {
-    std::vector<PassCommand> by_rank(place.ranks);
-    for (int64_t replica = 0; replica < place.replicas(); ++replica) {
-      by_rank[replica * place.replica_ranks()] = std::move(by_replica[replica]);
-    }
-    return run_pass(std::move(by_rank));
+    return run_pass(by_rank(place, std::move(by_replica)));
   };
   return {place, run, [this](const UpdateCommand& command) {
             return trainers_.run_all(&Worker::update, command)[0];
           }};
+}
+
+TrainerGroup Deployment::teachers() {
+  if (!run_config_.teacher) return {};
+  const Place place{run_config_.teacher->layout, trainers_.ranks()};
+  const auto run = [this, place](std::vector<PassCommand> by_replica) {
+    return trainers_.run(&Worker::run_teacher, by_rank(place, std::move(by_replica)));
+  };
+  return {place, run, {}};
+}
+
+Learner Deployment::learner(int64_t step) {
+  return {trainers(),
+          run_config_.learner,
+          run_config_.objective(),
+          step,
+          run_config_.rollout.samples_per_step(),
+          teachers()};
 }
 
 std::vector<uint64_t> Deployment::checksums(const std::vector<std::string>& paths) {

@@ -5,7 +5,7 @@
 
 #include "checkpoint/checkpoint_manager.h"
 #include "run/edge.h"
-#include "train/passes.h"
+#include "train/learner.h"
 #include "workers/data_plane.h"
 #include "workers/sampler_pool.h"
 #include "workers/worker_group.h"
@@ -21,6 +21,7 @@ class Deployment {
   const Worker& own_worker() const { return worker_; }
   WorkerGroup& trainer_workers() { return trainers_; }
   TrainerGroup trainers();
+  Learner learner(int64_t step);
   CheckpointHooks checkpoint_hooks(const Edge& edge, bool has_adapters);
   Generator& sampling();
   // Null without one.
@@ -33,9 +34,11 @@ class Deployment {
 
  private:
   std::vector<PassResult> run_pass(std::vector<PassCommand> by_rank);
+  TrainerGroup teachers();
 
   std::vector<uint64_t> checksums(const std::vector<std::string>& paths);
 
+  const RunConfig& run_config_;
   const ParallelConfig& config_;
   Worker worker_;
   WorkerGroup trainers_;

@@ -108,8 +108,10 @@ void add_throughput(Metrics& metrics, const RunConfig& config, int64_t ranks) {
     rate(name + "_per_sec", amount, seconds("total_step_time"), 1);
     rate(name + "_per_sec_per_gpu", amount, seconds("total_step_time"), ranks);
   }
-  rate("generation_tokens_per_sec_per_gpu", tokens, seconds("generation"),
-       config.parallel.samplers(ranks).size);
+  if (config.has_sampler()) {
+    rate("generation_tokens_per_sec_per_gpu", tokens, seconds("generation"),
+         config.parallel.samplers(ranks).size);
+  }
   const int64_t trainers = config.parallel.trainers(ranks).size;
   for (const std::string phase : {"policy_and_reference_logprobs", "policy_training"}) {
     rate(phase + "_tokens_per_sec_per_gpu", tokens, seconds(phase), trainers);

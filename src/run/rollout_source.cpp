@@ -100,6 +100,7 @@ std::optional<std::string> RolloutSource::warn_of_equal_rewards(std::span<const 
   const AdvantageConfig& advantages = config_.grpo.advantages;
   if (advantages.estimator == Estimator::kReinforcePlusPlus && !advantages.minus_baseline)
     return {};
+  if (config_.teacher) return {};
   const std::optional<std::string> advice = explain_equal_rewards(groups);
   if (!advice || ++equal_steps_ < next_warning_) return {};
   next_warning_ *= 10;
@@ -139,6 +140,11 @@ Metrics RolloutSource::validate(const Task& task, const Heartbeat& heartbeat) {
   std::vector<Group> groups =
       rollouts_.evaluate_rows(task, rollouts_.validation_rows(task), version_, heartbeat);
   Metrics metrics = validation_metrics(groups);
+  if (config_.objective()->teacher_top_k() > 0) {
+    Learner learner = ranks_.learner(version_);
+    learner.validate(groups, heartbeat);
+    metrics.merge(learner.validation_metrics());
+  }
   // Training's samples are then old, so its own gap cannot show a sampler that has fallen behind.
   const auto probe = std::ranges::find_if(groups, [](const Group& group) {
     return std::ranges::any_of(group.samples, &Sample::policy_tokens);

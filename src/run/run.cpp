@@ -7,6 +7,7 @@
 #include "checkpoint/checkpoint_manager.h"
 #include "config/model_rules.h"
 #include "core/timer.h"
+#include "run/dataset_source.h"
 #include "run/metrics.h"
 #include "run/rollout_source.h"
 #include "train/learner.h"
@@ -34,10 +35,22 @@ void try_finally(const First& first, const Second& second) {
   second();
 }
 
+void check_rows(const ModelFolder& folder, const RunConfig& config, const Edge& edge) {
+  if (!config.has_sampler()) return DatasetSource::check(folder, config, edge);
+  RolloutManager::check(folder, config, edge);
+  RolloutManager::order_of(config, edge);
+}
+
+std::unique_ptr<SampleSource> make_source(Deployment& ranks, const ModelFolder& folder,
+                                          const RunConfig& config, const Edge& edge) {
+  if (!config.has_sampler()) return std::make_unique<DatasetSource>(ranks, config, edge);
+  return std::make_unique<RolloutSource>(ranks, folder, config, edge);
+}
+
 RunConfig checked(RunConfig config, const ModelFolder& folder, const Edge& edge) {
   config = fitted(std::move(config), folder, edge.cluster.ranks,
                   [&](const std::string& text) { edge.observer->on_notice(text); });
-  RolloutManager::check(folder, config, edge);
+  check_rows(folder, config, edge);
   return config;
 }
 
@@ -50,7 +63,7 @@ class Run::Controller {
         folder_(open_model(config)),
         config_(checked(std::move(config), folder_, edge_)),
         ranks_(config_, folder_, edge_),
-        source_(std::make_unique<RolloutSource>(ranks_, folder_, config_, edge_)) {
+        source_(make_source(ranks_, folder_, config_, edge_)) {
     std::optional<RunState> resumed;
     if (const auto& directory = config_.checkpointing.checkpoint_dir) {
       checkpoints_ = std::make_unique<CheckpointManager>(
@@ -114,8 +127,7 @@ class Run::Controller {
   // False if the data ran out first.
   bool take_step() {
     const RolloutConfig& rollout = config_.rollout;
-    Learner learner(ranks_.trainers(), config_.learner, config_.objective(), state_.step,
-                    rollout.samples_per_step());
+    Learner learner = ranks_.learner(state_.step);
     std::vector<Group> groups;
     while (std::ssize(groups) < rollout.num_prompts_per_step) {
       std::vector<Group> arrived = source_->take(heartbeat("sampling"));
@@ -151,7 +163,7 @@ class Run::Controller {
 
   bool validation_is_due() const {
     const ValidationConfig& config = config_.validation;
-    if (!edge_.validation || state_.metrics.contains("validation/accuracy")) return false;
+    if (!edge_.validation || has_validation(state_.metrics)) return false;
     if (state_.step == 0) return config.val_at_start;
     return (config.val_at_end && finished()) ||
            (config.val_period > 0 && state_.step % config.val_period == 0 &&
@@ -178,7 +190,7 @@ class Run::Controller {
     const std::string cause =
         concat("The data ran out before ",
                config_.rollout.use_dynamic_sampling ? "dynamic sampling" : "the sampler",
-               " had filled a step. Raise grpo.max_num_epochs to go on");
+               " had filled a step. Raise ", config_.section(), ".max_num_epochs to go on");
     if (state_.step == 0) throw RunError(cause);
     edge_.observer->on_notice(cause);
     out_of_data_ = true;
@@ -250,9 +262,10 @@ class Run::Controller {
   std::string explain_end() const {
     if (reached_threshold()) return "Validation reached grpo.stop_at_validation_threshold.";
     if (state_.step >= config_.max_num_steps)
-      return concat("grpo.max_num_steps is ", config_.max_num_steps, ".");
-    return concat("The data ran out: grpo.max_num_epochs is ", config_.rollout.max_num_epochs,
-                  ", and an epoch has ", source_->order().rows(), " prompts.");
+      return concat(config_.section(), ".max_num_steps is ", config_.max_num_steps, ".");
+    return concat("The data ran out: ", config_.section(), ".max_num_epochs is ",
+                  config_.rollout.max_num_epochs, ", and an epoch has ", source_->order().rows(),
+                  config_.has_sampler() ? " prompts." : " rows.");
   }
 
   // The longest step stands in for the time that a save takes. A process always takes one step, so
@@ -300,8 +313,7 @@ Outcome Run::train(const std::string& log_dir) {
 }
 
 void check_data(const RunConfig& config, const Edge& edge) {
-  RolloutManager::check(open_model(config), config, edge);
-  RolloutManager::order_of(config, edge);
+  check_rows(open_model(config), config, edge);
 }
 
 void follow(const RunConfig& config, const Cluster& cluster, Detokenizer detokenize) {

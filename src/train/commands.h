@@ -15,9 +15,16 @@ namespace samestep {
 enum class PassKind : uint8_t {
   kOldLogprobs,
   kReferenceLogprobs,
-  kRouterChoices,  // Counts the routers' own choices.
+  kTeacherLogprobs,  // For the teacher's ranks.
+  kRouterChoices,    // Counts the routers' own choices.
   kLoss,
   kGradient,  // The loss, and its backward pass.
+};
+
+// A teacher gives its likeliest k tokens among the student's ids.
+struct TopQuery {
+  int64_t k = 0;
+  int64_t vocab = 0;
 };
 
 // One replica's micro-batches. Every replica gets equally many, and some may be empty.
@@ -29,6 +36,7 @@ struct PassCommand {
   std::vector<uint64_t> digests = {};         // Of the columns that wait in the data plane.
   bool ends_update = false;                   // No gradient pass follows before the update.
   std::optional<SamplingFilter> filter = {};  // For samples that were not drawn with training's.
+  TopQuery top = {};
 };
 
 // Only one rank returns each figure, so the ranks' results can be summed.
@@ -37,6 +45,7 @@ struct PassResult {
   std::vector<LossTotals> losses;            // For each micro-batch, likewise.
   ExpertLoad load;
   double balance_loss = 0;
+  std::vector<TopTokens> tops = {};  // For each sample, if they were asked for.
 };
 
 struct UpdateCommand {
@@ -46,13 +55,13 @@ struct UpdateCommand {
 };
 
 inline auto fields(PassCommand& command) {
-  auto& [kind, batches, padded_rows, balance, digests, ends_update, filter] = command;
-  return std::tie(kind, batches, padded_rows, balance, digests, ends_update, filter);
+  auto& [kind, batches, padded_rows, balance, digests, ends_update, filter, top] = command;
+  return std::tie(kind, batches, padded_rows, balance, digests, ends_update, filter, top);
 }
 
 inline auto fields(PassResult& result) {
-  auto& [logprobs, losses, load, balance_loss] = result;
-  return std::tie(logprobs, losses, load, balance_loss);
+  auto& [logprobs, losses, load, balance_loss, tops] = result;
+  return std::tie(logprobs, losses, load, balance_loss, tops);
 }
 
 inline auto fields(UpdateCommand& command) {

@@ -29,6 +29,7 @@ struct TrainerConfig {
   ScoringOptions scoring;
   int64_t train_mb_tokens = 2048;
   int64_t logprob_mb_tokens = 2048;
+  bool keeps_groups_whole = false;  // As the objective asks.
 
   SAMESTEP_RECIPE_KEYS(train_mb_tokens, logprob_mb_tokens)
 };

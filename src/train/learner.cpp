@@ -14,14 +14,16 @@ bool can_learn_in_parts(const LearnerConfig& config, const Objective& objective,
 }
 
 int64_t extra_passes(const LearnerConfig& config, const Objective& objective, int64_t samples) {
-  const auto [old, reference] = objective.passes(config.batch_size(samples) < samples);
-  return std::ranges::count(std::array{old, reference, config.trainer.balance.needs_own_pass()},
-                            true);
+  const LogprobPasses passes = objective.passes(config.batch_size(samples) < samples);
+  return std::ranges::count(
+      std::array{passes.old, passes.reference, config.trainer.balance.needs_own_pass()}, true);
 }
 
 Learner::Learner(TrainerGroup trainers, const LearnerConfig& config,
-                 std::unique_ptr<Objective> objective, int64_t rollout, int64_t samples)
+                 std::unique_ptr<Objective> objective, int64_t rollout, int64_t samples,
+                 TrainerGroup teachers)
     : trainers_(std::move(trainers)),
+      teachers_(std::move(teachers)),
       config_(config),
       objective_(std::move(objective)),
       rollout_(rollout),
@@ -37,6 +39,10 @@ void Learner::prepare(std::span<Group> groups, const Heartbeat& heartbeat) {
       compute_logprobs(trainers_, PassKind::kOldLogprobs, samples, config_.trainer, heartbeat);
     objective_->mask(groups);
     std::erase_if(samples, [](const SampleRef& ref) { return !ref.sample->counts_in_loss(); });
+    if (passes.teacher)
+      compute_logprobs(teachers_, PassKind::kTeacherLogprobs, samples, config_.trainer, heartbeat);
+    std::erase_if(samples,
+                  [](const SampleRef& ref) { return ref.sample->reference_total.has_value(); });
     if (passes.reference)
       compute_logprobs(trainers_, PassKind::kReferenceLogprobs, samples, config_.trainer,
                        heartbeat);
@@ -57,6 +63,11 @@ void Learner::train(std::span<Group> groups, const Heartbeat& heartbeat) {
     trained_ += count;
     if (ends_update) update();
   }
+}
+
+void Learner::validate(std::span<Group> groups, const Heartbeat& heartbeat) {
+  prepare(groups, heartbeat);
+  batch_.loss += measure_loss(trainers_, all_samples(groups), config_.trainer, heartbeat);
 }
 
 void Learner::update() {

@@ -1,6 +1,7 @@
 #include "train/packing.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 namespace samestep {
@@ -43,8 +44,10 @@ std::vector<Bundle> bundle(std::span<const SampleRef> samples, int64_t max_token
 }
 
 // Tries two packings. Sorting suits long samples, and in order a group can be cut anywhere.
-std::vector<MicroBatch> pack_in_fewest(std::span<const SampleRef> samples, int64_t max_tokens) {
-  std::vector<MicroBatch> sorted = pack_micro_batches(samples, max_tokens);
+std::vector<MicroBatch> pack_in_fewest(std::span<const SampleRef> samples, int64_t max_tokens,
+                                       Groups groups) {
+  std::vector<MicroBatch> sorted = pack_micro_batches(samples, max_tokens, groups);
+  if (groups == Groups::kWhole) return sorted;
   std::vector<MicroBatch> in_order;
   for (Bundle& run : bundle(samples, max_tokens, Runs::kOfAnyGroups))
     in_order.push_back(std::move(run.samples));
@@ -61,8 +64,10 @@ std::vector<SampleRef> all_samples(std::span<Group> groups) {
   return samples;
 }
 
-std::vector<MicroBatch> pack_micro_batches(std::span<const SampleRef> samples, int64_t max_tokens) {
-  std::vector<Bundle> bundles = bundle(samples, max_tokens, Runs::kOfOneGroup);
+std::vector<MicroBatch> pack_micro_batches(std::span<const SampleRef> samples, int64_t max_tokens,
+                                           Groups groups) {
+  const int64_t most = groups == Groups::kWhole ? std::numeric_limits<int64_t>::max() : max_tokens;
+  std::vector<Bundle> bundles = bundle(samples, most, Runs::kOfOneGroup);
   std::ranges::stable_sort(bundles, std::greater(), &Bundle::rows);
   std::vector<MicroBatch> batches;
   std::vector<int64_t> room;
@@ -91,14 +96,14 @@ int64_t rows_of(const MicroBatch& samples) {
 }
 
 std::vector<MicroBatch> pack_evenly(std::span<const SampleRef> samples, int64_t max_tokens,
-                                    int64_t multiple) {
-  if (multiple == 1) return pack_micro_batches(samples, max_tokens);
-  std::vector<MicroBatch> best = pack_in_fewest(samples, max_tokens);
+                                    int64_t multiple, Groups groups) {
+  if (multiple == 1) return pack_micro_batches(samples, max_tokens, groups);
+  std::vector<MicroBatch> best = pack_in_fewest(samples, max_tokens, groups);
   const int64_t count = round_up(std::ssize(best), multiple);
   // Bisects for the smallest budget that needs no more micro-batches.
   for (int64_t low = 0, high = max_tokens; high - low > 1;) {
     const int64_t budget = (low + high) / 2;
-    std::vector<MicroBatch> trial = pack_in_fewest(samples, budget);
+    std::vector<MicroBatch> trial = pack_in_fewest(samples, budget, groups);
     const bool fits = std::ssize(trial) <= count;
     (fits ? high : low) = budget;
     if (fits) best = std::move(trial);

@@ -51,7 +51,8 @@ class PassRunner {
     const int64_t budget =
         kind == PassKind::kGradient ? config_.train_mb_tokens : config_.logprob_mb_tokens;
     const std::vector<MicroBatch> batches =
-        pack_evenly(samples, budget, place.replicas() * place.layout.pipeline);
+        pack_evenly(samples, budget, place.replicas() * place.layout.pipeline,
+                    config_.keeps_groups_whole ? Groups::kWhole : Groups::kMayBeSplit);
     const size_t round = place.replicas() * batches_per_round(place.layout);
     for (size_t first = 0; first < batches.size(); first += round) {
       heartbeat_(done_, samples_);
@@ -84,6 +85,9 @@ class PassRunner {
       Sample& sample = *samples[i].sample;
       if (kind == PassKind::kReferenceLogprobs) {
         sample.reference_logprobs = std::move(result.logprobs[i]);
+      } else if (kind == PassKind::kTeacherLogprobs) {
+        sample.teacher_logprobs = std::move(result.logprobs[i]);
+        if (!result.tops.empty()) sample.teacher_top = std::move(result.tops[i]);
       } else if (kind == PassKind::kOldLogprobs || sample.old_logprobs.empty()) {
         sample.old_logprobs = std::move(result.logprobs[i]);
       }
@@ -160,6 +164,13 @@ double measure_gap(const TrainerGroup& trainers, Group& group, const SamplingFil
   MismatchCheck check(std::nullopt);
   check.judge(groups);
   return check.metrics().at("train/max_logprob_gap");
+}
+
+LossTotals measure_loss(const TrainerGroup& trainers, std::span<const SampleRef> samples,
+                        const TrainerConfig& config, const Heartbeat& heartbeat) {
+  PassRunner passes(trainers, config, std::ssize(samples), heartbeat);
+  passes.run(PassKind::kLoss, {samples.begin(), samples.end()});
+  return passes.totals().loss;
 }
 
 BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,

@@ -35,7 +35,7 @@ struct BatchTotals {
   BatchTotals& operator+=(const BatchTotals& other);
 };
 
-// Fills each sample's old or reference logprobs.
+// Fills each sample's old, reference or teacher logprobs.
 void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
                       std::span<const SampleRef> samples, const TrainerConfig& config,
                       const Heartbeat& heartbeat);
@@ -44,6 +44,10 @@ void compute_logprobs(const TrainerGroup& trainers, PassKind kind,
 // drawn with this filter. It overwrites the old logprobs.
 double measure_gap(const TrainerGroup& trainers, Group& group, const SamplingFilter& filter,
                    const TrainerConfig& config, const Heartbeat& heartbeat);
+
+// The objective's loss, without a gradient.
+LossTotals measure_loss(const TrainerGroup& trainers, std::span<const SampleRef> samples,
+                        const TrainerConfig& config, const Heartbeat& heartbeat);
 
 // Accumulates the gradient of one optimizer batch, or of a part that may end it, and gives old
 // logprobs to samples that lack them.

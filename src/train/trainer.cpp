@@ -1,5 +1,6 @@
 #include "train/trainer.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
@@ -61,6 +62,23 @@ RoutingTrace new_trace(const Model& model, const MicroBatch& samples, Interval r
                        top_k);
 }
 
+// A row for each target. A sample that the teacher has not seen gets zeros.
+Tensor teacher_ids(const MicroBatch& samples, int64_t k) {
+  std::vector<int64_t> ids;
+  for (const auto& [group, sample] : samples) {
+    const size_t end = ids.size() + sample->policy_tokens() * k;
+    std::ranges::copy(sample->teacher_top.ids, std::back_inserter(ids));
+    ids.resize(end);
+  }
+  return at::tensor(ids).view({std::ssize(ids) / k, k});
+}
+
+// From the last columns of score_with_top.
+TopTokens top_tokens(const Tensor& columns) {
+  const std::vector<Tensor> halves = columns.chunk(2, 1);
+  return {to_vector<Token>(halves[1]), to_vector<float>(halves[0])};
+}
+
 // A micro-batch between its forward pass and its backward pass.
 struct InFlightBatch {
   ScoringBatch scored;
@@ -98,6 +116,7 @@ class Stage {
     if (place().context_rank() != 0) {  // They differ only in what they saw of the routers.
       result_.logprobs.clear();
       result_.losses.clear();
+      result_.tops.clear();
     }
     return leads() ? std::move(result_) : PassResult{};
   }
@@ -167,38 +186,59 @@ class Stage {
     }
   }
 
-  void score(const MicroBatch& samples, InFlightBatch& current) {
-    const Tensor own = targets_within(current.scored.batch, current.rows);
-    const Tensor targets = at::tensor(current.scored.targets);
-    current.output =
-        score_targets(model_, current.output, upload(targets.index_select(0, own)), options_);
-    const Tensor scores =
-        at::zeros({targets.size(0), 2}).index_copy_(0, own, current.output.detach().cpu());
-    // The filtered logprobs, then the unfiltered ones. Every context rank needs them all.
-    const Tensor columns = sum_over(model_.mesh().context, scores).detach().t().contiguous();
-    const float* next = columns.data_ptr<float>();
-    std::vector<ScoredSample> scored;
-    for (const auto& [group, sample] : samples) {
-      const auto count = static_cast<size_t>(sample->policy_tokens());
-      scored.push_back({sample, {next, count}, {next + columns.size(1), count}});
-      result_.logprobs.emplace_back(next, next + count);
-      if (has_loss() && sample->old_logprobs.empty())
-        sample->old_logprobs = result_.logprobs.back();
-      next += count;
+  // For the targets with these indices.
+  Tensor run_head(const MicroBatch& samples, const InFlightBatch& current,
+                  const Tensor& own) const {
+    const Tensor targets = upload(at::tensor(current.scored.targets).index_select(0, own));
+    if (const auto [k, vocab] = command_.top; k > 0)
+      return score_with_top(model_, current.output, targets, k, vocab, options_);
+    if (const int64_t k = has_loss() ? objective_->teacher_top_k() : 0; k > 0) {
+      const Tensor ids = upload(teacher_ids(samples, k).index_select(0, own));
+      return score_with_ids(model_, current.output, targets, ids, options_);
     }
-    if (has_loss()) current.gradient = upload(loss_gradient(scored).index_select(0, own));
+    return score_targets(model_, current.output, targets, options_);
   }
 
-  Tensor loss_gradient(std::span<const ScoredSample> samples) {
+  void score(const MicroBatch& samples, InFlightBatch& current) {
+    const Tensor own = targets_within(current.scored.batch, current.rows);
+    current.output = run_head(samples, current, own);
+    const Tensor part = at::zeros({std::ssize(current.scored.targets), current.output.size(1)})
+                            .index_copy_(0, own, current.output.detach().cpu());
+    const Tensor scores = sum_over(model_.mesh().context, part).detach();  // Each rank needs all.
+    const Tensor filtered = scores.select(1, 0).contiguous();
+    const Tensor unfiltered = scores.select(1, 1).contiguous();
+    const Tensor top = scores.slice(1, 2).contiguous();
+    std::vector<ScoredSample> scored;
+    for (int64_t first = 0; const auto& [group, sample] : samples) {
+      const int64_t count = sample->policy_tokens();
+      const auto rows_in = [&](const Tensor& all, int64_t width) {
+        return std::span(all.const_data_ptr<float>() + first * width, count * width);
+      };
+      scored.push_back(
+          {sample, rows_in(filtered, 1), rows_in(unfiltered, 1), rows_in(top, top.size(1))});
+      result_.logprobs.emplace_back(scored.back().logprobs.begin(), scored.back().logprobs.end());
+      if (command_.top.k > 0) result_.tops.push_back(top_tokens(top.narrow(0, first, count)));
+      if (has_loss() && sample->old_logprobs.empty())
+        sample->old_logprobs = result_.logprobs.back();
+      first += count;
+    }
+    if (has_loss())
+      current.gradient = upload(loss_gradient(scored, top.sizes()).index_select(0, own));
+  }
+
+  Tensor loss_gradient(std::span<const ScoredSample> samples, at::IntArrayRef top_shape) {
     LossTotals& totals = result_.losses.emplace_back();
     std::vector<float> d_filtered;
     std::vector<float> d_unfiltered;
+    std::vector<float> d_top;
     for (const SampleLoss& loss : objective_->loss(samples)) {
       totals += loss.totals;
       std::ranges::copy(loss.gradient, std::back_inserter(d_filtered));
       std::ranges::copy(loss.unfiltered_gradient, std::back_inserter(d_unfiltered));
+      std::ranges::copy(loss.top_gradient, std::back_inserter(d_top));
     }
-    return at::stack({at::tensor(d_filtered), at::tensor(d_unfiltered)}, 1);
+    const Tensor d_targets = at::stack({at::tensor(d_filtered), at::tensor(d_unfiltered)}, 1);
+    return at::cat({d_targets, at::tensor(d_top).view(top_shape)}, 1);
   }
 
   const Model& model_;
@@ -219,12 +259,13 @@ PassResult Trainer::run(PassCommand command) const {
       if (group.prompt.empty()) extend_prompt(group, 1);  // A forward pass needs one.
     }
   }
-  if (command.kind == PassKind::kReferenceLogprobs) {
+  const bool is_reference = command.kind == PassKind::kReferenceLogprobs;
+  if (is_reference || command.kind == PassKind::kTeacherLogprobs) {
     ScoringOptions unfiltered = config_.scoring;
     unfiltered.filter = {.temperature = config_.scoring.filter.temperature};
-    unfiltered.replay_routes = false;  // The reference is a policy of its own.
-    unfiltered.as_reference = true;
-    return Stage(*reference_, nullptr, nullptr, unfiltered, command).run();
+    unfiltered.replay_routes = false;  // Either is a policy of its own.
+    unfiltered.as_reference = is_reference;
+    return Stage(is_reference ? *reference_ : policy_, nullptr, nullptr, unfiltered, command).run();
   }
   if (optimizer_ != nullptr) optimizer_->refit();
   Gradients* gradients = optimizer_ != nullptr ? &optimizer_->gradients() : nullptr;

@@ -42,8 +42,7 @@ void TrainerRank::load(const std::filesystem::path& checkpoint, int64_t updates)
   }
 }
 
-void TrainerRank::share(PassCommand& command) const {
-  const Mesh& mesh = policy.mesh();
+void share_command(const Mesh& mesh, PassCommand& command) {
   if (mesh.place.tensor_rank() == 0) {
     if (mesh.place.context_rank() == 0) share_from_first(mesh.pipeline, command);
     share_from_first(mesh.context, command);

@@ -10,6 +10,9 @@
 
 namespace samestep {
 
+// Only a replica's first rank is sent a command, and this gives it to the others.
+void share_command(const Mesh& mesh, PassCommand& command);
+
 // The models, optimizer and objective of a rank that trains.
 struct TrainerRank {
   // The model has no weights yet.
@@ -21,9 +24,6 @@ struct TrainerRank {
   void save(const std::filesystem::path& checkpoint, int64_t updates) const;
   // Under LoRA, writes the adapter into model/, once every rank has saved.
   void export_adapters(const std::filesystem::path& checkpoint) const;
-
-  // Only a replica's first rank is sent a command, and this gives it to the others.
-  void share(PassCommand& command) const;
 
   const ModelFolder& folder;
   const std::optional<LoraConfig>& lora;

@@ -62,6 +62,10 @@ Worker::Worker(const RunConfig& config, const ModelFolder& folder, const Cluster
   if (policy) {
     training_ = std::make_unique<TrainerRank>(std::move(*policy), folder, config);
   }
+  if (config.teacher) {
+    if (const std::optional<Mesh> mesh = meshes_.mesh(config.teacher->layout, trainers))
+      teacher_.emplace(config, *mesh, backend_);
+  }
   set_up_own_model();
   residency_.emplace(config, training_.get(), own_model_ ? &*own_model_ : nullptr);
   if (sampled_model() != nullptr) set_up_sampler(cluster.ranks_on_host);
@@ -102,8 +106,8 @@ void Worker::set_up_sampler(int64_t ranks_on_host) {
       async.in_flight_weight_updates && !async.recompute_kv_cache_after_weight_updates;
   int64_t promised_bytes = 0;
   for (const Model* model : models()) {
-    if (model == sampled_model() || !residency_->offloads())
-      promised_bytes += model->bytes_to_load();
+    const bool stays = model == sampled_model() || (teacher_ && model == &teacher_->model);
+    if (stays || !residency_->offloads()) promised_bytes += model->bytes_to_load();
   }
   const auto make_room = [this] { residency_->begin(Activity::kSampling); };
   make_room();  // The cache is sized by what is free then.
@@ -120,6 +124,7 @@ void Worker::begin(Activity activity) {
 }
 
 Model* Worker::sampled_model() {
+  if (!config_.has_sampler()) return nullptr;
   if (!refit_ && training_) return &training_->policy;
   return own_model_ ? &*own_model_ : nullptr;
 }
@@ -128,6 +133,7 @@ std::vector<Model*> Worker::models() {
   std::vector<Model*> all;
   if (training_) all.push_back(&training_->policy);
   if (training_ && training_->reference) all.push_back(&*training_->reference);
+  if (teacher_) all.push_back(&teacher_->model);
   if (own_model_) all.push_back(&*own_model_);
   return all;
 }
@@ -135,6 +141,7 @@ std::vector<Model*> Worker::models() {
 Nothing Worker::load(const StateFolder& folder) {
   begin(Activity::kLoading);
   training_->load(folder.path, folder.updates);
+  if (teacher_) teacher_->load();
   return {};
 }
 
@@ -210,12 +217,19 @@ std::vector<Completion> Worker::sample(SampleCommand command) {
   return finished;
 }
 
+PassResult Worker::run_teacher(PassCommand command) {
+  share_command(teacher_->model.mesh(), command);
+  command.top = {training_->objective->teacher_top_k(), folder_.architecture()->vocab};
+  begin(Activity::kReference);
+  return teacher_->trainer.run(std::move(command));
+}
+
 PassResult Worker::run_pass(PassCommand command) {
   if (training_->optimizer.is_refit_due()) {  // Between two updates of one step.
     begin(Activity::kUpdate);
     training_->optimizer.refit();
   }
-  training_->share(command);
+  share_command(training_->policy.mesh(), command);
   begin(command.kind == PassKind::kReferenceLogprobs ? Activity::kReference : Activity::kTraining);
   return training_->trainer.run(std::move(command));
 }

@@ -12,6 +12,7 @@
 #include "model/files/model_folder.h"
 #include "rollout/sampler.h"
 #include "workers/residency.h"
+#include "workers/teacher_rank.h"
 #include "workers/trainer_rank.h"
 
 namespace samestep {
@@ -72,6 +73,7 @@ class Worker {
   // A few passes of the sampler.
   std::vector<Completion> sample(SampleCommand command);
   PassResult run_pass(PassCommand command);
+  PassResult run_teacher(PassCommand command);
   // run_pass in two steps, for columns that are in the data plane. A rank that fails to fetch them
   // then leaves no other rank waiting in a collective.
   Nothing fetch(PassCommand command);
@@ -103,6 +105,7 @@ class Worker {
   RankGroup samplers_;
   std::shared_ptr<const Backend> backend_;
   std::unique_ptr<TrainerRank> training_;
+  std::optional<TeacherRank> teacher_;
   std::optional<Model> own_model_;  // The sampler's, unless it shares the trainer's.
   std::optional<Refit> refit_;      // Copies the masters into own_model_.
   std::optional<Residency> residency_;

@@ -64,9 +64,9 @@ class WorkerGroup {
 
  private:
   static constexpr std::tuple kCommands{
-      &Worker::load,     &Worker::save,        &Worker::refit,          &Worker::sample,
-      &Worker::run_pass, &Worker::update,      &Worker::checksums,      &Worker::usage,
-      &Worker::fetch,    &Worker::run_fetched, &Worker::export_adapters};
+      &Worker::load,     &Worker::save,        &Worker::refit,           &Worker::sample,
+      &Worker::run_pass, &Worker::update,      &Worker::checksums,       &Worker::usage,
+      &Worker::fetch,    &Worker::run_fetched, &Worker::export_adapters, &Worker::run_teacher};
 
   template <class Command>
   static size_t number_of(Command command) {

@@ -114,7 +114,7 @@ class CrossEntropy final : public Objective {
 
   std::vector<SampleLoss> loss(std::span<const ScoredSample> samples) const override {
     std::vector<SampleLoss> losses;
-    for (const auto& [sample, logprobs, unfiltered] : samples) {
+    for (const auto& [sample, logprobs, unfiltered, top] : samples) {
       SampleLoss& loss = losses.emplace_back();
       loss.gradient.assign(logprobs.size(), -1);
       loss.unfiltered_gradient.assign(logprobs.size(), 0);

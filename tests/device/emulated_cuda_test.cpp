@@ -48,8 +48,10 @@ Metrics learn_on_cpu(const TinyRun& run, std::vector<Group> groups) {
                    run.config);
   rank.load({}, 0);
   for (const SampleRef& ref : all_samples(groups)) ref.sample->old_logprobs.clear();
-  Learner learner(TrainerGroup::alone(rank.trainer), config, run.config.objective(), 0,
-                  run.config.rollout.samples_per_step());
+  // As a teacher it is asked for no top tokens, so the samples keep those that they have.
+  const TrainerGroup trainers = TrainerGroup::alone(rank.trainer);
+  Learner learner(trainers, config, run.config.objective(), 0,
+                  run.config.rollout.samples_per_step(), trainers);
   const Heartbeat ignore = [](int64_t, int64_t) {};
   learner.prepare(groups, ignore);
   learner.train(groups, ignore);
@@ -82,6 +84,20 @@ TEST_F(EmulatedCuda, TrainsScaledBranchesWithCheckpointingAsTheCpuDoes) {
     "attention_multiplier": 0.1, "tie_word_embeddings": true,)");
   run.config.learner.trainer.scoring.activation_checkpointing = true;
   expect_to_train_as_the_cpu_does(run);
+}
+
+TEST_F(EmulatedCuda, DistilsAsTheCpuDoesAndAddsNothingWithAtomics) {
+  const TinyRun teacher("llama");
+  run_.config.objective_kind = ObjectiveKind::kDistillation;
+  run_.config.distillation.topk_logits_k = 5;
+  run_.config.teacher = {.model = teacher.folder.path()};
+  const int64_t before = counts().unrepeatable;
+  const Metrics step = run_.train().at(0);
+  EXPECT_EQ(counts().unrepeatable, before);
+  EXPECT_EQ(step.at("train/max_logprob_gap"), 0);
+  const Metrics on_cpu = learn_on_cpu(run_, run_.rollouts.at(0));
+  for (const char* name : {"train/loss", "train/grad_norm"})
+    EXPECT_NEAR(step.at(name) / on_cpu.at(name), 1, 0.02) << name;
 }
 
 TEST_F(EmulatedCuda, SamplesWithEightBitWeightsAndAdapters) {

@@ -33,6 +33,16 @@ def no_tuned_configs(tmp_path, monkeypatch):
     monkeypatch.delenv("VLLM_TUNED_CONFIG_FOLDER", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def token_cache(tmp_path, monkeypatch):
+    """Where this test's SFT and DPO data is cached."""
+    from huggingface_hub import constants
+
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    return tmp_path / "assets"
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     from hub_mirror import serve

@@ -39,7 +39,7 @@ def test_several_layers_share_the_last_keys_of_their_type(tmp_path):
         ({"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ({"num_kv_shared_layers": 3}, "leaves no full_attention layer to share"),
         ({"per_layer_config": {"1": {"head_dim": 40}}}, "every full_attention layer the same"),
-        ({"per_layer_config": dict.fromkeys("13", {"x": 1})}, "x is not supported"),
+        ({"per_layer_config": {key: {"x": 1} for key in "13"}}, "x is not supported"),
         ({"vocab_size_per_layer_input": 9}, "is below vocab_size"),
         ({"rope_parameters": None}, "rope_parameters is missing"),
     ],

@@ -11,7 +11,9 @@ from samestep import rewards
 from samestep._text.replies.formats.form import Reply, ToolCall
 from samestep._text.replies.reader import parse_reply, reader_for
 
-TOKENS = [f"<|{name}|>" for name in "start end channel message constrain call return".split()]
+TOKENS = [
+    f"<|{name}|>" for name in ["start", "end", "channel", "message", "constrain", "call", "return"]
+]
 THOUGHT = "<|channel|>analysis<|message|>Is it 5?<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>"
 CALL = '<|channel|>commentary to=functions.multiply json<|message|>{"a": 6}'

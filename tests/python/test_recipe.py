@@ -53,6 +53,12 @@ def test_the_defaults_are_nemos(recipe):
     assert (loaded.name, loaded.model_name) == ("sums", "tiny")
     assert list(loaded.ignored) == []
     assert json.loads(json.dumps(loaded.engine, allow_nan=False)) == yaml.safe_load("""
+    objective: grpo
+    teacher: null
+    dpo: {val_batches: 8, val_global_batch_size: 32, reference_policy_kl_penalty: 0.05,
+      preference_average_log_probs: false, preference_loss_weight: 1, sft_loss_weight: 0,
+      sft_average_log_probs: false}
+    distillation: {topk_logits_k: 64}
     grpo: {num_prompts_per_step: 32, num_generations_per_prompt: 16, max_num_epochs: 1,
       max_num_steps: 1000000, seed: 42, overlong_filtering: false,
       seq_logprob_error_threshold: null, advantage_clip_low: null, advantage_clip_high: null,
@@ -64,7 +70,7 @@ def test_the_defaults_are_nemos(recipe):
       async_grpo: {max_trajectory_age_steps: 0, in_flight_weight_updates: false,
         recompute_kv_cache_after_weight_updates: false},
       adv_estimator: {name: grpo, normalize_rewards: true, use_leave_one_out_baseline: true,
-        minus_baseline: true},
+        minus_baseline: true, reward_weights: null},
       reward_shaping: {enabled: false, overlong_buffer_length: 128, overlong_buffer_penalty: 1,
         max_response_length: 512, stop_properly_penalty_coef: null},
       reward_scaling: {enabled: false, source_min: 0, source_max: 1, target_min: 0, target_max: 1}}
@@ -75,7 +81,7 @@ def test_the_defaults_are_nemos(recipe):
       truncated_importance_sampling_ratio: null, truncated_importance_sampling_ratio_min: null,
       use_on_policy_kl_approximation: false, sequence_level_importance_ratios: false,
       force_on_policy_ratio: false, use_kl_in_reward: false, use_cispo: false,
-      disable_ppo_ratio: false}
+      disable_ppo_ratio: false, kl_type: mixed, mixed_kl_weight: 0.5, zero_outside_topk: false}
     checkpointing: {enabled: true, checkpoint_dir: results/sums, metric_name: validation/accuracy,
       higher_is_better: true, keep_top_k: 3, save_period: 10, save_optimizer: true,
       must_save_by_seconds: null, allow_changes: false}
@@ -275,8 +281,7 @@ def test_defer_fp32_logits_holds_either_way(recipe, value):
         (f"{G}.vllm_cfg.kv_cache_dtype=fp8", "FP8"),
         (f"{MEGATRON} {M}.mtp_num_layers=1", "MTP"),
         ("policy.draft.enabled=true", "draft"),
-        ("on_policy_distillation.enabled=true", "distillation"),
-        ("grpo.adv_estimator.name=gdpo", "gdpo"),
+        ("on_policy_distillation.enabled=true", "teacher"),
         ("data.use_multiple_dataloader=true", "multiple dataloaders"),
         ("policy.optimizer.kwargs.amsgrad=true", "AdamW"),
         (f"{MEGATRON} {M}.model_overrides={{num_layers:2}}", "hf_config_overrides"),
@@ -390,6 +395,7 @@ def test_datasets_are_lists_with_the_default_merged_in(recipe):
         "data.validation=[{data_path:a,prompt_file:null,seed:1},{dataset_name:GSM8K,repeat:2}]"
     )
     unset = "dataset_name data_path subset split output_key split_validation_size repeat rows"
+    unset += " prompt_key chat_key chosen_key rejected_key"
     shared = dict.fromkeys([*unset.split(), "system_prompt_file"]) | {
         "input_key": "q",
         "prompt_file": "p.txt",
@@ -405,6 +411,8 @@ def test_datasets_are_lists_with_the_default_merged_in(recipe):
         ],
         "hidden_state": ["sliding_puzzle_game"],
         "max_input_seq_length": 512,
+        "style": {"add_bos": True, "add_eos": True, "add_generation_prompt": True},
+        "only_final": False,
     }
     assert recipe().data["validation"] == []
 

@@ -22,12 +22,10 @@ recipe = test_recipe.recipe  # The fixture.
 @pytest.mark.parametrize(
     ("section", "name"),
     [
-        ("sft", "SFT"),
-        ("dpo", "DPO"),
         ("ppo", "PPO"),
         ("value", "PPO"),
         ("rm", "reward model"),
-        ("teacher", "distillation"),
+        ("teachers", "distillation"),
     ],
 )
 def test_another_algorithm_is_named_whatever_else_its_recipe_holds(recipe, tmp_path, section, name):

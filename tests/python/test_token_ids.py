@@ -19,7 +19,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from samestep._core.paths import find_path
-from samestep._data.prompts import PromptSet, Selection
+from samestep._data.hold_out import Selection
+from samestep._data.prompts import PromptSet
 from samestep._data.sources import Source
 from samestep._text import Text
 

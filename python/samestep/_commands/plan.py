@@ -48,11 +48,18 @@ def _describe(plan: Plan) -> str:
 
 
 def _data(data: dict[str, Any]) -> list[str]:
-    return [
-        f"{data['train_prompts']:,} training and {data['validation_prompts']:,} validation "
-        f"prompts. The first has {len(data['prompt_ids']):,} tokens:",
-        indent(data["prompt"], "| ", lambda _: True),
-    ]
+    counts = f"{data['train_prompts']:,} training and {data['validation_prompts']:,} validation"
+    if "first_row" in data:
+        texts = [*map(_bracketed, data["first_row"])]
+        heading = f"{counts} rows. The first is trained on what stands ⟦in brackets⟧:"
+    else:
+        texts = [data["prompt"]]
+        heading = f"{counts} prompts. The first has {len(data['prompt_ids']):,} tokens:"
+    return [heading, "\n\n".join(indent(text, "| ", lambda _: True) for text in texts)]
+
+
+def _bracketed(parts: list[dict[str, Any]]) -> str:
+    return "".join(f"⟦{part['text']}⟧" if part["trained"] else part["text"] for part in parts)
 
 
 def _ranks(plan: Plan) -> str:

@@ -14,6 +14,8 @@ from samestep._errors import InputError
 from samestep._files import read_text
 from samestep._text import MAX_TEMPLATE_CHARS, Chat, Prefill, Prompt, TrustedText
 
+NO_ENVIRONMENT = "none"  # The env_name of rows that nothing scores.
+
 
 class Example(NamedTuple):
     """A prompt as reward functions see it: a string if its row held one, or else messages."""
@@ -36,11 +38,11 @@ class RowFormat:
     env_name: str
 
     def question(self, row: Row) -> Any:
-        return _find(row, self.question_keys)
+        return find_cell(row, self.question_keys)
 
     def example(self, row: Row) -> Example:
         refuse_images(row)
-        question, answer = self.question(row), _find(row, self.answer_keys)
+        question, answer = self.question(row), find_cell(row, self.answer_keys)
         prompt: Prompt
         if isinstance(question, list):
             messages = read_messages(question)
@@ -51,13 +53,13 @@ class RowFormat:
             # A solution may take several messages.
             while use in ("answer", "hidden") and messages and messages[-1]["role"] == "assistant":
                 messages.pop()
-            prompt = self._converse(messages)
+            prompt = self.worded(messages)
         elif self.env_name == "math" and answer is None and is_written_out(question):
             raise InputError("the messages are written out as text. Save the rows as JSONL.")
         elif isinstance(question, str | int | float):
             prompt = self.prompt_format.format(question)
         else:
-            raise InputError(_missing("question", "input_key", self.question_keys, row))
+            raise InputError(describe_missing("question", "input_key", self.question_keys, row))
         answer = self._answer(answer, row)
         if len(self.answer_keys) == 1 and "answer" in row and self.env_name != "math":
             row = row | {"answer": answer}  # The recipe has said which column is the answer.
@@ -73,7 +75,7 @@ class RowFormat:
         messages = read_messages(question) if isinstance(question, list) else []
         if not messages or messages[-1]["role"] != "assistant":
             return None
-        if _find(row, self.answer_keys) is None:
+        if find_cell(row, self.answer_keys) is None:
             return "answer"
         return "prefill" if question is cell(row, "prompt") else "hidden"
 
@@ -83,6 +85,13 @@ class RowFormat:
     def conversation(self, prompt: Prompt) -> list[dict[str, Any]]:
         """The messages for the chat template, with the text of the prompt files marked trusted."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = self.trusted(messages)
+        if messages[-1]["role"] == "assistant" and "content" in messages[-1]:
+            messages[-1]["content"] = Prefill(messages[-1]["content"])
+        return messages
+
+    def trusted(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A copy of worded messages, in which the text of the prompt files is marked."""
         messages = [dict(message) for message in self._with_system_prompt(messages)]
         if self.system_prompt and messages[0].get("content") == self.system_prompt:
             messages[0]["content"] = TrustedText(self.system_prompt)
@@ -91,8 +100,6 @@ class RowFormat:
             asked = next(message for message in reversed(messages) if message["role"] == "user")
             question = asked["content"].removeprefix(before).removesuffix(after)
             asked["content"] = TrustedText(before, question, after)
-        if messages[-1]["role"] == "assistant" and "content" in messages[-1]:
-            messages[-1]["content"] = Prefill(messages[-1]["content"])
         return messages
 
     @cached_property
@@ -109,7 +116,8 @@ class RowFormat:
             return [{"role": "system", "content": self.system_prompt}, *messages]
         return messages
 
-    def _converse(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def worded(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Puts the last question into the prompt file, in place, and adds the system prompt."""
         asked = [message for message in messages if message["role"] == "user"]
         if not asked:
             roles = [*dict.fromkeys(message["role"] for message in messages)]
@@ -133,7 +141,7 @@ class RowFormat:
             answer = answer.strip()
         usable = isinstance(answer, str | int | float | Decimal) and not is_blank(answer)
         if self.env_name == "math" and not usable:
-            raise InputError(_missing("answer", "output_key", self.answer_keys, row))
+            raise InputError(describe_missing("answer", "output_key", self.answer_keys, row))
         return answer
 
 
@@ -152,20 +160,22 @@ def read_prompt_format(path: Path) -> str:
     )
 
 
-def _find(row: Row, keys: tuple[str, ...]) -> Any:
+def find_cell(row: Row, keys: tuple[str, ...]) -> Any:
     for key in keys:
         value = cell(row, key)
         if value is None and "." in key:
             outer, _, inner = key.partition(".")
             value = (
-                _find(nested, (inner,)) if isinstance(nested := cell(row, outer), dict) else None
+                find_cell(nested, (inner,))
+                if isinstance(nested := cell(row, outer), dict)
+                else None
             )
         if not is_blank(value):
             return value
     return None
 
 
-def _missing(what: str, setting: str, keys: tuple[str, ...], row: Row) -> str:
+def describe_missing(what: str, setting: str, keys: tuple[str, ...], row: Row) -> str:
     for name, value in row.items():
         if fold(name) in map(fold, keys):
             held = "is empty" if is_blank(value) else f"holds a {type(value).__name__}"

@@ -20,6 +20,7 @@ class Opened(NamedTuple):
     unit: str  # What the rows' numbers count: "line" or "row".
     rows: NumberedRows
     is_table: bool = False  # A spreadsheet may have written it.
+    files: tuple[Path, ...] = ()  # That hold the rows.
 
 
 def read_rows(path: Path, question_keys: Collection[str]) -> Opened:

@@ -5,12 +5,13 @@ import math
 from array import array
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samestep._data.examples import Example
+from samestep._data.hold_out import Selection
 from samestep._data.sources import Source
 from samestep._errors import InputError
 from samestep._text import Chat, Text
@@ -20,16 +21,12 @@ _ALWAYS_ENCODED = 1 << 20
 _MAX_CHARS_A_TOKEN = 128
 
 
-class Selection(NamedTuple):
-    source: Source
-    rows: NDArray[np.int64]
-    repeat: int
-
-
 class PromptSet:
     """Tokenised prompts: prompt i is `tokens[offsets[i] : offsets[i + 1]]`."""
 
-    def __init__(self, selections: list[Selection], text: Text, max_prompt_tokens: int) -> None:
+    def __init__(
+        self, selections: list[Selection[Source]], text: Text, max_prompt_tokens: int
+    ) -> None:
         self.notices: list[str] = []
         self._sources = [selection.source for selection in selections]
         self._starts: list[int] = []  # The index of each source's first prompt.
@@ -62,7 +59,7 @@ class PromptSet:
     def _source_of(self, index: int) -> Source:
         return self._sources[bisect.bisect_right(self._starts, index % len(self)) - 1]
 
-    def _add(self, selection: Selection, text: Text, limit: int) -> None:
+    def _add(self, selection: Selection[Source], text: Text, limit: int) -> None:
         source, rows, repeat = selection
         start, first_token = len(self), len(self._tokens)
         self._starts.append(start)
@@ -78,14 +75,14 @@ class PromptSet:
         if len(overlong) == len(rows):
             raise InputError(
                 f"{source.name}: every prompt is longer than {limit} tokens; the shortest has "
-                f"{_length(min(overlong)[0])}. Raise policy.max_total_sequence_length and "
+                f"{describe_length(min(overlong)[0])}. Raise policy.max_total_sequence_length and "
                 "data.max_input_seq_length."
             )
         if overlong:
             length, row = max(overlong)
             self.notices.append(
                 f"Skipped {len(overlong):,} of {len(rows):,} prompts for being longer than "
-                f"{limit} tokens. The longest has {_length(length)}: {source.place(row)}."
+                f"{limit} tokens. The longest has {describe_length(length)}: {source.place(row)}."
             )
         if repeat > 1:
             self._rows += self._rows[start:] * (repeat - 1)
@@ -93,7 +90,7 @@ class PromptSet:
             self._tokens += self._tokens[first_token:] * (repeat - 1)
 
 
-def _length(tokens: float) -> str:
+def describe_length(tokens: float) -> str:
     return f"{tokens:,}" if math.isfinite(tokens) else f"over {_ALWAYS_ENCODED:,} characters"
 
 
@@ -101,7 +98,6 @@ def _encode(
     source: Source, rows: NDArray[np.int64], text: Text, limit: int
 ) -> Iterator[tuple[int, list[int] | None]]:
     """Each row's index with its tokens, or with None if they would be far more than `limit`."""
-    most_chars = max(_ALWAYS_ENCODED, _MAX_CHARS_A_TOKEN * limit)
     waiting: deque[int] = deque()  # Rows that have gone into a batch, and not yet come out.
     far_too_long: list[int] = []
 
@@ -109,7 +105,7 @@ def _encode(
         for row in map(int, rows):
             waiting.append(row)
             chat = source.row_format.chat(source.example(row))
-            if _chars(chat) > most_chars:
+            if count_chars(chat) > most_chars(limit):
                 far_too_long.append(waiting.pop())
             else:
                 yield chat
@@ -124,7 +120,12 @@ def _encode(
     yield from ((row, None) for row in far_too_long)
 
 
-def _chars(chat: Chat) -> int:
+def most_chars(limit: int) -> int:
+    """A text with more is taken to have more than `limit` tokens."""
+    return max(_ALWAYS_ENCODED, _MAX_CHARS_A_TOKEN * limit)
+
+
+def count_chars(chat: Chat) -> int:
     """Counts only what every template shows. One may leave out a thought, for example."""
     parts = [chat.tools, *(message.get("tool_calls") for message in chat.messages)]
     calls_and_tools = sum(len(str(part)) for part in parts if part)

@@ -22,7 +22,7 @@ from samestep._text import MAX_TEMPLATE_CHARS
 _OTHER_SPLIT = re.compile(r"(?<![a-z])(test|val|dev|eval)", re.IGNORECASE)
 
 
-class _Named(NamedTuple):
+class Named(NamedTuple):
     path: str | None
     question_keys: tuple[str, ...]
     answer_keys: tuple[str, ...]
@@ -32,25 +32,25 @@ class _Named(NamedTuple):
 
 
 _DAPO_COLUMNS = ("prompt",), ("reward_model.ground_truth",)
-_PUZZLES = _Named(None, ("input",), ())
-_NAMED = {
-    "ResponseDataset": _Named(
+_PUZZLES = Named(None, ("input",), ())
+NAMED = {
+    "ResponseDataset": Named(
         None, ("input", "messages", "prompt", "question", "conversations"), ("output", "answer")
     ),
-    "OpenMathInstruct-2": _Named(
+    "OpenMathInstruct-2": Named(
         "nvidia/OpenMathInstruct-2", ("problem",), ("expected_answer",), split="train_1M"
     ),
-    "DeepScaler": _Named("agentica-org/DeepScaleR-Preview-Dataset", ("problem",), ("answer",)),
-    "DAPOMath17K": _Named("BytedTsinghua-SIA/DAPO-Math-17k", *_DAPO_COLUMNS),
-    "DAPOMathAIME2024": _Named("BytedTsinghua-SIA/AIME-2024", *_DAPO_COLUMNS),
-    "GSM8K": _Named("openai/gsm8k", ("question",), ("answer",), "main", answer_marker="####"),
-    "AIME2024": _Named("HuggingFaceH4/aime_2024", ("problem",), ("answer",)),
-    "NemoGymDataset": _Named(None, GymRowFormat.question_keys, ()),
+    "DeepScaler": Named("agentica-org/DeepScaleR-Preview-Dataset", ("problem",), ("answer",)),
+    "DAPOMath17K": Named("BytedTsinghua-SIA/DAPO-Math-17k", *_DAPO_COLUMNS),
+    "DAPOMathAIME2024": Named("BytedTsinghua-SIA/AIME-2024", *_DAPO_COLUMNS),
+    "GSM8K": Named("openai/gsm8k", ("question",), ("answer",), "main", answer_marker="####"),
+    "AIME2024": Named("HuggingFaceH4/aime_2024", ("problem",), ("answer",)),
+    "NemoGymDataset": Named(None, GymRowFormat.question_keys, ()),
     "sliding_puzzle": _PUZZLES,
 }
-_BY_LOWER_NAME = {name.lower(): named for name, named in _NAMED.items()}
-DATASET_NAMES = tuple(_NAMED)  # A recipe that names any other dataset or processor is refused.
-PROCESSORS = ("math_hf_data_processor", "math_data_processor")
+_BY_LOWER_NAME = {name.lower(): named for name, named in NAMED.items()}
+DATASET_NAMES = tuple(NAMED)  # A recipe that names any other dataset or processor is refused.
+PROCESSORS = ("math_hf_data_processor", "math_data_processor", "sft_processor")
 
 
 class Source:
@@ -62,12 +62,12 @@ class Source:
     def __init__(self, entry: dict[str, Any], locate: Locate, seed: int, stream: int) -> None:
         named = _BY_LOWER_NAME[(entry.get("dataset_name") or "ResponseDataset").lower()]
         is_gym = entry.get("env_name") == GymRowFormat.env_name
-        self.row_format = GymRowFormat() if is_gym else _row_format(entry, named, locate)
+        self.row_format = GymRowFormat() if is_gym else read_row_format(entry, named, locate)
         if named is _PUZZLES and not entry.get("data_path"):
             self.name = "sliding_puzzle"
             opened = Opened("row", _puzzle_rows(entry["rows"], seed, stream))
         else:
-            self.name, opened = _open(entry, named, self.row_format.question_keys, locate)
+            self.name, opened = open_rows(entry, named, self.row_format.question_keys, locate)
         self._unit = opened.unit
         self._warnings = RowWarnings(opened.is_table)
         self._blank_row: dict[str, None] = {}
@@ -124,7 +124,7 @@ class Source:
         return example
 
 
-def _row_format(entry: dict[str, Any], named: _Named, locate: Locate) -> RowFormat:
+def read_row_format(entry: dict[str, Any], named: Named, locate: Locate) -> RowFormat:
     def file(key: str) -> Path | None:
         path = locate(entry[key]) if entry.get(key) else None
         if entry.get(key) and path is None:
@@ -144,8 +144,8 @@ def _row_format(entry: dict[str, Any], named: _Named, locate: Locate) -> RowForm
     )
 
 
-def _open(
-    entry: dict[str, Any], named: _Named, question_keys: tuple[str, ...], locate: Locate
+def open_rows(
+    entry: dict[str, Any], named: Named, question_keys: tuple[str, ...], locate: Locate
 ) -> tuple[str, Opened]:
     """The source's name for messages, and its rows."""
     name = entry.get("data_path") or named.path
@@ -164,7 +164,7 @@ def _open(
         if file is None:
             return str(path), _dataset_rows(str(path), subset, split)
         path = file
-    return str(path), read_rows(path, question_keys)
+    return str(path), read_rows(path, question_keys)._replace(files=(path,))
 
 
 def _puzzle_rows(count: int, seed: int, stream: int) -> NumberedRows:
@@ -193,4 +193,5 @@ def _dataset_rows(name: str, subset: str | None, split: str) -> Opened:
             f"The dataset {name} (split {split}) cannot be loaded: {error.__cause__ or error}\n"
             "Check data_path, subset and split, or give a local file as data_path."
         ) from error
-    return Opened("row", enumerate(dataset, 1))
+    files = tuple(Path(file["filename"]) for file in dataset.cache_files)
+    return Opened("row", enumerate(dataset, 1), files=files)

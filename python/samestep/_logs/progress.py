@@ -19,10 +19,15 @@ _STEP_TIME = "timing/train/total_step_time"
 _SHOWN = {
     "train/reward": "reward {:.3f}",
     "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.3f}",
     "train/max_logprob_gap": "gap {:.2g}",
     "train/mean_gen_tokens_per_sample": "length {:.1f}",
     _STEP_TIME: "time {:.1f}s",
     "validation/accuracy": "validation reward {:.3f}",  # NeMo RL's name for the mean score.
+    "validation/val_loss": "validation loss {:.4f}",
+    "validation/loss": "validation loss {:.4f}",
+    "validation-default/loss": "validation loss {:.4f}",
+    "validation-default/accuracy": "validation accuracy {:.3f}",
 }
 # With several reward functions, each one's mean is shown after the sum.
 _FUNCTIONS = {"train/reward": "train/reward/", "validation/accuracy": "validation/reward/"}

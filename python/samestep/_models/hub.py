@@ -43,6 +43,9 @@ class ModelSource:
     base_name: str | None = None
     base_revision: str | None = None
 
+    def for_engine(self) -> dict[str, Any]:
+        return {"model_folder": str(self.folder), "model_additions": self.additions}
+
     @property
     def additions(self) -> dict[str, str | None]:
         files = {role: str(path) for role, path in self.files.items()}

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep._core.paths import find_path
+from samestep._data import NO_ENVIRONMENT
+from samestep._errors import InputError
 from samestep._recipe import (
     asynchrony,
     backends,
@@ -19,6 +21,7 @@ from samestep._recipe import (
     lengths,
     limits,
     lora,
+    objectives,
     parallel,
     quantisation,
     rules,
@@ -38,6 +41,7 @@ __all__ = ["Recipe", "load"]
 class Recipe:
     name: str
     folder: Path
+    objective: str
     resolved: dict[str, Any]  # The keys and defaults in effect, as a recipe without secrets.
     ignored: dict[str, str]  # Why each of these keys, which the user set, has no effect.
     identity: dict[str, Any]  # The keys that a resumed run may not change, if not at their default.
@@ -87,11 +91,30 @@ def load(
 
     rules.refuse_other_algorithms(written)
     typed_keys = written.typed_keys()
+    objectives.choose(written)
+    if written.objective in objectives.SUPERVISED and (reward_given or evaluating):
+        job = "takes no reward" if reward_given else "has no reward for samestep eval to measure"
+        raise written.error(written.objective, f"this objective samples nothing, and {job}")
+    try:
+        return _resolve(written, typed_keys, reward_given, evaluating, context)
+    except InputError as error:
+        error.args = (objectives.respell(str(error), written.objective),)
+        raise
+
+
+def _resolve(
+    written: document.Document,
+    typed_keys: set[str],
+    reward_given: bool,
+    evaluating: bool,
+    context: int | None,
+) -> Recipe:
     length_is_derived = lengths.settle(written, context)
     secrets = Secrets(written.tree)
     s = Settings(written)
     secrets.trace(s.tree)
     backends.refuse_two_trainers(s)
+    objectives.select(s)
     for part in (asynchrony, quantisation, lora):
         part.select(s)
     rules.refuse_features(s)  # It comes first, since a missing feature brings unknown keys.
@@ -99,7 +122,7 @@ def load(
     if reward_given:
         datasets.use_python_rewards(s)
     train, validation, notices = datasets.read(s)
-    env_names = {dataset["env_name"] for dataset in train + validation}
+    env_names = {dataset["env_name"] for dataset in train + validation} - {NO_ENVIRONMENT}
     datasets.select_validation(s, train, asked_for=evaluating or bool(validation))
     environments.select(s, env_names, reward_given)
     asynchrony.link_timeouts(s, env_names)
@@ -109,6 +132,7 @@ def load(
     s.check_given()
     backends.translate(s)
     limits.derive(s, train, validation, env_names)
+    objectives.rank_by_loss(s, has_rewards=bool(env_names))
     asynchrony.correct_by_default(s)
     rules.refuse_contradictions(s)
     environments.check_rewards(s, env_names, reward_given)
@@ -119,14 +143,19 @@ def load(
         "validation": validation,
         "hidden_state": [datasets.PUZZLE] + [datasets.AGENT] * bool(s["env.agent.environment"]),
         "max_input_seq_length": min(s["data.max_input_seq_length"] or length, length),
+        "style": {x: s[f"data.{x}"] for x in ("add_bos", "add_eos", "add_generation_prompt")},
+        "only_final": s["sft.only_unmask_final"],
     }
     identity = _identity(s, data)
     serving = server.settings(s)
+    notices += environments.notices(s) + asynchrony.notices(s) + layout_notices
+    notices += limits.notices(s, train, validation)
     return Recipe(
-        name=path.stem,
-        folder=path.absolute().parent,
-        resolved=secrets.for_display(with_defaults(s.tree, s.in_effect())),
-        ignored=s.ignored(),
+        name=written.path.stem,
+        folder=written.path.absolute().parent,
+        objective=s.objective,
+        resolved=objectives.take_back(s, secrets.for_display(with_defaults(s.tree, s.in_effect()))),
+        ignored=objectives.without_lent(s, s.ignored()),
         identity=secrets.for_identity(identity),
         identity_with_secrets=identity,
         model_name=s["policy.model_name"],
@@ -142,11 +171,7 @@ def load(
         replica_keys=layout.replica_keys(s),
         data_plane=asynchrony.data_plane(s),
         gates=rules.read_gates(s),
-        notices=notices
-        + environments.notices(s)
-        + asynchrony.notices(s)
-        + layout_notices
-        + limits.notices(s, train, validation),
+        notices=[objectives.respell(notice, s.objective) for notice in notices],
         variables=variables.read(s),
         length_is_derived=length_is_derived,
         typed_keys=typed_keys,
@@ -159,6 +184,8 @@ def _identity(s: Settings, data: dict[str, Any]) -> dict[str, Any]:
     values = s.in_effect() | gym.identity(s) | asynchrony.identity(s) | quantisation.identity(s)
     values |= lora.identity(s) | server.identity(s) | variables.identity(s)
     identity = {k: value for k, value in values.items() if not keys.is_within(k, free)}
+    identity = objectives.without_lent(s, identity)
+    identity["the objective"] = None if s.objective == "grpo" else s.objective
     identity["policy.max_total_sequence_length"] = backends.max_sequence_length(s)
     for split in ("train", "validation"):
         for index, dataset in enumerate(data[split]):

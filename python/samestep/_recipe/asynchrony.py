@@ -40,7 +40,7 @@ def link_timeouts(s: Settings, env_names: set[str]) -> None:
 def correct_by_default(s: Settings) -> None:
     """Off-policy samples bias the gradient unless importance sampling weights them."""
     wanted = _why_off_policy(s) or s["loss_fn.truncated_importance_sampling_type"]
-    if wanted and _CORRECTION not in s.given:
+    if wanted and _CORRECTION not in s.given and not s.why_off(_CORRECTION):
         s.record(_CORRECTION, True)
 
 
@@ -48,7 +48,8 @@ def notices(s: Settings) -> list[str]:
     found = []
     if s.facts["single_controller"] and (groups := s[_OPEN_GROUPS]) > _buffer(s):
         found.append(f"{_OPEN_GROUPS} is {groups:,}, but {_BUFFER} holds only {_buffer(s):,}.")
-    if (source := _why_off_policy(s)) and not s[_CORRECTION]:  # NeMo RL allows this too.
+    is_off = not (s[_CORRECTION] or s.why_off(_CORRECTION))
+    if (source := _why_off_policy(s)) and is_off:  # NeMo RL allows this too.
         found.append(f"{_CORRECTION} is off, so samples of {source} count as the policy's own.")
     return found
 

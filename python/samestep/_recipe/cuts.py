@@ -1,17 +1,18 @@
 """Notices about limits that conflict in ways that only the loaded data shows."""
 
-from samestep._data import Splits
+from samestep._data import AnySplits
 from samestep._recipe import Recipe, keys
 from samestep._recipe.lengths import REPLY, TOTAL
 from samestep._recipe.limits import EPOCHS, STEPS, VALIDATED
+from samestep._recipe.objectives import SUPERVISED, respell
 
 
-def describe_cuts(recipe: Recipe, splits: Splits) -> list[str]:
+def describe_cuts(recipe: Recipe, splits: AnySplits) -> list[str]:
     checks = _cut_replies, _cut_run, _cut_epoch, _cut_validation
-    return [notice for check in checks if (notice := check(recipe, splits))]
+    return [respell(x, recipe.objective) for check in checks if (x := check(recipe, splits))]
 
 
-def _cut_replies(recipe: Recipe, splits: Splits) -> str | None:
+def _cut_replies(recipe: Recipe, splits: AnySplits) -> str | None:
     policy = recipe.engine["policy"]
     total, reply = policy["max_total_sequence_length"], policy["generation"]["max_new_tokens"]
     room = total - splits.prompt_lengths()
@@ -24,8 +25,8 @@ def _cut_replies(recipe: Recipe, splits: Splits) -> str | None:
     )
 
 
-def _cut_run(recipe: Recipe, splits: Splits) -> str | None:
-    grpo, resolved = recipe.engine["grpo"], recipe.resolved["grpo"]
+def _cut_run(recipe: Recipe, splits: AnySplits) -> str | None:
+    grpo, resolved = recipe.engine["grpo"], recipe.resolved[recipe.objective]
     is_open_ended = resolved["max_num_steps"] in (None, keys.HONOURED[STEPS].default)
     if is_open_ended or grpo["batch_multiplier"] != 1:
         return None
@@ -39,7 +40,7 @@ def _cut_run(recipe: Recipe, splits: Splits) -> str | None:
     )
 
 
-def _cut_epoch(recipe: Recipe, splits: Splits) -> str | None:
+def _cut_epoch(recipe: Recipe, splits: AnySplits) -> str | None:
     grpo, rows = recipe.engine["grpo"], len(splits.train)
     batch, is_shuffled = grpo["num_prompts_per_step"], recipe.resolved["data"]["shuffle"]
     if is_shuffled or grpo["batch_multiplier"] != 1 or rows < batch or rows % batch == 0:
@@ -50,8 +51,10 @@ def _cut_epoch(recipe: Recipe, splits: Splits) -> str | None:
     )
 
 
-def _cut_validation(recipe: Recipe, splits: Splits) -> str | None:
+def _cut_validation(recipe: Recipe, splits: AnySplits) -> str | None:
     limit, rows = recipe.engine["grpo"]["max_val_samples"], len(splits.validation or ())
     if limit != keys.HONOURED[VALIDATED].default or rows <= limit:
         return None
-    return f"Validation takes the first {limit} of {rows:,} rows. For all, set {VALIDATED} to null."
+    is_supervised = recipe.objective in SUPERVISED
+    remedy = f"{recipe.objective}.val_batches to 0" if is_supervised else f"{VALIDATED} to null"
+    return f"Validation takes the first {limit} of {rows:,} rows. For all, set {remedy}."

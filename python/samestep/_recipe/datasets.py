@@ -3,9 +3,10 @@
 from typing import Any
 
 from samestep._core.values import dig
-from samestep._data import DATASET_NAMES, PROCESSORS
+from samestep._data import DATASET_NAMES, NO_ENVIRONMENT, PROCESSORS, demonstrations
 from samestep._recipe.document import Tree
 from samestep._recipe.keys import DATASET_LISTS, HONOURED
+from samestep._recipe.objectives import SUPERVISED, has_teacher
 from samestep._recipe.rules import lacking
 from samestep._recipe.settings import Settings
 
@@ -13,6 +14,12 @@ Dataset = dict[str, Any]
 
 AGENT, PUZZLE, GYM = "agent", "sliding_puzzle_game", "nemo_gym"
 _GENERATED = "sliding_puzzle"
+_OF_PAIRS = "chosen_key", "rejected_key"
+_OF_OTHER_OBJECTIVES = {
+    "sft": _OF_PAIRS,
+    "dpo": ("output_key",),
+    **dict.fromkeys(("grpo", "distillation"), (*_OF_PAIRS, "prompt_key", "chat_key")),
+}
 _GENERATED_ROWS = {"data.train": 10_000, "data.validation": 256}
 
 
@@ -62,7 +69,11 @@ def _dataset(s: Settings, place: str, split: str) -> Dataset:
     dataset = s.section("data.default")
     dataset |= {name: s[f"{place}.{name}"] for name in dataset if f"{place}.{name}" in s.given}
     name = (dataset["dataset_name"] or "").lower()
-    if s["env.should_use_nemo_gym"] or name == "nemogymdataset":
+    if s.objective in SUPERVISED:
+        dataset["env_name"] = NO_ENVIRONMENT
+    elif dataset["env_name"] == NO_ENVIRONMENT and not has_teacher(s):
+        raise s.error(place, "has env_name: none, so nothing would score it; name an environment")
+    elif s["env.should_use_nemo_gym"] or name == "nemogymdataset":
         dataset["env_name"] = GYM
     elif name == _GENERATED and dataset["env_name"] != AGENT:
         dataset["env_name"] = PUZZLE
@@ -107,10 +118,10 @@ def _puzzles(s: Settings) -> tuple[list[Dataset], list[Dataset], list[str]]:
     return [train], [validation], [notice]
 
 
-def _unused_keys(dataset: Dataset) -> dict[str, str]:
+def _unused_keys(dataset: Dataset, objective: str) -> dict[str, str]:
     """The keys that have no effect on this dataset, and why."""
     reading = "input_key", "output_key", "processor"
-    unused: dict[str, str] = {}
+    unused = dict.fromkeys(_OF_OTHER_OBJECTIVES[objective], f"the objective is {objective}")
     if dataset["dataset_name"] == _GENERATED and not dataset["data_path"]:
         unused |= dict.fromkeys((*reading, "subset", "split"), "the rows are generated")
     else:
@@ -124,7 +135,7 @@ def _unused_keys(dataset: Dataset) -> dict[str, str]:
 
 
 def _drop_unused_keys(s: Settings, datasets: dict[str, Dataset]) -> None:
-    unused = {place: _unused_keys(dataset) for place, dataset in datasets.items()}
+    unused = {place: _unused_keys(dataset, s.objective) for place, dataset in datasets.items()}
     for place, dataset in datasets.items():
         for name, reason in unused[place].items():
             dataset[name] = HONOURED[f"data.default.{name}"].default
@@ -134,8 +145,9 @@ def _drop_unused_keys(s: Settings, datasets: dict[str, Dataset]) -> None:
 
 
 def _refuse_unknown_readers(s: Settings, datasets: dict[str, Dataset]) -> None:
+    names = demonstrations.NAMES.get(s.objective, DATASET_NAMES)
     readers = {
-        "dataset_name": ("dataset", DATASET_NAMES, ", or to null with a data_path"),
+        "dataset_name": ("dataset", names, ", or to null with a data_path"),
         "processor": ("data processor", PROCESSORS, ""),
     }
     for place, dataset in datasets.items():
@@ -151,6 +163,8 @@ def _switch_off_overruled_env_names(s: Settings, datasets: dict[str, Dataset]) -
     winner = "dataset_name"
     if s["env.should_use_nemo_gym"]:
         settled["data.default"], winner = GYM, "env.should_use_nemo_gym"
+    if s.objective in SUPERVISED:
+        s.switch_off("nothing is scored", *(f"{x}.env_name" for x in ("data.default", *settled)))
     for place, env_name in settled.items():
         if s[f"{place}.env_name"] != env_name:
             s.switch_off(f"{winner} chooses the environment", f"{place}.env_name")

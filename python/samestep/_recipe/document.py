@@ -43,6 +43,7 @@ class Document:
     path: Path
     tree: Tree
     places: dict[str, str]  # Dotted key -> "file:line", or the override that set it.
+    objective: str = "grpo"
 
     def place(self, key: str) -> str:
         return f"{self.places.get(key, self.path)}: {key}"

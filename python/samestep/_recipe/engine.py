@@ -6,7 +6,16 @@ add what has to be translated or computed.
 
 from typing import Any
 
-from samestep._recipe import asynchrony, backends, keys, lora, quantisation, schedules
+from samestep._recipe import (
+    asynchrony,
+    backends,
+    keys,
+    lora,
+    objectives,
+    quantisation,
+    schedules,
+    teacher,
+)
 from samestep._recipe.document import inherit
 from samestep._recipe.interpolation import nest
 from samestep._recipe.settings import Settings
@@ -25,9 +34,12 @@ _ENDLESS = {"max_num_epochs": 2**31 - 1, "max_num_steps": 2**53}
 
 
 def build(s: Settings, environments: set[str], parallel: Config) -> Config:
-    strictest = min(s[f"env.{name}.max_unscored_fraction"] for name in environments)
+    strictest = min((s[f"env.{name}.max_unscored_fraction"] for name in environments), default=0)
     computed = {
+        "objective": s.objective,
+        "teacher": teacher.settings(s, parallel["trainer"]["domain_ranks"]),
         "grpo": _grpo(s),
+        **{name: objectives.own_keys(s, name) for name in ("dpo", "distillation")},
         "checkpointing": _checkpointing(s),
         "data": {"max_unscored_fraction": strictest},
         "logger": {"rollout_groups_per_step": s["logger.rollout_groups_per_step"]},
@@ -35,7 +47,18 @@ def build(s: Settings, environments: set[str], parallel: Config) -> Config:
         "parallel": parallel,
     }
     config: Config = inherit(nest({key: s[key] for key in _PASSED_ON}), computed)
-    return config
+    return inherit(config, _supervised(s)) if s.objective in objectives.SUPERVISED else config
+
+
+def _supervised(s: Settings) -> Config:
+    """A row is a group, of one sample or of two, and a step makes one update."""
+    batches, rows = s[f"{s.objective}.val_batches"], s[f"{s.objective}.val_global_batch_size"]
+    steps = {
+        "num_prompts_per_step": s["policy.train_global_batch_size"],
+        "num_generations_per_prompt": 2 if s.objective == "dpo" else 1,
+        "max_val_samples": batches * rows if batches > 0 else None,
+    }
+    return {"grpo": steps, "policy": {"train_global_batch_size": None}}
 
 
 def _grpo(s: Settings) -> Config:
@@ -52,7 +75,9 @@ def _checkpointing(s: Settings) -> Config:
     metric = None if s.why_off("checkpointing.metric_name") else s["checkpointing.metric_name"]
     if metric:
         stage, _, name = metric.partition(":")
-        metric = f"{'validation' if stage == 'val' else stage}/{name}"
+        validation = "validation-default" if s.objective == "dpo" else "validation"
+        name = name.removeprefix("validation-default_")
+        metric = f"{validation if stage == 'val' else stage}/{name}"
     seconds = None
     if deadline := s["checkpointing.checkpoint_must_save_by"]:
         days, hours, minutes, seconds = map(int, deadline.split(":"))

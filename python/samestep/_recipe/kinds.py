@@ -76,9 +76,12 @@ _KINDS: dict[str, tuple[str, Converter]] = {
     "address": ("host:port, such as 127.0.0.1:50051", _matching(r"[^\s/]+:\d{1,5}")),
     "duration": ('"DD:HH:MM:SS", in quotes', _matching(r"\d{1,6}(:\d{1,6}){3}")),
     "metric": (
-        "val:accuracy, val:pass_k, val:avg_length, val:total_reward/mean, val:reward/<function> "
-        "or train:<metric>",
-        _matching(r"val:(accuracy|pass_k|avg_length|total_reward/mean|reward/\S+)|train:\S+"),
+        "val:accuracy, val:pass_k, val:avg_length, val:total_reward/mean, val:reward/<function>, "
+        "val:loss, val:val_loss, val:validation-default_<metric> or train:<metric>",
+        _matching(
+            r"val:(accuracy|pass_k|avg_length|total_reward/mean|reward/\S+|(val_)?loss"
+            r"|validation-default_\w+)|train:\S+"
+        ),
     ),
     "function_reward": ("reward/<function>", _matching(r"reward/\S+")),
 }

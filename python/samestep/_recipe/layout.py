@@ -81,6 +81,21 @@ def of_sampler(s: Settings, placement: Placement, trainer: Layout) -> Layout:
     return layout
 
 
+def of_teacher(s: Settings, ranks: Ranks) -> Layout:
+    def stated(kind: str) -> str:
+        megatron = kind if kind == "context" else f"{kind}_model"
+        names = kind, f"dtensor_cfg.{kind}", f"megatron_cfg.{megatron}"
+        candidates = [f"teacher.{name}_parallel_size" for name in names]
+        return next((key for key in candidates if s[key]), candidates[0])
+
+    names = [*map(stated, ("tensor", "context", "expert"))]
+    tensor, context, expert = (s[key] or 1 for key in names)
+    _check_ranks(s, ranks, {names[0]: tensor, names[1]: context})
+    layout = Layout(tensor, 1, expert, _default_expert_tensor(tensor, expert), context=context)
+    _check_experts(s, ranks, layout, names[2], names[0])
+    return layout
+
+
 def replica_keys(s: Settings) -> list[str]:
     """The sizes above 1 that split nothing here, but must still divide the ranks."""
     return [key for key in _SAMPLER_REPLICAS if (s[key] or 1) > 1]
@@ -88,7 +103,8 @@ def replica_keys(s: Settings) -> list[str]:
 
 def notices(s: Settings, placement: Placement, trainer: Layout, sampler: Layout) -> list[str]:
     shares = trainer.describe(placement.trainer.size), sampler.describe(placement.sampler.size)
-    layouts = " ".join(f"{who}: {how}." for who, how in zip(placement.names(), shares, strict=True))
+    roles = [f"{who}: {how}." for who, how in zip(placement.names(), shares, strict=True)]
+    layouts = roles[0] if s.why_off("policy.generation") else " ".join(roles)
     replicas = [
         f"{s.spelling(key)} is {s[key]}: those ranks act as data-parallel ones."
         for key in replica_keys(s)

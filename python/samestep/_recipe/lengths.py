@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from samestep._core.values import dig
 from samestep._errors import InputError
-from samestep._recipe import backends, datasets, environments, keys
+from samestep._recipe import backends, datasets, environments, keys, objectives
 from samestep._recipe.document import Document, inherit
 from samestep._recipe.interpolation import nest
 from samestep._recipe.settings import Settings
@@ -17,6 +17,7 @@ _MICRO_BATCH = "policy.train_micro_batch_size"
 _SHAPING = "grpo.reward_shaping"
 _RESPONSE, _BUFFER = f"{_SHAPING}.max_response_length", f"{_SHAPING}.overlong_buffer_length"
 _ALLOWANCE: int = keys.HONOURED[TOTAL].default  # For a prompt, a reply or an environment's answer.
+_SUPERVISED_TOTAL = 2048
 _LONGEST = 2**31 - 1
 
 
@@ -36,6 +37,7 @@ def settle(written: Document, context: int | None) -> bool:
 def _derive(written: Document, context: int) -> dict[str, int]:
     s = Settings(written)
     backends.refuse_two_trainers(s)
+    objectives.select(s)
 
     def stated(key: str) -> int:
         """0 for a length that is unset, or that only follows the total."""
@@ -46,7 +48,9 @@ def _derive(written: Document, context: int) -> dict[str, int]:
     prompt, reply = stated(PROMPT) or _ALLOWANCE, stated(REPLY) or max(shaped, _ALLOWANCE)
     turns, turns_are_stated = _turns(s)
     total, parts = _ALLOWANCE, {}
-    if sampler_limits := [limit for key in backends.SAMPLER_LENGTHS if (limit := stated(key))]:
+    if s.objective in objectives.SUPERVISED:
+        total = max(stated(PROMPT), _SUPERVISED_TOTAL)
+    elif sampler_limits := [limit for key in backends.SAMPLER_LENGTHS if (limit := stated(key))]:
         total = min(sampler_limits)
     elif stated(REPLY) or shaped or prompt > _ALLOWANCE or turns_are_stated:
         total = max(prompt + turns * reply + (turns - 1) * _ALLOWANCE, _ALLOWANCE)

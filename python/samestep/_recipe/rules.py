@@ -8,6 +8,7 @@ from samestep._logs.gates import check_syntax
 from samestep._recipe import conditions, keys
 from samestep._recipe.document import Document
 from samestep._recipe.kinds import show
+from samestep._recipe.objectives import SUPERVISED
 from samestep._recipe.settings import Settings
 
 
@@ -19,7 +20,7 @@ def refuse_other_algorithms(document: Document) -> None:
     """Runs before any `${...}` is evaluated, since such a recipe's other keys are unknown here."""
     for section, name in keys.ALGORITHMS.items():
         if document.tree.get(section) is not None:
-            raise document.error(section, lacking(name, "its recipes are GRPO's"))
+            raise document.error(section, lacking(name, "it has GRPO, SFT, DPO and distillation"))
 
 
 def refuse_features(s: Settings) -> None:
@@ -50,7 +51,8 @@ def refuse_contradictions(s: Settings) -> None:
         for condition, problem, _ in entry.refused_if:
             if conditions.holds(condition, s):
                 raise s.error(key, conditions.fill_in(problem, s))
-    _check_batch_size(s)
+    if s.objective not in SUPERVISED:
+        _check_batch_size(s)
 
 
 def _check_batch_size(s: Settings) -> None:

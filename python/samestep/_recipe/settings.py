@@ -17,7 +17,7 @@ class Settings:
     """A key is switched off by its declared `ignored_if`, or by code that calls `switch_off`."""
 
     def __init__(self, document: Document) -> None:
-        self._document = document
+        self._document, self.objective = document, document.objective
         self._defaults = {key: entry.default for key, entry in HONOURED.items()}
         self._defaults["checkpointing.checkpoint_dir"] = f"results/{document.path.stem}"
         # A recipe may refer to a refused feature's switch too, as in ${policy.draft.enabled}.

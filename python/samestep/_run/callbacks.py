@@ -1,10 +1,11 @@
 """The objects that the engine calls during a run. bindings/ looks their methods up by name."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
-from samestep._data import PromptSet
+from samestep._data import NO_ENVIRONMENT, DemonstrationSet, PromptSet
 from samestep._environments.episodes import Episode, Observation, Trajectory
 from samestep._environments.rewards.scorer import answer_of
 from samestep._environments.rewards.weighted_sum import Score
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from samestep._engine import Group, Sample
     from samestep._ranks.ranks import Ranks
 
+_OF_REWARDS = re.compile(r"^(train|validation)/(.*reward|accuracy|pass_k)")
+
 
 class Task:
     """A split's prompts, with the environments that answer and score their samples."""
@@ -29,14 +32,21 @@ class Task:
         self._prompts = prompts
         self._router = router
         self._text = text
+        self._unscored: list[tuple[int, list[Score | None], bytes]] = []
 
     def submit(self, ticket: int, group: "Group") -> None:
+        if self._prompts.example(group.row).env_name == NO_ENVIRONMENT:
+            self._unscored.append((ticket, [Score({}, {}) for _ in group.samples], b""))
+            return
         ids = [sample.token_ids for sample in group.samples]
         tag = self._text.open_thought(group.prompt, self._prompts.messages(group.row))
         completions = [with_open_tag(self._text.decode(each), tag) for each in ids]
         self._router.scorer.submit(ticket, self._prompts.example(group.row), completions, ids)
 
     def collect(self, wait_s: float) -> list[tuple[int, list[Score | None], bytes]]:
+        if self._unscored:
+            ready, self._unscored = self._unscored, []
+            return ready
         results = self._router.scorer.collect(wait_s)
         return [
             (ticket, scores, (error or "" if None in scores else "").encode(errors="replace"))
@@ -66,6 +76,7 @@ class Task:
             self._router.multi_turn.abandon(ticket)
 
     def abandon_all(self) -> None:
+        self._unscored.clear()
         self._router.scorer.abandon_all()
         for runner in (self._router.multi_turn, self._router.gym):
             if runner:
@@ -86,13 +97,16 @@ class Reporter:
     """Passes a run's reports to the display and, once that is open, to the run's folder."""
 
     progress: Progress
-    prompts: PromptSet
+    prompts: PromptSet | DemonstrationSet
     text: Text
     ranks: "Ranks | None"
     store: "Store | None"
+    lacks_rewards: bool = False  # Whether samples are drawn that nothing scores.
     folder: RunFolder = field(init=False, repr=False)  # Made once every input has been accepted.
 
     def on_step(self, step: int, metrics: dict[str, float]) -> None:
+        if self.lacks_rewards:
+            metrics = {name: x for name, x in metrics.items() if not _OF_REWARDS.search(name)}
         self.folder.log_metrics(step, metrics)
         self.progress.step(step, metrics)
 
@@ -113,7 +127,8 @@ class Reporter:
         self.progress.notice(text)
 
     def _describe_group(self, group: "Group") -> dict[str, Any]:
-        answer = answer_of(self.prompts.example(group.row))
+        prompts = self.prompts
+        answer = answer_of(prompts.example(group.row)) if isinstance(prompts, PromptSet) else None
         return {
             "row": group.row,
             "prompt": self.text.decode(group.prompt, keep_special=True),

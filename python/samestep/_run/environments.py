@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from samestep._data import Example, Splits
+from samestep._data import NO_ENVIRONMENT, AnySplits, DemonstrationSplits, Example
 from samestep._environments.agents.multi_turn import MultiTurnRunner
 from samestep._environments.rewards.failure_log import Notify
 from samestep._environments.rewards.scorer import Scorer
@@ -86,9 +86,12 @@ class EnvironmentRouter:
             return self.multi_turn
         return self.gym if example.env_name == _GYM else None
 
-    def check(self, splits: Splits) -> None:
+    def check(self, splits: AnySplits) -> None:
         """Refuses rows that their environment cannot take. Gym's are checked only if it is up."""
+        if isinstance(splits, DemonstrationSplits):
+            return
+        unchecked = (NO_ENVIRONMENT,) if self.gym else (NO_ENVIRONMENT, _GYM)
         for prompts in filter(None, (splits.train, splits.validation)):
             for example in prompts.representatives():
-                if self.gym or example.env_name != _GYM:
+                if example.env_name not in unchecked:
                     (self.runner_for(example) or self.scorer).check(example)

@@ -1,9 +1,11 @@
 """Samples from a recipe's policy and scores the samples, without training."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from samestep._errors import InputError
 from samestep._recipe import Recipe
 from samestep._recipe.opening import open_recipe
 from samestep._run.preparation import PreparedRun, checkpoint_dir, on_ranks, raise_if_signalled
@@ -20,6 +22,9 @@ def evaluate(path: str, overrides: list[str]) -> dict[str, Any] | None:
 
 
 def _lead(recipe: Recipe, ranks: "Ranks | None") -> dict[str, Any]:
+    if not recipe.env_names:
+        raise InputError("No dataset has an env_name, so there is no reward to measure. Name one.")
+    recipe = replace(recipe, engine=recipe.engine | {"teacher": None})
     with ExitStack() as stack:
         prepared = PreparedRun(stack, recipe, ranks)
         arguments = prepared.share_config(prepared.fetch_weights() | {"samples_only": True}, None)

@@ -50,8 +50,9 @@ def follow(ranks: Ranks) -> Any:
     ranks.device = device_like(job["config"]["device"], policy["precision"], ranks.world)
     job["config"]["device"] = ranks.device
     if not _has_files(policy):
-        source = find_model(job["model"], find_path)
-        policy |= {"model_folder": str(source.folder), "model_additions": source.additions}
+        policy |= find_model(job["model"], find_path).for_engine()
+    if (teacher := job["config"]["teacher"]) and not _has_files(teacher):
+        teacher |= find_model(teacher["model_name"], find_path).for_engine()
     with join_store(job["store"], ranks) if job["store"] else nullcontext() as store:
         engine.follow(json.dumps(job["config"]), ranks, LazyText(*job["tokenizer"]), store)
     return ranks.await_result()

@@ -3,9 +3,10 @@
 import json
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
-from samestep._data import Splits
+from samestep._data import AnySplits, DemonstrationSet
 from samestep._errors import NotFound
 from samestep._models.hub import ModelSource, find_shape
 from samestep._ranks.devices import choose_device
@@ -14,7 +15,14 @@ from samestep._ranks.world import World
 from samestep._recipe import Recipe
 from samestep._run.environments import EnvironmentRouter
 from samestep._run.prediction import predict
-from samestep._run.preparation import engine_config, load_data, load_text, tasks_of, tokenizer_name
+from samestep._run.preparation import (
+    check_teacher,
+    engine_config,
+    load_data,
+    load_text,
+    tasks_of,
+    tokenizer_name,
+)
 from samestep._text import Text
 
 
@@ -44,15 +52,19 @@ def make_plan(recipe: Recipe) -> dict[str, Any]:
 
 def _look_up(
     recipe: Recipe, missing: dict[str, str]
-) -> tuple[ModelSource | None, Text | None, Splits | None]:
+) -> tuple[ModelSource | None, Text | None, AnySplits | None]:
     model = text = splits = None
     try:
+        if teacher := recipe.engine["teacher"]:
+            find_shape(teacher["model_name"], recipe.locate)
         model = find_shape(recipe.model_name, recipe.locate)
     except NotFound as error:
         missing["model"] = str(error)
     try:
         if model or tokenizer_name(recipe) != recipe.model_name:  # Else it would fail again.
             text = load_text(recipe)
+            if model:
+                check_teacher(recipe, text)
             splits = load_data(recipe, text)
     except NotFound as error:
         missing["dataset" if text else "tokenizer"] = str(error)
@@ -74,18 +86,26 @@ def _target_device(recipe: Recipe) -> str:
     return choose_device(wanted, "cluster.device", precision, world).partition(":")[0]
 
 
-def _summarise(splits: Splits, text: Text) -> dict[str, Any]:
-    ids = splits.train.tokens[: splits.train.offsets[1]].tolist()
-    return {
-        "train_prompts": len(splits.train),
-        "validation_prompts": len(splits.validation or ()),
-        "prompt": text.decode(ids, keep_special=True),
-        "prompt_ids": ids,
-    }
+def _summarise(splits: AnySplits, text: Text) -> dict[str, Any]:
+    rows = splits.train
+    counts = {"train_prompts": len(rows), "validation_prompts": len(splits.validation or ())}
+    if isinstance(rows, DemonstrationSet):
+        return counts | {"first_row": [_parts(marked, text) for marked in rows.sequences(0)]}
+    ids = rows.tokens[: rows.offsets[1]].tolist()
+    return counts | {"prompt": text.decode(ids, keep_special=True), "prompt_ids": ids}
+
+
+def _parts(marked: list[int], text: Text) -> list[dict[str, Any]]:
+    """A sequence as runs of tokens that are trained on, and that are not."""
+    runs = [(key, [max(x, ~x) for x in run]) for key, run in groupby(marked, lambda x: x < 0)]
+    return [
+        {"trained": trained, "text": text.decode(ids, keep_special=True), "ids": ids}
+        for trained, ids in runs
+    ]
 
 
 def _check_rewards_and_prompts(
-    recipe: Recipe, model: ModelSource | None, text: Text, splits: Splits
+    recipe: Recipe, model: ModelSource | None, text: Text, splits: AnySplits
 ) -> None:
     """As training does, but with one worker for each environment, and no server."""
     busy = {name: env for name, env in recipe.env.items() if env and "num_workers" in env}

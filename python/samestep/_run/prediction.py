@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from samestep._core.values import dig
-from samestep._data import Splits
+from samestep._data import AnySplits
 from samestep._errors import InputError
 from samestep._models.hub import ModelSource, find_shape
 from samestep._recipe import Recipe
@@ -30,7 +30,7 @@ _H100 = {
 
 
 def predict(
-    recipe: Recipe, model: ModelSource, device: str, on_host: int, splits: Splits | None
+    recipe: Recipe, model: ModelSource, device: str, on_host: int, splits: AnySplits | None
 ) -> dict[str, Any]:
     from samestep._native import engine
 

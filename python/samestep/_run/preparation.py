@@ -10,15 +10,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samestep._core.paths import expand_home
-from samestep._data import Splits, load_splits
-from samestep._data.splits import SplitBy
+from samestep._data import (
+    AnySplits,
+    DemonstrationSet,
+    DemonstrationSplits,
+    load_demonstrations,
+    load_splits,
+)
+from samestep._data.hold_out import SplitBy
 from samestep._data_plane import Store
+from samestep._errors import InputError
 from samestep._logs import Progress
-from samestep._models.hub import ModelSource, fetch_tokenizer, find_model
+from samestep._models.hub import ModelSource, fetch_tokenizer, find_model, find_shape
 from samestep._ranks.devices import choose_device, is_choice_urgent
 from samestep._ranks.world import describe_unused_launcher, find_world
 from samestep._recipe import Recipe
 from samestep._recipe.cuts import describe_cuts
+from samestep._recipe.objectives import SUPERVISED
 from samestep._run.callbacks import Reporter, Task
 from samestep._run.environments import EnvironmentRouter
 from samestep._run.identity.provenance import split_of_saved_run
@@ -26,6 +34,8 @@ from samestep._text import Text
 
 if TYPE_CHECKING:
     from samestep._ranks.ranks import Ranks
+
+Split = Task | DemonstrationSet  # As the engine takes it.
 
 
 def on_ranks(
@@ -70,15 +80,31 @@ def load_text(recipe: Recipe) -> Text:
     return Text(folder, template, settings["chat_template_kwargs"])
 
 
-def load_data(recipe: Recipe, text: Text) -> Splits:
-    splits = load_splits(
-        recipe.data,
-        text,
-        max_prompt_tokens=recipe.data["max_input_seq_length"] - 1,
-        seed=recipe.engine["grpo"]["seed"],
-        locate=recipe.locate,
-        split_by=split_by(recipe),
-    )
+def check_teacher(recipe: Recipe, text: Text) -> None:
+    """The teacher reads the policy's ids, so each must be the same token to both."""
+    if not (teacher := recipe.engine["teacher"]):
+        return
+    ours = text.vocabulary()
+    theirs = Text(fetch_tokenizer(teacher["model_name"], recipe.locate), None).vocabulary()
+    if differing := ours.items() ^ theirs.items():
+        token, id_ = min(differing, key=lambda item: item[::-1])
+        raise InputError(
+            f"teacher.model_name: {teacher['model_name']} has another tokenizer than "
+            f"{tokenizer_name(recipe)}: only one of them has {token!r:.40} as id {id_}. "
+            "Choose a teacher with the policy's tokenizer."
+        )
+
+
+def load_data(recipe: Recipe, text: Text) -> AnySplits:
+    data, seed, locate = recipe.data, recipe.engine["grpo"]["seed"], recipe.locate
+    splits: AnySplits
+    if recipe.objective in SUPERVISED:
+        splits = load_demonstrations(data, recipe.objective, text, seed=seed, locate=locate)
+    else:
+        most, by = data["max_input_seq_length"] - 1, split_by(recipe)
+        splits = load_splits(
+            data, text, max_prompt_tokens=most, seed=seed, locate=locate, split_by=by
+        )
     splits.notices.extend(describe_cuts(recipe, splits))
     return splits
 
@@ -92,17 +118,25 @@ def resumes(recipe: Recipe) -> bool:
     return has_checkpoints and recipe.engine["checkpointing"]["enabled"] and not recipe.fresh
 
 
-def tasks_of(splits: Splits, router: EnvironmentRouter, text: Text) -> tuple[Task, Task | None]:
+def tasks_of(
+    splits: AnySplits, router: EnvironmentRouter, text: Text
+) -> tuple[Split, Split | None]:
     """Returns the training task, and the validation task if there is one."""
+    if isinstance(splits, DemonstrationSplits):
+        return splits.train, splits.validation
     validation = Task(splits.validation, router, text) if splits.validation else None
     return Task(splits.train, router, text), validation
 
 
-def engine_config(recipe: Recipe, model: ModelSource, device: str) -> dict[str, Any]:
+def engine_config(
+    recipe: Recipe, model: ModelSource, device: str, has_weights: bool = False
+) -> dict[str, Any]:
     config = deepcopy(recipe.engine)
     config["device"] = device
-    config["policy"]["model_folder"] = str(model.folder)
-    config["policy"]["model_additions"] = model.additions
+    config["policy"] |= model.for_engine()
+    if teacher := config["teacher"]:
+        find = find_model if has_weights else find_shape
+        teacher |= find(teacher["model_name"], recipe.locate).for_engine()
     config["checkpointing"] |= {"identity": recipe.identity, "fresh": recipe.fresh}
     config["checkpointing"]["checkpoint_dir"] = str(checkpoint_dir(recipe))
     return config
@@ -127,6 +161,7 @@ class PreparedRun:
         for notice in [*_describe_ignored(recipe.ignored), *recipe.notices, *alone]:
             self.progress.notice(notice)
         self.text = load_text(recipe)
+        check_teacher(recipe, self.text)
         self.splits = load_data(recipe, self.text)
         for notice in self.splits.notices:
             self.progress.notice(notice)
@@ -138,14 +173,14 @@ class PreparedRun:
     def fetch_weights(self) -> dict[str, Any]:
         """Downloads the model if necessary, and returns the engine's configuration."""
         model = find_model(self._recipe.model_name, self._recipe.locate)
-        config = engine_config(self._recipe, model, self.device)
+        config = engine_config(self._recipe, model, self.device, has_weights=True)
         generation = config["policy"]["generation"]
         generation["stop_token_ids"] = [*(generation["stop_token_ids"] or []), *self.text.eos_ids]
         return config
 
     def share_config(
         self, config: dict[str, Any], store: Store | None
-    ) -> tuple[str, Task, Task | None, Reporter]:
+    ) -> tuple[str, Split, Split | None, Reporter]:
         """Gives the other ranks their job, and returns the engine's first arguments."""
         if self._ranks:  # Folders are given by name too, as other hosts may keep them elsewhere.
             self._ranks.job = {
@@ -155,7 +190,10 @@ class PreparedRun:
                 "tokenizer": [str(self.text.folder), tokenizer_name(self._recipe)],
                 "store": store and store.settings,
             }
-        reporter = Reporter(self.progress, self.splits.train, self.text, self._ranks, store)
+        is_unscored = not self._recipe.env_names and self._recipe.objective not in SUPERVISED
+        reporter = Reporter(
+            self.progress, self.splits.train, self.text, self._ranks, store, is_unscored
+        )
         return json.dumps(config), *tasks_of(self.splits, self.router, self.text), reporter
 
     def _choose_device(self) -> str:

@@ -2,6 +2,7 @@
 
 from samestep._text.chats import Chat, Message, Prefill, Prompt, TrustedText
 from samestep._text.files import MAX_TEMPLATE_CHARS, has_tokenizer
+from samestep._text.masks import Passage
 from samestep._text.template import NOT_VARIABLES
 from samestep._text.text import Text
 
@@ -10,6 +11,7 @@ __all__ = [
     "NOT_VARIABLES",
     "Chat",
     "Message",
+    "Passage",
     "Prefill",
     "Prompt",
     "Text",

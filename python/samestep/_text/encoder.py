@@ -1,12 +1,16 @@
 """Encodes what a template wrote, with the control tokens that were escaped in it as plain text."""
 
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from itertools import accumulate, chain
 from typing import Any
 
 from samestep._errors import InputError
 from samestep._text.chats import NONCE
 from samestep._text.escaping import ESCAPE, unescaped
+from samestep._text.masks import Passage, Span
 from samestep._text.tokens import AddedTokens
 
 
@@ -20,13 +24,17 @@ class Encoder:
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         usual = [text for text in texts if NONCE not in text]
-        try:
+        with _blaming_the_text():
             encoded = iter(self._backend.encode_batch_fast(usual, add_special_tokens=False))
             return [self._literal.encode(t) if NONCE in t else next(encoded).ids for t in texts]
-        except (TypeError, UnicodeError) as error:
-            raise InputError("the prompt holds half a surrogate pair. Remove it.") from error
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error
+
+    def encode_passage(self, passage: Passage) -> tuple[list[int], list[Span]]:
+        """Its ids, and its spans in tokens. A token that is partly in a span belongs to it."""
+        with _blaming_the_text():
+            if NONCE in passage.text:
+                return self._literal.encode_passage(passage)
+            encoding = self._backend.encode(passage.text, add_special_tokens=False)
+        return encoding.ids, [_in_tokens(encoding, span) for span in passage.spans]
 
     def encode_after(self, sampled: Sequence[int], text: str) -> list[int]:
         """Encodes text that continues `sampled`. On its own, SentencePiece would add a space."""
@@ -38,6 +46,22 @@ class Encoder:
     @cached_property
     def _literal(self) -> "_LiteralEncoder":
         return _LiteralEncoder(self._backend, self._tokens)
+
+
+@contextmanager
+def _blaming_the_text() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, UnicodeError) as error:
+        raise InputError("the prompt holds half a surrogate pair. Remove it.") from error
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error
+
+
+def _in_tokens(encoding: Any, span: Sequence[int]) -> Span:
+    tokens, place = range(len(encoding)), encoding.token_to_chars
+    begin = bisect_right(tokens, span[0], key=lambda token: place(token)[1])
+    return begin, bisect_left(tokens, span[1], key=lambda token: place(token)[0])
 
 
 class _LiteralEncoder:
@@ -69,6 +93,15 @@ class _LiteralEncoder:
     def encode(self, text: str) -> list[int]:
         [encoding] = self._aliased.encode_batch_fast([self._with_aliases(text)])
         return [real for id_ in encoding.ids for real in self._real(id_)]
+
+    def encode_passage(self, passage: Passage) -> tuple[list[int], list[Span]]:
+        text, spans = passage
+        encoding = self._aliased.encode(self._with_aliases(text))
+        pieces = [self._real(id_) for id_ in encoding.ids]
+        before = [0, *accumulate(map(len, pieces))]
+        moved = ([len(self._with_aliases(text[:cut])) for cut in span] for span in spans)
+        in_tokens = (_in_tokens(encoding, span) for span in moved)
+        return [*chain(*pieces)], [(before[begin], before[end]) for begin, end in in_tokens]
 
     def _with_aliases(self, text: str) -> str:
         found = self._finder.encode(ESCAPE.sub("\ufffd", text))  # As long as the real text.

@@ -1,5 +1,6 @@
 """A model's tokenizer with its chat template."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -11,6 +12,7 @@ from samestep._text.chats import Chat, Message, Prompt, Variables, prefill_of
 from samestep._text.encoder import Encoder
 from samestep._text.escaping import Escaper, unescaped
 from samestep._text.files import TokenizerFiles, has_tokenizer, read_template
+from samestep._text.masks import Passage, TurnFinder
 from samestep._text.renderer import RENDERER
 from samestep._text.replies.calls import format_taught_by
 from samestep._text.replies.thoughts import open_tag
@@ -50,6 +52,7 @@ class Text:
         if chat_template and has_tokenizer(folder):
             RENDERER.start()
         self.folder = folder
+        self.arguments = folder, chat_template, chat_template_kwargs  # For a copy in a child.
         self._files = files = TokenizerFiles(folder)
         self._backend = files.backend
 
@@ -62,7 +65,7 @@ class Text:
             )
         self._template = ChatTemplate(sources, files.named_tokens | (chat_template_kwargs or {}))
         self.tool_format = format_taught_by("".join(sources.values()))
-        self._is_models_template = bool(sources) and sources == files.templates
+        self.is_models_template = bool(sources) and sources == files.templates
 
         every_source = [*files.templates.values(), *sources.values()]
         self._tokens = AddedTokens(self._backend, files.named_tokens.values(), every_source)
@@ -103,7 +106,7 @@ class Text:
                 encoded: Iterable[list[int]] = self._encoder.encode_all(batch)
             except InputError:
                 encoded = map(self._encoder.encode, batch)
-            yield from encoded if self._is_models_template else map(self._with_bos, encoded)
+            yield from encoded if self.is_models_template else map(self._with_bos, encoded)
 
     def encode_reply_to(
         self,
@@ -124,6 +127,39 @@ class Text:
         text = text_after_turn(chat, new_messages, self._template, tool_format or self.tool_format)
         ids = self._encoder.encode_after(sampled_ids, text)
         return self._without_sampled_ending(ids, sampled_ids)
+
+    def render_turns(self, chat: Chat, skips_headers: bool) -> Passage:
+        """The whole conversation, with a span for each of the assistant's turns."""
+        try:
+            return self._turns.render(next(self._fit([chat], self.tool_format)), skips_headers)
+        except InputError as error:
+            raise type(error)(unescaped(str(error))) from None
+
+    def encode_passage(self, passage: Passage, add_bos: bool, add_eos: bool) -> list[int]:
+        """A token in one of its spans is given as ~id. Nothing predicts the first token, and those
+        after the last span teach nothing, so they are left out."""
+        eos = self._files.named_tokens.get("eos_token")
+        whole = passage.ending_with(eos) if add_eos and eos else passage
+        ids, spans = self._encoder.encode_passage(whole)
+        start = self._bos if add_bos and ids[:1] != self._bos else []
+        for begin, end in spans:
+            begin = max(begin, 1 - len(start))
+            ids[begin:end] = [~id_ for id_ in ids[begin:end]]
+        while ids and ids[-1] >= 0:
+            ids.pop()
+        if not ids:
+            raise InputError("it has no token to train on. Remove the row.")
+        return start + ids
+
+    def digest(self) -> str:
+        """Of all that decides how a text is encoded."""
+        parts = self._backend.to_str(), self._template.sources, self._files.named_tokens
+        return hashlib.sha256(
+            repr((parts, self.arguments[2], self.is_models_template)).encode(errors="replace")
+        ).hexdigest()
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
 
     def open_thought(self, prompt: Sequence[int], messages: list[Message]) -> str:
         """The tag of a thought that the prompt leaves open, or "". `messages` are what it holds."""
@@ -151,7 +187,7 @@ class Text:
     def save(self, folder: Path) -> None:
         """Writes the tokenizer's files, with the template in use, for an exported model."""
         sources = self._template.sources
-        if sources and self._bos and not self._is_models_template:
+        if sources and self._bos and not self.is_models_template:
             sources = {"default": self._missing_bos() + sources["default"]}
         self._files.save(Path(folder), sources)
 
@@ -211,6 +247,10 @@ class Text:
     @cached_property
     def _escaper(self) -> Escaper:
         return Escaper(self._tokens)
+
+    @cached_property
+    def _turns(self) -> TurnFinder:
+        return TurnFinder(self._template, self._files.named_tokens.get("eos_token"))
 
     @cached_property
     def _roles(self) -> RoleAdapter:

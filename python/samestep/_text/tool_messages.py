@@ -83,7 +83,8 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
         if not calls_of(turn):
             fitted += [turn, *results]
         for at, call in enumerate(calls_of(turn)):
-            said = {"role": "assistant", "content": ""} if at else turn
+            kept = {key: turn[key] for key in ("role", "weight") if key in turn}
+            said = kept | {"content": ""} if at else turn
             fitted += [said | {"tool_calls": [call]}, *results[at : at + 1]]
     return fitted
 

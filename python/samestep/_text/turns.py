@@ -17,8 +17,8 @@ from samestep._text.tool_messages import is_result
 
 _HERE = mark(0)
 _PLAIN_TURN = {"role": "assistant", "content": _HERE}
-_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-_TAG_OR_CHARACTER = re.compile(rf"{_TAG.pattern}|.", re.DOTALL)
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+TAG_OR_CHARACTER = re.compile(rf"{TAG.pattern}|.", re.DOTALL)
 
 
 def text_after_turn(
@@ -67,7 +67,7 @@ def _call_for(result: Message) -> Message:
 
 
 def _through_first_tag(text: str) -> str:
-    return text[: tag.end()] if (tag := _TAG.search(text)) else text
+    return text[: tag.end()] if (tag := TAG.search(text)) else text
 
 
 class _TurnEnding:
@@ -94,7 +94,7 @@ class _TurnEnding:
     def calls(self, turn: Message, new_messages: list[Message]) -> str:
         """Like `plain`, but without the end of the placeholder's call, as in `"}}</tool_call>`."""
         text = self.plain(new_messages, turn)
-        renderings = [_TAG_OR_CHARACTER.findall(each) for each in (text, self._if_last(turn))]
+        renderings = [TAG_OR_CHARACTER.findall(each) for each in (text, self._if_last(turn))]
         rest_of_turn = "".join(commonprefix(renderings))  # noqa: RUF071 (these are no paths)
         return text[self._start_of_ending(text, len(rest_of_turn)) :]
 
@@ -106,7 +106,7 @@ class _TurnEnding:
         asked = self._template.attempt(self._with(_PLAIN_TURN, {"role": "user", "content": "?"}))
         if text.startswith(_through_first_tag(asked.rpartition(_HERE)[2]), end):
             return end  # OLMo ends the last turn differently from the others.
-        return max((tag.start() for tag in _TAG.finditer(text, 0, end)), default=end)
+        return max((tag.start() for tag in TAG.finditer(text, 0, end)), default=end)
 
     def _if_last(self, turn: Message) -> str:
         ended = self._with(turn)._replace(opens_reply=False)

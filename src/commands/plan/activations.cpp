@@ -35,8 +35,9 @@ std::vector<Cost> own_costs(const Job& job, const RankState& rank, const PassSiz
 }
 
 int64_t logit_bytes(const Job& job, const RankState& rank, int64_t rows, bool in_backward) {
-  return as_bytes(logits_cost(op_costs(job), *job.model, rank.place.layout, in_backward) * rows *
-                  rank.shard.vocab.size);
+  const bool has_top = job.config.objective()->teacher_top_k() > 0;
+  return as_bytes(logits_cost(op_costs(job), *job.model, rank.place.layout, in_backward, has_top) *
+                  rows * rank.shard.vocab.size);
 }
 
 void keep_larger(Working& most, const Working& other) {

@@ -18,16 +18,18 @@ Parts operator+(Parts parts, const Parts& more) {
 
 Holdings::Holdings(const Job& job, const RankState& trainer, const RankState& sampler, bool trains)
     : job_(job), trains_(trains) {
-  const bool samples = !trains || job.config.parallel.is_colocated();
+  const bool samples = job.samples_on(trains);
   std::vector<Place> places;
   if (samples) places.push_back(sampler.place);
   if (trains) places.push_back(trainer.place);
+  if (trains && job.teacher) places.push_back(job.teacher->place);
   fixed_ = {{"runtime", job.facts.runtime_bytes},
             {"communicators", communicator_bytes(job, places)},
             {"decode_graphs", samples ? decode_graph_bytes(job, sampler) : 0}};
   if (samples && job.config.sampler_has_own_model())
     parts_[Holding::kSamplerWeights] = {{"sampler_weights", sampling_weight_bytes(job, sampler)}};
   if (!trains) return;
+  if (job.teacher) fixed_["teacher"] = sampling_weight_bytes(job.of_teacher(), *job.teacher);
   const int64_t weights = training_weight_bytes(job, trainer);
   parts_[Holding::kWeights] = {{"weights", weights}};
   if (job.config.has_reference_model()) parts_[Holding::kReference] = {{"reference", weights}};

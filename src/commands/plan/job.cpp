@@ -48,8 +48,21 @@ Place Job::sampler() const {
   return {config.parallel.sampler, count, count - 1};
 }
 
+Job Job::of_teacher() const {
+  Job job = *this;
+  job.model = teacher_model;
+  job.config.parallel.trainer = config.teacher->layout;
+  job.config.parallel.dispatch = {};
+  job.config.generation.quantisation = config.teacher->quantisation;
+  return job;
+}
+
 Lengths longest_lengths(const Job& job) {
   const int64_t limit = job.config.generation.limits.max_sequence_tokens;
+  if (!job.config.has_sampler()) {  // A row's samples may share no prompt, and stay together.
+    const int64_t longest = std::max<int64_t>(job.facts.longest_prompt_tokens.value_or(limit), 3);
+    return {1, longest - 1, longest * job.config.rollout.num_generations_per_prompt};
+  }
   const int64_t longest = std::min(job.facts.longest_prompt_tokens.value_or(limit), limit - 1);
   const int64_t shortest = std::min(job.facts.shortest_prompt_tokens, longest);
   // A prompt counts once and a sample many times, so the prompt takes only what samples cannot.

@@ -30,13 +30,15 @@ struct Facts {
   std::optional<int64_t> memory_bytes_per_rank;  // The ranks of a host pool theirs, on CPUs.
   int64_t runtime_bytes = 0;                     // Taken before any weight is.
   int64_t shortest_prompt_tokens = 1;
-  std::optional<int64_t> longest_prompt_tokens;
+  std::optional<int64_t> longest_prompt_tokens;  // Without a sampler, of a whole sequence.
   std::optional<int64_t> validation_prompts;
   bool episodes = false;        // A sample may go on over turns, up to the length limit.
   std::string micro_batch_key;  // The recipe key that decides train_mb_tokens.
   std::string lora_section;     // Where the recipe would enable LoRA.
   std::optional<Hardware> hardware;
 };
+
+struct RankState;
 
 struct Job {
   RunConfig config;
@@ -46,13 +48,21 @@ struct Job {
   Facts facts;
   ParallelConfig asked = {};                      // Before settle_layouts.
   std::vector<AdapterShape> named_adapters = {};  // Which LoRA would go on training.
+  std::shared_ptr<const Architecture> teacher_model = {};
+  std::shared_ptr<const RankState> teacher = {};  // Its share on the last rank.
 
   bool on_cpu() const { return config.device == "cpu"; }
+  // Whether a rank samples, given whether it trains.
+  bool samples_on(bool trains) const {
+    return config.has_sampler() && (!trains || config.parallel.is_colocated());
+  }
   const TrainerConfig& trainer_config() const { return config.learner.trainer; }
 
   // The last rank of each role, which has the largest share where shares are uneven.
   Place trainer(int64_t stage = 0) const;
   Place sampler() const;
+  // The same run with the teacher in the policy's place, to cost its weights and forward passes.
+  Job of_teacher() const;
 };
 
 // The prompt and the samples that give a group its most tokens, and the longest lone sequence.

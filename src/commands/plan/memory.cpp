@@ -101,7 +101,7 @@ class RankPlanner {
         trainer_(trainer),
         sampler_(sampler),
         trains_(trains),
-        samples_(!trains || job.config.parallel.is_colocated()),
+        samples_(job.samples_on(trains)),
         spread_(spread),
         holdings_(job, trainer, sampler, trains),
         cache_(samples_ ? plan_cache(job, sampler, sum_of(holdings_.during(Activity::kSampling)))
@@ -180,6 +180,7 @@ class RankPlanner {
       const int64_t chunk = config.scoring.chunk_size;
       phases.push_back({"logprobs", Activity::kReference,
                         parts_of(forward_pass(job_, trainer_, scored, chunk, spread_))});
+      if (job_.teacher) phases.push_back(teaching());
       phases.push_back({"training", Activity::kTraining,
                         parts_of(training_pass(job_, trainer_, trained, spread_))});
     }
@@ -197,6 +198,14 @@ class RankPlanner {
     return phases;
   }
 
+  Pooled teaching() const {
+    const Job job = job_.of_teacher();
+    const TrainerConfig& config = job.trainer_config();
+    const PassSize size = largest_micro_batch(job, config.logprob_mb_tokens);
+    return {"teacher", Activity::kReference,
+            parts_of(forward_pass(job, *job.teacher, size, config.scoring.chunk_size, spread_))};
+  }
+
   // Rank 0 has every sample in flight, perhaps with its routes.
   int64_t sample_bytes() const {
     const RunConfig& config = job_.config;
@@ -204,6 +213,7 @@ class RankPlanner {
     return config.rollout.samples_per_step() * (1 + config.async_grpo.max_trajectory_age_steps) *
            longest_lengths(job_).generated *
            (Sample::kBytesPerToken +
+            config.objective()->teacher_top_k() * (sizeof(Token) + sizeof(float)) +
             (config.generation.router_replay ? routes * sizeof(RouteRecord::value_type) : 0));
   }
 

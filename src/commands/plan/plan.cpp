@@ -153,6 +153,10 @@ std::string plan(const std::string& config, int64_t ranks, int64_t ranks_on_host
   job.facts = read_facts(facts, job);
   job.asked = parsed.parallel;
   job.named_adapters = folder.named_adapters();
+  if (parsed.teacher) {
+    job.teacher_model = open_teacher(*parsed.teacher).architecture();
+    job.teacher = std::make_shared<RankState>(*job.teacher_model, job.of_teacher().trainer());
+  }
   const ClusterState state(job);
   const bool falls_back = fall_back_to_hybrid_ep(job, state);
   Json answer = describe_job(job, state);

@@ -132,7 +132,8 @@ bool widen(Trial& trial, const std::string& name, int64_t Layout::* size) {
   if (!double_it(asked.trainer)) return false;
   if (const Layout before = asked.sampler; !double_it(asked.sampler)) asked.sampler = before;
   trial.overrides["policy." + name] = concat(asked.trainer.*size);
-  trial.overrides["policy.generation." + name] = concat(asked.sampler.*size);
+  if (trial.job.config.has_sampler())
+    trial.overrides["policy.generation." + name] = concat(asked.sampler.*size);
   if (trial.job.model->routed_layers() > 0) {
     trial.overrides["policy.expert_tensor_parallel_size"] = concat(asked.trainer.expert_tensor);
   }

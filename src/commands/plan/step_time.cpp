@@ -159,6 +159,12 @@ class Clock {
   const Hardware& hardware_ = *job_.facts.hardware;
 };
 
+Seconds teacher_seconds(const Job& job) {
+  const Job teaching = job.of_teacher();
+  const StepPasses step(teaching, {});
+  return Clock(teaching, step).forward(*job.teacher, step.training);
+}
+
 }  // namespace
 
 Seconds Seconds::operator+(const Seconds& other) const {
@@ -180,7 +186,7 @@ StepTime predict_step_time(const Job& job, const ClusterState& state, const Step
     }
     return most;
   };
-  const Seconds sampling = clock.sampling(state.sampler);
+  const Seconds sampling = job.config.has_sampler() ? clock.sampling(state.sampler) : Seconds();
   const Seconds refit = job.config.sampler_has_own_model()
                             ? clock.refit(state.sampler, /*is_sampler=*/true)
                             : Seconds();
@@ -193,6 +199,8 @@ StepTime predict_step_time(const Job& job, const ClusterState& state, const Step
                     return clock.update(rank) + clock.offload(rank, state.sampler);
                   })},
                  {"refit", refit}}};
+  if (job.teacher) time.phases.insert(time.phases.begin() + 1, {"teacher", teacher_seconds(job)});
+  if (!job.config.has_sampler()) time.phases.erase(time.phases.begin());
   for (const auto& [name, seconds] : time.phases) {
     time.seconds += seconds.total();
     time.calls += seconds.calls / job.facts.hardware->call_seconds;

@@ -143,6 +143,7 @@ StepPasses::StepPasses(const Job& job, const CachePlan& cache) {
   training = trainer_passes(job, job.trainer_config().train_mb_tokens, updates);
   logprobs = trainer_passes(job, job.trainer_config().logprob_mb_tokens, updates);
   logprobs.count *= extra_passes(config.learner, *config.objective(), samples);
+  if (!config.has_sampler()) return;
 
   const auto [prompt, generated, sequence] = longest_lengths(job);
   const SamplerLimits& limits = config.generation.limits;

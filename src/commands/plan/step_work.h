@@ -25,7 +25,7 @@ struct StepPasses {
   Passes decode;
   Passes logprobs;  // All that come before training.
   Passes training;
-  double decode_keys;  // Cached tokens that a decode pass reads. A prompt counts once.
+  double decode_keys = 0;  // Cached tokens that a decode pass reads. A prompt counts once.
 };
 
 // By purpose, as `cross_domain_bytes` names them.

@@ -11,10 +11,11 @@ class Score(float):
     """A sample's weighted sum, which remembers what each function gave, before its weight."""
 
     by_function: dict[str, float]
+    weights: dict[str, float]
 
     def __new__(cls, by_function: dict[str, float], weights: dict[str, float]) -> Self:
         score = super().__new__(cls, sum(weights[name] * x for name, x in by_function.items()))
-        score.by_function = by_function
+        score.by_function, score.weights = by_function, weights
         return score
 
 

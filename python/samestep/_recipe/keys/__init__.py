@@ -40,8 +40,8 @@ from samestep._recipe.conditions import Rule
 
 # In the order of the reference. A backend's key comes after the key that it stands for.
 _CHAPTER_NAMES = (
-    *("syntax", "model", "optimizer", "lora", "experts", "generation", "grpo", "loss", "data"),
-    *("environments", "gym", "asynchrony", "parallel", "outputs", "backends"),
+    *("syntax", "model", "optimizer", "lora", "experts", "generation", "grpo", "loss"),
+    *("objectives", "data", "environments", "gym", "asynchrony", "parallel", "outputs", "backends"),
 )
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml is ten times as fast.
 

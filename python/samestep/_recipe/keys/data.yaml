@@ -19,7 +19,22 @@ data.max_input_seq_length:
   default: ${policy.max_total_sequence_length}
   to_engine: false
   help: A prompt with this many tokens or more is skipped, and a notice counts those. The same holds
-    for `policy.max_total_sequence_length`.
+    for `policy.max_total_sequence_length`. In SFT and DPO, a row with more is skipped.
+data.add_bos:
+  type: flag
+  default: true
+  to_engine: false
+  help: In SFT and DPO, a row begins with BOS wherever a prompt would. If false, none is added.
+data.add_eos:
+  type: flag
+  default: true
+  to_engine: false
+  help: In SFT and DPO, adds the tokenizer's EOS to a row that ends otherwise, and trains on it.
+data.add_generation_prompt:
+  type: flag
+  default: true
+  to_engine: false
+  help: If false, SFT and DPO also train on the header of each assistant turn.
 
 data.default:
   to_engine: false
@@ -38,6 +53,8 @@ data.default.dataset_name:
     A dataset whose hub name and columns are built in: `GSM8K`, `OpenMathInstruct-2`, `DeepScaler`,
     `DAPOMath17K`, `DAPOMathAIME2024` or `AIME2024`. Add a `data_path` to read a local copy.
     `sliding_puzzle` generates its rows, and `NemoGymDataset` sends its rows to NeMo Gym.
+    SFT has `squad`, `tulu3_sft_mixture`, `OpenMathInstruct-2`, `GSM8K` and `openai_format`. DPO has
+    `HelpSteer3`, `Tulu3Preference`, `BinaryPreferenceDataset` and `PreferenceDataset`.
 data.default.subset:
   type: text
   help: The configuration of a hub dataset or folder.
@@ -56,6 +73,13 @@ data.default.output_key:
   if_unset: "`output` or `answer`"
   help: The column that holds the answer, which only the `math` environment requires. `a.b` looks
     inside an object. If a row has no answer, a final assistant message serves as one.
+data.default.{prompt_key,chat_key}:
+  type: text
+  help: NeMo RL's names for `input_key` in DPO and SFT.
+data.default.{chosen_key,rejected_key}:
+  type: text
+  if_unset: "`chosen` and `rejected`"
+  help: The columns that hold DPO's two replies.
 data.default.prompt_file:
   type: text
   help: A text file in which `{}` stands for the question, or for a conversation's last user
@@ -67,7 +91,8 @@ data.default.env_name:
   type: text
   default: math
   help: The [environment](#rewards-and-environments) that scores this dataset, one of `math`,
-    `python`, `agent`, `sliding_puzzle_game` and `nemo_gym`.
+    `python`, `agent`, `sliding_puzzle_game` and `nemo_gym`. With a teacher it may be `none`, which
+    is distillation's default.
 data.default.split_validation_size:
   type: nonnegative
   help: Holds out training questions for validation. A value below 1 is a fraction, and any other a
@@ -88,4 +113,5 @@ data.default.rows:
 data.default.processor:
   type: text|null
   default: math_hf_data_processor
-  help: Accepted for NeMo RL's recipes, as `math_hf_data_processor` or `math_data_processor`.
+  help: Accepted for NeMo RL's recipes, as `math_hf_data_processor`, `math_data_processor` or
+    `sft_processor`.

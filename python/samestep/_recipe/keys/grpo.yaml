@@ -141,8 +141,19 @@ grpo.adv_estimator:
 grpo.adv_estimator.name:
   type: grpo|reinforce_plus_plus|gdpo|opd
   default: grpo
+  refused_if:
+    it is gdpo and grpo.reward_scaling is enabled: &raw_scores
+      gdpo reads each function's own scores; disable reward_scaling and reward_shaping
+    it is gdpo and grpo.reward_shaping is enabled: *raw_scores
   help: With `grpo`, a sample is compared with its own group. `reinforce_plus_plus` gives each token
-    its sample's reward, and whitens those values over all the step's tokens.
+    its sample's reward, and whitens those values over all the step's tokens. `gdpo` takes GRPO's
+    advantage for each reward function apart, and standardises their weighted sum over the step's
+    samples. With `opd`, a token's advantage is its logprob under the `teacher` less the policy's.
+grpo.adv_estimator.reward_weights:
+  type: numbers
+  if_unset: the environment's `reward_weights`
+  ignored_if: .name is not gdpo
+  help: GDPO's weights, for the reward functions in the alphabetical order of their names.
 grpo.adv_estimator.normalize_rewards:
   type: flag
   default: ${grpo.normalize_rewards}

@@ -54,6 +54,7 @@ it only tunes another generation backend:
     tool_parser_plugin http_refit_api_key_env_var http_refit_server_port zmq_refit_server_port
     reset_encoder_cache_after_weight_update enable_expert_parallel discard_weights_on_sleep
     refit_prequantize refit_cache_loader_routes refit_with_reload_api enable_return_routed_experts
+    distributed_executor_backend
   policy.generation.vllm_cfg.http_server_serving_chat_kwargs: >
     enable_auto_tools request_logger return_tokens_as_token_ids trust_request_chat_template
     enable_prompt_tokens_details enable_force_include_usage enable_log_outputs enable_log_deltas
@@ -62,6 +63,12 @@ a sample always ends where the context does:
   policy.generation.vllm_cfg: cap_max_tokens_to_context
 validation takes all of grpo.max_val_samples, in whatever batches the sampler makes:
   grpo: val_batch_size
+  distillation: val_batch_size
+validation is packed as policy.logprob_batch_size says:
+  "{sft,dpo}": val_micro_batch_size
+the teacher only runs forward, on the policy's tokens and in the policy's batches:
+  teacher: "* dtensor_cfg.*"
+  teacher.megatron_cfg: "* expert_tensor_parallel_size pipeline_model_parallel_size"
 a prompt that is too long is always skipped:
   data: filter_overlong_prompts
 NeMo Gym's episodes always come with the ids that were sampled:
@@ -123,7 +130,6 @@ adapters have policy.precision and no dropout, and run unmerged on the model's o
 its feature is switched off:
   "": on_policy_distillation.*
   async_rl.sampler: target warmup_lookahead_versions
-  grpo: adv_estimator.reward_weights
   data: custom_dataloader num_prompts_per_dataloader
   policy: >
     draft.* router_replay.* reward_model_cfg.* disable_modelopt_layer_spec quant_calib_data

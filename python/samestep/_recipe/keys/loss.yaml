@@ -80,8 +80,9 @@ loss_fn.use_kl_in_reward:
   type: flag
   default: false
   refused_if:
-    it is on and .reference_policy_kl_penalty is above 0 and grpo.adv_estimator.name is grpo:
-      "needs grpo.adv_estimator.name: reinforce_plus_plus, or the KL penalty applies nowhere"
+    ? it is on and .reference_policy_kl_penalty is above 0 and grpo.adv_estimator.name is not
+      reinforce_plus_plus
+    : "needs grpo.adv_estimator.name: reinforce_plus_plus, or the KL penalty applies nowhere"
   help: Moves the KL penalty out of the loss. Reinforce++ subtracts β · k(q − o) from each token's
     reward instead.
 loss_fn.use_importance_sampling_correction:

@@ -27,12 +27,13 @@ policy.max_total_sequence_length:
     The most tokens in a sample, including its prompt. If it is unset, a sampler backend's own limit
     is used. Failing that, a recipe that sets a reply length, a prompt length above 512 or a number
     of turns gets prompt + turns × reply + (turns − 1) × 512, with 512 for an unset length and 10
-    turns for NeMo Gym, up to the model's `max_position_embeddings`.
+    turns for NeMo Gym. SFT and DPO get 2,048. Either is cut to the model's `max_position_embeddings`.
 policy.train_global_batch_size:
   type: count
   default: ${mul:${grpo.num_prompts_per_step},${grpo.num_generations_per_prompt}}
   help: Samples in one optimizer update. It must divide the samples of a step. With a smaller batch
-    a step makes several updates, and all but the first are off-policy.
+    a step makes several updates, and all but the first are off-policy. In SFT and DPO it is the
+    rows of a step, and defaults to 32.
 policy.train_micro_batch_size:
   type: count
   default: 4

@@ -25,12 +25,14 @@ checkpointing.keep_top_k:
 checkpointing.metric_name:
   type: metric|null
   default: val:accuracy
+  if_unset: "`val:accuracy`, or the validation loss in a run without rewards"
   ignored_if: unmeasured_metric
   help: The metric that ranks checkpoints. Without one, the newest are kept. A `train:` metric also
     works without validation. If the run never logs the metric, a notice says so and all are kept.
 checkpointing.higher_is_better:
   type: flag
   default: true
+  if_unset: true, but false for a loss in SFT, DPO and distillation
   ignored_if: unmeasured_metric
   help: Whether a higher value of the metric makes a better checkpoint.
 checkpointing.save_optimizer:

@@ -2,12 +2,10 @@
 
 # The top-level sections that make a recipe one of another algorithm, unless they are null.
 algorithms:
-  supervised fine-tuning (SFT): [sft]
-  direct preference optimisation (DPO): [dpo]
   mixed preference optimisation (MPO): [mpo]
   reward model training: [rm]
   PPO with a value model: [ppo, value, value_loss_fn]
-  distillation: [distillation, teacher, teachers]
+  distillation from several teachers: [teachers]
   diffusion models (Flow-GRPO): [flow_grpo]
   NeMo RL's evaluation script: [eval]
 
@@ -29,6 +27,8 @@ refused:
     async_rl.sampler: {name: [in_order, weight_fifo, windowed, ready_first]}
   eviction by ready_first (the windowed sampler evicts):
     async_rl.sampler: {evict_stale_samples: [false]}
+  a teacher that is quantised by a backend (use teacher.quantisation.format):
+    teacher: {quant_cfg: []}
   DoRA:
     policy.{dtensor,automodel}_cfg.lora_cfg: {use_dora: [false]}
   adapters from another run:
@@ -52,15 +52,13 @@ refused:
     policy.megatron_cfg: {mtp_num_layers: [0]}
   draft models:
     policy.draft: {enabled: [false]}
-  distillation:
+  a teacher for each agent (name one as teacher.model_name):
     on_policy_distillation: {enabled: [false]}
   group-limited routing:
     policy.{megatron_cfg,generation.mcore_generation_config}:
       {moe_router_num_groups: [], moe_router_group_topk: []}
-  the {} advantage estimator:
-    grpo.adv_estimator: {name: [grpo, reinforce_plus_plus]}
   the environment {}:
-    data.default: {env_name: [math, python, agent, sliding_puzzle_game, nemo_gym]}
+    data.default: {env_name: [math, python, agent, sliding_puzzle_game, nemo_gym, none]}
   NeMo RL's old layout of `data` (the key now belongs under data.train or data.default):
     data: >
       dataset_name prompt_file system_prompt_file split input_key output_key train_data_path

@@ -18,9 +18,9 @@ import numpy as np
 from samestep._core.secrets import HIDDEN
 from samestep._data import Example, PromptSet
 from samestep._data.examples import RowFormat
+from samestep._data.hold_out import draw_rows
 from samestep._data.messages import read_messages
 from samestep._data.sources import Source
-from samestep._data.splits import draw_rows
 from samestep._files import read_text
 from samestep._recipe import Recipe
 from samestep._run.identity.rows import Origins

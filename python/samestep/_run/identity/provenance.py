@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep._data import PromptSet
-from samestep._data.splits import SplitBy
+from samestep._data import DemonstrationSet, PromptSet
+from samestep._data.hold_out import SplitBy
 from samestep._errors import InputError
 from samestep._recipe import Recipe
 from samestep._run.identity import format_1, rows
@@ -32,7 +32,7 @@ class Review(NamedTuple):
 class Provenance:
     recipe: Recipe
     inputs: dict[str, str]  # The digests of the code and files that the recipe names.
-    prompts: PromptSet
+    prompts: PromptSet | DemonstrationSet
     text: Text
     split_by: SplitBy
 
@@ -55,7 +55,8 @@ class Provenance:
 
     @cached_property
     def _rows(self) -> str:
-        return rows.digest_rows(self.prompts)
+        prompts = self.prompts
+        return rows.digest_rows(prompts) if isinstance(prompts, PromptSet) else prompts.digest()
 
     def _compare(self, info: dict[str, Any]) -> Review:
         changes = _describe_changes(info["inputs"], self.inputs)
@@ -65,7 +66,9 @@ class Provenance:
 
     def _migrate(self, info: dict[str, Any]) -> Review:
         recipe, adopted = format_1.migrate_recipe(info["recipe"], self.recipe)
-        before = format_1.reread(info, self.recipe, self.prompts, self.text)
+        before = None
+        if isinstance(self.prompts, PromptSet):
+            before = format_1.reread(info, self.recipe, self.prompts, self.text)
         if before is None:
             return self._review(recipe, [], None, "")
         return self._review(recipe, [], before.origins, format_1.describe(before, adopted))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from samestep._data import PromptSet
-from samestep._data.splits import RowIndices
+from samestep._data.hold_out import RowIndices
 
 # For each dataset, the row of each of its prompts. Rows that are held out or too long have none,
 # and under `repeat` the list comes several times over.

@@ -9,6 +9,8 @@ const MEMORY = "memory/peak_bytes";
 const HEADLINE = [
   { metric: REWARD, title: "Reward" },
   { metric: VALIDATION_REWARD, title: "Validation reward", raw: true },
+  ...["validation/val_loss", "validation/loss", "validation-default/loss"].map((metric) => ({ metric, title: "Validation loss", raw: true })),
+  { metric: "train/accuracy", title: "Pairs ranked right" },
   { metric: "train/mean_gen_tokens_per_sample", title: "Generated tokens per sample" },
   { metric: "train/approx_entropy", title: "Entropy" },
   { metric: GAP, title: "Sampler–trainer gap", raw: true, fromZero: true },
