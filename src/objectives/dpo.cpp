@@ -9,9 +9,15 @@ namespace samestep {
 namespace {
 
 // Each is a mean over pairs.
-enum Statistic : uint8_t { kPreferenceLoss, kSftLoss, kAccuracy, kChosenReward, kRejectedReward };
-constexpr std::array kNames{"preference_loss", "sft_loss", "accuracy", "rewards_chosen_mean",
-                            "rewards_rejected_mean"};
+enum PairStatistic : uint8_t {
+  kPreferenceLoss,
+  kSftLoss,
+  kAccuracy,
+  kChosenReward,
+  kRejectedReward
+};
+constexpr std::array kPairMetrics{"preference_loss", "sft_loss", "accuracy", "rewards_chosen_mean",
+                                  "rewards_rejected_mean"};
 
 double sum_of(std::span<const float> values) {
   return std::accumulate(values.begin(), values.end(), 0.0);
@@ -97,8 +103,8 @@ class Dpo final : public Objective {
   Metrics named(const std::string& prefix, const LossTotals& totals) const {
     Metrics metrics{{prefix + "loss", totals.loss / totals.denominator(is_token_level())},
                     {prefix + "num_valid_samples", static_cast<double>(totals.samples) / 2}};
-    for (size_t i = 0; i < kNames.size(); ++i)
-      metrics[prefix + kNames[i]] = totals.statistics[i].mean();
+    for (size_t i = 0; i < kPairMetrics.size(); ++i)
+      metrics[prefix + kPairMetrics[i]] = totals.statistics[i].mean();
     return metrics;
   }
 

@@ -47,6 +47,7 @@ Metrics learn_on_cpu(const TinyRun& run, std::vector<Group> groups) {
   TrainerRank rank({folder.architecture(), choose_backend(Precision::kBfloat16)}, folder,
                    run.config);
   rank.load({}, 0);
+  rank.optimizer.refit();
   for (const SampleRef& ref : all_samples(groups)) ref.sample->old_logprobs.clear();
   // As a teacher it is asked for no top tokens, so the samples keep those that they have.
   const TrainerGroup trainers = TrainerGroup::alone(rank.trainer);

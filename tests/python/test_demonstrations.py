@@ -6,6 +6,7 @@ import pytest
 from tiny_tokenizer import write_tokenizer
 
 from samestep import InputError
+from samestep._data import workers
 from samestep._data.demonstrations import tokenising
 from samestep._recipe import load
 from samestep._run.preparation import load_data, load_text
@@ -198,14 +199,14 @@ def test_rows_are_tokenised_once_unless_something_changes(read, monkeypatch, tok
 
 def test_children_tokenise_as_one_process_does(read, monkeypatch):
     alone = everything(read("sft", numbered(50)))
-    monkeypatch.setattr(tokenising, "_BATCH_ROWS", 4)
-    monkeypatch.setattr(tokenising, "_BATCHES_ALONE", 1)
+    monkeypatch.setattr(workers, "_BATCH_ROWS", 4)
+    monkeypatch.setattr(workers, "_BATCHES_ALONE", 1)
     assert everything(read("sft", numbered(51)))[:50] == alone
     with pytest.raises(InputError, match="line 6: there is no column"):
         read("sft", [*numbered(5), {"prompt": "q"}])
 
 
-def test_a_cache_that_cannot_be_written_is_named(read, token_cache):
+def test_a_cache_that_cannot_be_made_is_done_without(read, token_cache, capsys):
     token_cache.write_text("")
-    with pytest.raises(InputError, match="Set HF_ASSETS_CACHE"):
-        read("sft", numbered(1))
+    assert shown(read, read("sft", [{"messages": [Q, A]}])) == [f"{ASKED}[a$]"]
+    assert "Set HF_ASSETS_CACHE" in capsys.readouterr().err

@@ -1,24 +1,38 @@
 """The rows of a split as tokenised prompts."""
 
 import bisect
+import hashlib
 import math
 from array import array
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samestep._data.examples import Example
+from samestep._data.examples import Example, RowFormat
+from samestep._data.gym import GymRowFormat
 from samestep._data.hold_out import Selection
+from samestep._data.rows import Row
 from samestep._data.sources import Source
+from samestep._data.workers import map_batches
 from samestep._errors import InputError
 from samestep._text import Chat, Text
 
 # Encoding takes a hundred times a text's size in memory, so a huge prompt is not encoded.
 _ALWAYS_ENCODED = 1 << 20
 _MAX_CHARS_A_TOKEN = 128
+
+
+class _Part(NamedTuple):
+    """The prompts of one dataset."""
+
+    rows: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+    tokens: NDArray[np.int32]
 
 
 class PromptSet:
@@ -29,14 +43,14 @@ class PromptSet:
     ) -> None:
         self.notices: list[str] = []
         self._sources = [selection.source for selection in selections]
-        self._starts: list[int] = []  # The index of each source's first prompt.
-        self._rows = array("q")
-        self._tokens, self._lengths = array("i"), array("q")
-        for selection in selections:
-            self._add(selection, text, max_prompt_tokens)
-
-        self.tokens: NDArray[np.int32] = np.frombuffer(self._tokens, np.int32)
-        self.offsets: NDArray[np.int64] = np.insert(np.cumsum(self._lengths, dtype=np.int64), 0, 0)
+        parts = [self._select(selection, text, max_prompt_tokens) for selection in selections]
+        self._starts = [0, *accumulate(len(part.rows) for part in parts[:-1])]
+        self._rows = np.concatenate([part.rows for part in parts])
+        # One dataset's tokens stay mapped.
+        tokens = [part.tokens for part in parts]
+        self.tokens: NDArray[np.int32] = np.concatenate(tokens) if tokens[1:] else tokens[0]
+        lengths = np.concatenate([part.lengths for part in parts])
+        self.offsets: NDArray[np.int64] = np.insert(np.cumsum(lengths), 0, 0)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -54,59 +68,63 @@ class PromptSet:
 
     def origins(self) -> list[tuple[Source, NDArray[np.int64]]]:
         """Each dataset, with the indices of the rows that became prompts, in order."""
-        return [*zip(self._sources, np.split(np.array(self._rows), self._starts[1:]), strict=True)]
+        return [*zip(self._sources, np.split(self._rows, self._starts[1:]), strict=True)]
 
     def _source_of(self, index: int) -> Source:
         return self._sources[bisect.bisect_right(self._starts, index % len(self)) - 1]
 
-    def _add(self, selection: Selection[Source], text: Text, limit: int) -> None:
-        source, rows, repeat = selection
-        start, first_token = len(self), len(self._tokens)
-        self._starts.append(start)
-        overlong = []
-        for row, ids in _encode(source, rows, text, limit):
-            if ids is None or len(ids) > limit:
-                overlong.append((math.inf if ids is None else len(ids), row))
-                continue
-            self._rows.append(row)
-            self._lengths.append(len(ids))
-            self._tokens.fromlist(ids)
-
-        if len(overlong) == len(rows):
+    def _select(self, selection: Selection[Source], text: Text, limit: int) -> _Part:
+        source, rows, repeat = selection[0], np.asarray(selection.rows), selection.repeat
+        inputs = (
+            (text.digest(), limit, hashlib.sha256(rows.data).hexdigest()) if source.cache else ()
+        )
+        lengths, tokens = source.remember(2, partial(_encode, source, rows, text, limit), *inputs)
+        fits = lengths <= limit
+        if not fits.any():
             raise InputError(
                 f"{source.name}: every prompt is longer than {limit} tokens; the shortest has "
-                f"{describe_length(min(overlong)[0])}. Raise policy.max_total_sequence_length and "
+                f"{describe_length(lengths.min())}. Raise policy.max_total_sequence_length and "
                 "data.max_input_seq_length."
             )
-        if overlong:
-            length, row = max(overlong)
+        if not fits.all():
+            longest = rows[lengths == lengths.max()].max()
             self.notices.append(
-                f"Skipped {len(overlong):,} of {len(rows):,} prompts for being longer than "
-                f"{limit} tokens. The longest has {describe_length(length)}: {source.place(row)}."
+                f"Skipped {(~fits).sum():,} of {len(rows):,} prompts for being longer than "
+                f"{limit} tokens. The longest has {describe_length(lengths.max())}: "
+                f"{source.place(longest)}."
             )
-        if repeat > 1:
-            self._rows += self._rows[start:] * (repeat - 1)
-            self._lengths += self._lengths[start:] * (repeat - 1)
-            self._tokens += self._tokens[first_token:] * (repeat - 1)
+        kept: list[NDArray[Any]] = [rows[fits], lengths[fits].astype(np.int64), tokens]
+        return _Part(*(np.tile(each, repeat) if repeat > 1 else each for each in kept))
 
 
 def describe_length(tokens: float) -> str:
-    return f"{tokens:,}" if math.isfinite(tokens) else f"over {_ALWAYS_ENCODED:,} characters"
+    return f"{tokens:,.0f}" if math.isfinite(tokens) else f"over {_ALWAYS_ENCODED:,} characters"
 
 
 def _encode(
     source: Source, rows: NDArray[np.int64], text: Text, limit: int
-) -> Iterator[tuple[int, list[int] | None]]:
-    """Each row's index with its tokens, or with None if they would be far more than `limit`."""
-    waiting: deque[int] = deque()  # Rows that have gone into a batch, and not yet come out.
-    far_too_long: list[int] = []
+) -> tuple[NDArray[np.float64], NDArray[np.int32]]:
+    """Every row's length, infinite if it is far above `limit`, and the tokens of those within."""
+    placed = ((source.place(row), source.filled_row(row)) for row in rows.tolist())
+    lengths, tokens = array("d"), array("i")
+    for batch in map_batches(partial(_encode_batch, source.row_format, limit), placed, text):
+        lengths += batch[0]
+        tokens += batch[1]
+    return np.frombuffer(lengths), np.frombuffer(tokens, np.int32)
+
+
+def _encode_batch(
+    row_format: RowFormat | GymRowFormat, limit: int, batch: list[tuple[str, Row]], text: Text
+) -> tuple["array[float]", "array[int]"]:
+    lengths, tokens = array("d", [math.inf] * len(batch)), array("i")
+    waiting: deque[int] = deque()  # Rows that have gone to the template, and not yet come out.
 
     def chats() -> Iterator[Chat]:
-        for row in map(int, rows):
-            waiting.append(row)
-            chat = source.row_format.chat(source.example(row))
+        for index, (_, row) in enumerate(batch):
+            waiting.append(index)
+            chat = row_format.chat(row_format.example(row))
             if count_chars(chat) > most_chars(limit):
-                far_too_long.append(waiting.pop())
+                waiting.pop()
             else:
                 yield chat
 
@@ -114,10 +132,11 @@ def _encode(
         for ids in text.encode_chats(chats()):
             if not ids:
                 raise InputError("the prompt has no tokens. Check the chat template.")
-            yield waiting.popleft(), ids
+            lengths[waiting.popleft()] = len(ids)
+            tokens.fromlist(ids if len(ids) <= limit else [])
     except InputError as error:
-        raise InputError(f"{source.place(waiting[0])}: {error}") from error
-    yield from ((row, None) for row in far_too_long)
+        raise InputError(f"{batch[waiting[0]][0]}: {error}") from error
+    return lengths, tokens
 
 
 def most_chars(limit: int) -> int:

@@ -5,6 +5,10 @@ import threading
 import weakref
 from array import array
 from tempfile import SpooledTemporaryFile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from samestep._data.rows import Row
 from samestep._errors import InputError
@@ -29,6 +33,10 @@ class RowStore:
             row: Row = pickle.loads(self._file.read(end - start))
         return row
 
+    def as_arrays(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """For MappedRows."""
+        return np.memmap(self._file, np.uint8, "r"), np.array(self._offsets)
+
     def append(self, row: Row) -> None:
         packed = pickle.dumps(row)
         if len(packed) > MAX_ROW_SIZE:
@@ -42,3 +50,14 @@ class RowStore:
                 "Set TMPDIR to a folder with room for the dataset."
             ) from error
         self._offsets.append(self._offsets[-1] + len(packed))
+
+
+class MappedRows:
+    """A RowStore's rows, from the cache."""
+
+    def __init__(self, packed: NDArray[Any], offsets: NDArray[Any]) -> None:
+        self._packed, self._offsets = np.asarray(packed), np.asarray(offsets)
+
+    def __getitem__(self, index: int) -> Row:
+        row: Row = pickle.loads(self._packed[self._offsets[index] : self._offsets[index + 1]].data)
+        return row

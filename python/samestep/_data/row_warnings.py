@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from samestep._data.examples import Example, RowFormat
 from samestep._data.messages import is_written_out
@@ -30,11 +30,10 @@ class RowWarnings:
             self._first_rows.setdefault(warning, index)
             self._counts[warning] += 1
 
-    def notices(self, place: Callable[[int], str]) -> list[str]:
+    def found(self) -> list[tuple[int, str]]:
+        """Each warning's first row, and what to say after its place."""
         more = {warning: f" and {n - 1:,} more" * (n > 1) for warning, n in self._counts.items()}
-        return [
-            f"{place(row)}{more[warning]}: {warning}" for warning, row in self._first_rows.items()
-        ]
+        return [(row, f"{more[warning]}: {warning}") for warning, row in self._first_rows.items()]
 
     def _about(self, question: object, example: Example) -> Iterator[str]:
         if is_written_out(question):

@@ -1,17 +1,21 @@
 """Reads one entry of `data.train` or `data.validation` from a file, the hub or a generator."""
 
+import json
 import re
 from array import array
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samestep._core.paths import Locate
+from samestep._data.cache import Cache, digest_of
 from samestep._data.examples import Example, RowFormat, read_prompt_format
 from samestep._data.files import SUFFIXES, Opened, read_rows
 from samestep._data.gym import GymRowFormat
-from samestep._data.row_store import RowStore
+from samestep._data.row_store import MappedRows, RowStore
 from samestep._data.row_warnings import RowWarnings
 from samestep._data.rows import MAX_COLUMNS, NumberedRows, Row, is_blank, refuse_depth
 from samestep._errors import InputError, NotFound
@@ -19,6 +23,7 @@ from samestep._files import read_text
 from samestep._models.hub import is_hub_name
 from samestep._text import MAX_TEMPLATE_CHARS
 
+_CACHED_BYTES = 1 << 22  # A smaller dataset takes a few seconds to prepare.
 _OTHER_SPLIT = re.compile(r"(?<![a-z])(test|val|dev|eval)", re.IGNORECASE)
 
 
@@ -69,17 +74,24 @@ class Source:
         else:
             self.name, opened = open_rows(entry, named, self.row_format.question_keys, locate)
         self._unit = opened.unit
-        self._warnings = RowWarnings(opened.is_table)
         self._blank_row: dict[str, None] = {}
-        self._rows = RowStore()
-        self._numbers = array("q")
-        self._read(opened.rows, entry.get("output_key"))
+        self._warnings: list[tuple[int, str]] = []
+        self._numbers: Any = array("q")
+        self._rows: RowStore | MappedRows
+        self.cache: Cache | None = None
+        if sum(path.stat().st_size for path in opened.files) < _CACHED_BYTES:
+            self._rows = self._read(opened, entry.get("output_key"))
+        else:
+            self._read_once(opened, entry)
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def example(self, index: int) -> Example:
-        return self.row_format.example(self._blank_row | self.row(index))
+        return self.row_format.example(self.filled_row(index))
+
+    def filled_row(self, index: int) -> Row:
+        return self._blank_row | self.row(index)
 
     def row(self, index: int) -> Row:
         """The row as it was read, without the columns that only other rows have."""
@@ -89,16 +101,37 @@ class Source:
         return f"{self.name}, {self._unit} {self._numbers[index]}"
 
     def notices(self) -> list[str]:
-        return self._warnings.notices(self.place)
+        return [self.place(index) + warning for index, warning in self._warnings]
 
-    def _read(self, rows: NumberedRows, output_key: str | None) -> None:
-        answered = False
-        for number, row in rows:
+    def remember(
+        self, count: int, compute: Callable[[], tuple[NDArray[Any], ...]], *inputs: Any
+    ) -> tuple[NDArray[Any], ...]:
+        """So many arrays that follow from the rows and `inputs`. A large dataset's are cached."""
+        return self.cache.arrays(digest_of(*inputs), count, compute) if self.cache else compute()
+
+    def _read_once(self, opened: Opened, entry: dict[str, Any]) -> None:
+        def read() -> tuple[NDArray[Any], ...]:
+            rows = self._read(opened, entry.get("output_key"))
+            about = json.dumps([[*self._blank_row], self._warnings]).encode()
+            return *rows.as_arrays(), np.array(self._numbers), np.frombuffer(about, np.uint8)
+
+        how = self.row_format if isinstance(self.row_format, RowFormat) else "gym"
+        self.cache = Cache(
+            self.name, opened.files, how, entry.get("split"), entry.get("output_key")
+        )
+        packed, offsets, self._numbers, about = self.remember(4, read)
+        self._rows = MappedRows(packed, offsets)
+        columns, self._warnings = json.loads(about.tobytes())
+        self._blank_row = dict.fromkeys(columns)
+
+    def _read(self, opened: Opened, output_key: str | None) -> RowStore:
+        rows, warnings, answered = RowStore(), RowWarnings(opened.is_table), False
+        for number, row in opened.rows:
             if all(map(is_blank, row.values())):
                 continue
             self._numbers.append(number)
             try:
-                answered |= self._keep(row).answer is not None
+                answered |= self._keep(row, rows, warnings).answer is not None
             except InputError as error:
                 raise InputError(f"{self.place(-1)}: {error}") from None
         if not self._numbers:
@@ -108,11 +141,13 @@ class Source:
                 f"{self.name}: no row has an answer in column {output_key!r}. "
                 f"Remove output_key, or set it to one of {list(self._blank_row)}."
             )
+        self._warnings = warnings.found()
+        return rows
 
-    def _keep(self, row: Row) -> Example:
+    def _keep(self, row: Row, rows: RowStore, warnings: RowWarnings) -> Example:
         refuse_depth(row)
         example = self.row_format.example(row)
-        self._rows.append(row)
+        rows.append(row)
         if isinstance(self.row_format, RowFormat):  # Gym treats null and absent differently.
             self._blank_row |= dict.fromkeys(row)
             if len(self._blank_row) > MAX_COLUMNS:
@@ -120,7 +155,7 @@ class Source:
                     f"the rows have more than {MAX_COLUMNS:,} columns between them. "
                     "Put a row's own keys inside one column."
                 )
-            self._warnings.check(len(self) - 1, row, self.row_format, example)
+            warnings.check(len(self) - 1, row, self.row_format, example)
         return example
 
 

@@ -44,7 +44,8 @@ def load_splits(
 
     def questions_of(source: Source) -> Questions:
         """With hidden state any column may define the problem, so whole rows are compared."""
-        return _find_questions(source, source.row_format.env_name in data.get("hidden_state", ()))
+        by_columns = source.row_format.env_name in data.get("hidden_state", ())
+        return source.remember(1, lambda: (_find_questions(source, by_columns),), by_columns)[0]
 
     hold_out = HoldOut(questions_of, split_by)
     for index, entry in enumerate(data["train"]):

@@ -28,6 +28,7 @@ from samestep._recipe import (
     server,
     variables,
 )
+from samestep._recipe.datasets import Dataset
 from samestep._recipe.interpolation import with_defaults
 from samestep._recipe.overrides import apply as apply_override
 from samestep._recipe.secrets import Secrets
@@ -137,15 +138,7 @@ def _resolve(
     rules.refuse_contradictions(s)
     environments.check_rewards(s, env_names, reward_given)
 
-    length = backends.max_sequence_length(s)
-    data = {
-        "train": train,
-        "validation": validation,
-        "hidden_state": [datasets.PUZZLE] + [datasets.AGENT] * bool(s["env.agent.environment"]),
-        "max_input_seq_length": min(s["data.max_input_seq_length"] or length, length),
-        "style": {x: s[f"data.{x}"] for x in ("add_bos", "add_eos", "add_generation_prompt")},
-        "only_final": s["sft.only_unmask_final"],
-    }
+    data = _data(s, train, validation)
     identity = _identity(s, data)
     serving = server.settings(s)
     notices += environments.notices(s) + asynchrony.notices(s) + layout_notices
@@ -176,6 +169,18 @@ def _resolve(
         length_is_derived=length_is_derived,
         typed_keys=typed_keys,
     )
+
+
+def _data(s: Settings, train: list[Dataset], validation: list[Dataset]) -> dict[str, Any]:
+    length = backends.max_sequence_length(s)
+    return {
+        "train": train,
+        "validation": validation,
+        "hidden_state": [datasets.PUZZLE] + [datasets.AGENT] * bool(s["env.agent.environment"]),
+        "max_input_seq_length": min(s["data.max_input_seq_length"] or length, length),
+        "style": {x: s[f"data.{x}"] for x in ("add_bos", "add_eos", "add_generation_prompt")},
+        "only_final": s["sft.only_unmask_final"],
+    }
 
 
 def _identity(s: Settings, data: dict[str, Any]) -> dict[str, Any]:

@@ -20,14 +20,8 @@ _NAMES = "grpo", *SUPERVISED, "distillation"
 _DISTILLATION_LOSS = [f"loss_fn.{x}" for x in ("kl_type", "mixed_kl_weight", "zero_outside_topk")]
 _ROW_STYLE = [f"data.{name}" for name in ("add_bos", "add_eos", "add_generation_prompt")]
 _OF_SAMPLING = (
-    *(
-        "policy.generation",
-        "policy.router_replay",
-        "policy.router_replay.enabled",
-        "loss_fn",
-        "env",
-    ),
-    *("reward_penalties", "grpo.max_val_samples"),
+    *("policy.generation", "policy.router_replay", "policy.router_replay.enabled"),
+    *("loss_fn", "env", "reward_penalties", "grpo.max_val_samples"),
 )
 _OF_GRPO = "async_rl", "data_plane", "data_plane.enabled"
 _DEFAULTS: dict[str, dict[str, Any]] = {

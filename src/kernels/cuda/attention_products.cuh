@@ -49,7 +49,7 @@ struct WarpProducts {
                                                        SharedMatrix<kLines> b) {
 #pragma unroll
     for (int i = 0; i < kLines / 2; ++i) sums[i / 4][i % 4] = 0;
-#pragma unroll 4  // More would spill registers on sm_80.
+#pragma unroll(kDim > 128 ? 2 : 4)  // More would spill registers.
     for (int column = 0; column < kDim; column += 16) {
       uint32_t first[4];
       a.load_first(first, warp_index() * kWarpRows, column);

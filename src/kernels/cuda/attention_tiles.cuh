@@ -76,7 +76,7 @@ __device__ __forceinline__ void fetch_rows(SharedMatrix<kRows> into, int rows, i
   for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
     const int row = i * kRowsAtOnce + threadIdx.x / kRowChunks;
     const uint16_t* from = row_of(row);
-#pragma unroll
+#pragma unroll 1  // More would spill registers.
     for (int part = 0; part < kWidth / kColumnsAtOnce; ++part) {
       const int chunk = part * kRowChunks + threadIdx.x % kRowChunks;
       const bool inside = chunk * kChunkValues < columns;

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from samestep._core.paths import Locate
 from samestep._data.demonstrations import named
-from samestep._data.demonstrations.cache import CachedDataset
+from samestep._data.demonstrations.dataset import CachedDataset
 from samestep._data.demonstrations.shapes import Shape
 from samestep._data.demonstrations.tokenising import FAR_TOO_LONG, LOST_THOUGHT, TIE, Tokeniser
 from samestep._data.hold_out import (
@@ -68,13 +68,13 @@ class DemonstrationSet:
         if is_long.all():
             raise InputError(
                 f"{source.name}: every row is longer than {limit:,} tokens; the shortest has "
-                f"{_describe(lengths.min())}. Raise policy.max_total_sequence_length."
+                f"{describe_length(lengths.min())}. Raise policy.max_total_sequence_length."
             )
         if is_long.any():
             self.notices.append(
                 f"Skipped {is_long.sum():,} of {len(rows):,} rows for being longer than {limit:,} "
                 f"tokens, which is policy.max_total_sequence_length or data.max_input_seq_length. "
-                f"The longest has {_describe(lengths.max())}: "
+                f"The longest has {describe_length(lengths.max())}: "
                 f"{source.place(rows[lengths.argmax()])}."
             )
         if (is_long | is_tie).all():
@@ -138,7 +138,3 @@ def _questions_of(source: CachedDataset) -> Questions:
 
 def _lengths(source: CachedDataset, rows: RowIndices) -> NDArray[np.int64]:
     return np.asarray(source.records["lengths"][rows].max(1), np.int64)
-
-
-def _describe(length: float) -> str:
-    return describe_length(int(length) if math.isfinite(length) else length)

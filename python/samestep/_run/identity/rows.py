@@ -7,6 +7,7 @@ import zlib
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samestep._data import PromptSet
 from samestep._data.hold_out import RowIndices
@@ -18,12 +19,19 @@ Origins = list[RowIndices]
 
 def digest_rows(prompts: PromptSet) -> str:
     """Of every row of the training datasets, as read."""
-    digest = hashlib.sha256()
-    for source, _ in prompts.origins():
-        for index in range(len(source)):
-            digest.update(json.dumps(source.row(index), sort_keys=True, default=str).encode())
-        digest.update(b"\n")
-    return digest.hexdigest()
+    sources = [source for source, _ in prompts.origins()]
+
+    def compute() -> tuple[NDArray[Any]]:
+        digest = hashlib.sha256()
+        for source in sources:
+            for index in range(len(source)):
+                digest.update(json.dumps(source.row(index), sort_keys=True, default=str).encode())
+            digest.update(b"\n")
+        return (np.frombuffer(digest.digest(), np.uint8),)
+
+    keys = [source.cache.key for source in sources if source.cache]
+    [digest] = sources[0].remember(1, compute, keys) if len(keys) == len(sources) else compute()
+    return digest.tobytes().hex()
 
 
 def pack(origins: Origins) -> list[dict[str, Any]]:
