@@ -27,7 +27,9 @@ struct Interval {
   // In units that are `factor` times smaller.
   Interval times(int64_t factor) const { return {begin * factor, size * factor}; }
   Interval shifted(int64_t distance) const { return {begin + distance, size}; }
-  Interval overlap(const Interval& other) const {
+  // Kernels call it. A copy of theirs could be linked in for a processor without their
+  // instructions.
+  [[gnu::always_inline]] Interval overlap(const Interval& other) const {
     const int64_t first = std::max(begin, other.begin);
     return {first, std::max<int64_t>(std::min(end(), other.end()) - first, 0)};
   }

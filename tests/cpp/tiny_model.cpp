@@ -17,28 +17,32 @@ namespace samestep {
 
 namespace {
 
+nlohmann::json shared_settings(const std::string& family) {
+  return {{"model_type", family},
+          {"vocab_size", kTinyVocab},
+          {"hidden_size", 54},
+          {"intermediate_size", 139},
+          {"num_hidden_layers", 2},
+          {"num_attention_heads", 6},
+          {"num_key_value_heads", 2},
+          {"head_dim", family == "qwen3" ? 40 : 10},
+          {"tie_word_embeddings", family != "qwen3"},
+          {"num_local_experts", 6},
+          {"num_experts_per_tok", 3},
+          {"moe_intermediate_size", 41},
+          {"hybrid_override_pattern", "ME*M-E"},
+          {"mamba_num_heads", 6},
+          {"mamba_head_dim", 7},
+          {"n_groups", 2},
+          {"ssm_state_size", 21},
+          {"n_routed_experts", 6},
+          {"moe_latent_size", 35},
+          {"moe_shared_expert_intermediate_size", 23},
+          {"routed_scaling_factor", 2.5}};
+}
+
 nlohmann::json tiny_config(const std::string& family) {
-  nlohmann::json settings{{"model_type", family},
-                          {"vocab_size", kTinyVocab},
-                          {"hidden_size", 54},
-                          {"intermediate_size", 139},
-                          {"num_hidden_layers", 2},
-                          {"num_attention_heads", 6},
-                          {"num_key_value_heads", 2},
-                          {"head_dim", family == "qwen3" ? 40 : 10},
-                          {"tie_word_embeddings", family != "qwen3"},
-                          {"num_local_experts", 6},
-                          {"num_experts_per_tok", 3},
-                          {"moe_intermediate_size", 41},
-                          {"hybrid_override_pattern", "ME*M-E"},
-                          {"mamba_num_heads", 6},
-                          {"mamba_head_dim", 7},
-                          {"n_groups", 2},
-                          {"ssm_state_size", 21},
-                          {"n_routed_experts", 6},
-                          {"moe_latent_size", 35},
-                          {"moe_shared_expert_intermediate_size", 23},
-                          {"routed_scaling_factor", 2.5}};
+  nlohmann::json settings = shared_settings(family);
   if (family == "granitemoe")
     settings.update({{"residual_multiplier", 0.7}, {"attention_multiplier", 0.3}});
   if (family == "mistral") settings["sliding_window"] = 7;

@@ -48,9 +48,10 @@ def test_a_restart_reads_and_encodes_no_row(load, as_large, monkeypatch, token_c
     assert len(plain[0]) >= 3 and not token_cache.exists()
     as_large()
     assert load(repeat=2) == plain
-    for path in token_cache.rglob("*.npy"):
-        path.write_bytes(path.read_bytes()[:-1])
-    assert load(repeat=2) == plain
+    for damaged in ("*.npy", "rows"):
+        for path in token_cache.rglob(damaged):
+            path.write_bytes(path.read_bytes()[:-1])
+        assert load(repeat=2) == plain
     monkeypatch.delattr(sources.Source, "_read")
     monkeypatch.delattr(prompts, "_encode_batch")
     assert load(repeat=2) == plain

@@ -236,9 +236,9 @@ def test_the_lowest_validation_loss_is_kept(new_run):
 
 @pytest.mark.parametrize("lora", [(), (LORA,)])
 def test_one_stages_checkpoint_is_the_next_ones_model_and_reference(
-    new_run, work, lora, monkeypatch
+    new_run, work, lora, monkeypatch, tmp_path
 ):
-    monkeypatch.chdir(work.folder)  # For the report.
+    monkeypatch.chdir(tmp_path)  # For the report.
     tuned = new_run("sft").train(*lora).checkpoint
     assert main(["report", str(tuned.parents[1] / "logs")]) == 0
     preferred = new_run("dpo").train(f"policy.model_name={tuned}", *lora)

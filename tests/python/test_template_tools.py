@@ -129,6 +129,7 @@ def test_a_template_without_tools_gets_calls_as_the_model_writes_them(folder, fo
     ids = text.encode_chat([*ASKED, calling("multiply"), RESULTS[0]], TOOLS, tool_format=form)
     _, system, _, turn, answer, _ = text.decode(ids, keep_special=True).split("<|im_start|>")
     assert json.dumps(TOOLS[1]["function"]) in system
+    turn = turn.removesuffix("<|im_end|>\n") if form == "harmony" else turn  # It has no closer.
     assert parse_reply(turn, form, TOOLS).calls == [ToolCall("multiply", {"a": 6})]
     assert answer == "user\n<tool_response>\nFIRST\n</tool_response><|im_end|>\n"
 

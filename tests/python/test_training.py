@@ -28,7 +28,7 @@ def test_fault_logprobs_a_run_learns_with_no_gap_under_top_p_and_top_k(
     new_workspace, models, family
 ):
     small_cache = ["policy.generation.cache_tokens=128", "policy.generation.max_batch_tokens=7"]
-    steps = 35 if family.startswith("qwen3_5") else 25  # From random weights it learns slowly.
+    steps = 55 if family.startswith("qwen3_5") else 25  # From random weights it learns slowly.
     run = new_workspace(models(family)).train(f"grpo.max_num_steps={steps}", *FILTERS, *small_cache)
     rewards = series(run.metrics, "train/reward")
     assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.3

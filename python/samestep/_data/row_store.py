@@ -1,14 +1,14 @@
 """Keeps a dataset's rows for the length of a run."""
 
 import pickle
+import shutil
 import threading
 import weakref
 from array import array
+from functools import partial
+from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import IO, Any
 
 from samestep._data.rows import Row
 from samestep._errors import InputError
@@ -20,22 +20,26 @@ _BYTES_IN_MEMORY = 1 << 24  # A larger dataset moves to an unnamed file in TMPDI
 class RowStore:
     """Rows are pickled end to end. All of them are appended before any is read."""
 
-    def __init__(self) -> None:
-        self._offsets = array("q", [0])
-        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+    def __init__(self, saved: Path | None = None, offsets: Any = None) -> None:
+        """It is empty, unless it is given another's copy and offsets."""
+        self.offsets = offsets if saved else array("q", [0])
+        new = (
+            partial(saved.open, "rb") if saved else partial(SpooledTemporaryFile, _BYTES_IN_MEMORY)
+        )
+        self._file: IO[bytes] = new()
         self._lock = threading.Lock()  # The engine reads rows from several threads.
         weakref.finalize(self, self._file.close)
 
     def __getitem__(self, index: int) -> Row:
-        start, end = self._offsets[index], self._offsets[index + 1]
+        start, end = self.offsets[index], self.offsets[index + 1]
         with self._lock:
             self._file.seek(start)
             row: Row = pickle.loads(self._file.read(end - start))
         return row
 
-    def as_arrays(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """For MappedRows."""
-        return np.memmap(self._file, np.uint8, "r"), np.array(self._offsets)
+    def copy_to(self, file: IO[bytes]) -> None:
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, file)
 
     def append(self, row: Row) -> None:
         packed = pickle.dumps(row)
@@ -49,15 +53,4 @@ class RowStore:
                 f"the rows cannot be kept in a temporary file: {error.strerror}. "
                 "Set TMPDIR to a folder with room for the dataset."
             ) from error
-        self._offsets.append(self._offsets[-1] + len(packed))
-
-
-class MappedRows:
-    """A RowStore's rows, from the cache."""
-
-    def __init__(self, packed: NDArray[Any], offsets: NDArray[Any]) -> None:
-        self._packed, self._offsets = np.asarray(packed), np.asarray(offsets)
-
-    def __getitem__(self, index: int) -> Row:
-        row: Row = pickle.loads(self._packed[self._offsets[index] : self._offsets[index + 1]].data)
-        return row
+        self.offsets.append(self.offsets[-1] + len(packed))

@@ -15,7 +15,7 @@ from samestep._data.cache import Cache, digest_of
 from samestep._data.examples import Example, RowFormat, read_prompt_format
 from samestep._data.files import SUFFIXES, Opened, read_rows
 from samestep._data.gym import GymRowFormat
-from samestep._data.row_store import MappedRows, RowStore
+from samestep._data.row_store import RowStore
 from samestep._data.row_warnings import RowWarnings
 from samestep._data.rows import MAX_COLUMNS, NumberedRows, Row, is_blank, refuse_depth
 from samestep._errors import InputError, NotFound
@@ -77,7 +77,6 @@ class Source:
         self._blank_row: dict[str, None] = {}
         self._warnings: list[tuple[int, str]] = []
         self._numbers: Any = array("q")
-        self._rows: RowStore | MappedRows
         self.cache: Cache | None = None
         if sum(path.stat().st_size for path in opened.files) < _CACHED_BYTES:
             self._rows = self._read(opened, entry.get("output_key"))
@@ -110,17 +109,22 @@ class Source:
         return self.cache.arrays(digest_of(*inputs), count, compute) if self.cache else compute()
 
     def _read_once(self, opened: Opened, entry: dict[str, Any]) -> None:
+        how = self.row_format if isinstance(self.row_format, RowFormat) else "gym"
+        settings = how, entry.get("split"), entry.get("output_key")
+        cache = self.cache = Cache(self.name, opened.files, *settings)
+
         def read() -> tuple[NDArray[Any], ...]:
             rows = self._read(opened, entry.get("output_key"))
+            with cache.writing("rows") as file:
+                rows.copy_to(file)
             about = json.dumps([[*self._blank_row], self._warnings]).encode()
-            return *rows.as_arrays(), np.array(self._numbers), np.frombuffer(about, np.uint8)
+            return np.array(rows.offsets), np.array(self._numbers), np.frombuffer(about, np.uint8)
 
-        how = self.row_format if isinstance(self.row_format, RowFormat) else "gym"
-        self.cache = Cache(
-            self.name, opened.files, how, entry.get("split"), entry.get("output_key")
-        )
-        packed, offsets, self._numbers, about = self.remember(4, read)
-        self._rows = MappedRows(packed, offsets)
+        saved = cache.folder / "rows"
+        offsets, numbers, about = map(np.asarray, self.remember(3, read))
+        if not saved.exists() or saved.stat().st_size != offsets[-1]:
+            read()
+        self._rows, self._numbers = RowStore(saved, offsets), numbers
         columns, self._warnings = json.loads(about.tobytes())
         self._blank_row = dict.fromkeys(columns)
 

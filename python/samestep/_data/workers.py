@@ -13,7 +13,7 @@ from samestep._errors import InputError, RunError
 from samestep._processes import Channel, Child, ChildExited
 from samestep._text import Text
 
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_CHARS = 256, 1 << 20
 _BATCHES_ALONE = 32  # Children take about this long to start.
 _MOST_CHILDREN = 16
 
@@ -25,13 +25,24 @@ def map_batches(
     work: Callable[[list[_Row], Text], _Result], rows: Iterable[_Row], text: Text
 ) -> Iterator[_Result]:
     """In order. `work`, the rows and the results must all pickle."""
-    rest = iter(rows)
-    batches = iter(lambda: list(islice(rest, _BATCH_ROWS)), [])
+    batches = _batches(rows)
     for batch in islice(batches, _BATCHES_ALONE):
         yield work(batch, text)
     if first := next(batches, None):
         print_notice("Tokenising the dataset.")
         yield from _in_children((work, text.arguments), chain([first], batches))
+
+
+def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+    batch, chars = [], 0
+    for row in rows:
+        batch.append(row)
+        chars += len(repr(row))
+        if len(batch) == _BATCH_ROWS or chars >= _BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch
 
 
 def _in_children(job: tuple[Any, ...], batches: Iterator[list[Any]]) -> Iterator[Any]:

@@ -38,6 +38,7 @@ struct Check {
 using enum CheckedOp;
 using enum Fallback;
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it only allocates a few bytes.
 const std::vector<Check> kChecks{
     {Path::kEmbedding, "embedding", kUnrepeatable, {{kEmbed, kInFp32}, {kEightBitLinear, kInFp32}}},
     {Path::kRmsNorm, "RMS norm", kInexact, {{kRmsNorm, kInFp32}}},

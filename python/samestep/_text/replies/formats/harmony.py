@@ -61,12 +61,12 @@ class HarmonyReader:
         return Reply(content, reasoning or None, calls, last and self._malformed)
 
     def _start(self, piece: str, last: bool) -> str:
-        """A reply that begins with no header is plain text."""
+        """A reply that begins with no header is plain text, up to any that follows."""
         text, self._held = "".join([*self._held, piece]), []
         if text.startswith(_FIRST_HEADERS):
             self._state = "header"
         elif last or not any(header.startswith(text) for header in _FIRST_HEADERS):
-            self._state, self._scanner = "content", MarkerScanner([_END])
+            self._state, self._scanner = "content", MarkerScanner([_END, _CHANNEL])
         else:
             self._held, text = [text], ""
         return text
