@@ -12,9 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 
-def main(
-    objective: str, dtype: str, micro_batch: int, keep_memory: bool, **options: Any
-) -> dict[str, Any]:
+def main(objective: str, dtype: str, micro_batch: int, **options: Any) -> dict[str, Any]:
     def load() -> Any:
         return AutoModelForCausalLM.from_pretrained(step.MODEL, dtype=getattr(torch, dtype))
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import task
-from run import HELD_OUT_ROWS, HERE, write_questions
+from run import HERE, write_questions
 
 import samestep
 
@@ -35,7 +35,7 @@ def main() -> None:
     reinforced = stage("demo", folder, f"policy.model_name='{tuned.checkpoint}'")
     distilled = stage("distillation", folder)
 
-    print(f"\nOn {HELD_OUT_ROWS} held-out questions:")
+    print("\nOn held-out questions:")
     print(f"  Accuracy at the start: {course(untrained, 'validation/accuracy')}")
     print(f"  Loss over SFT: {course(tuned, 'validation/val_loss')}")
     print(f"  Accuracy after SFT, and after GRPO: {course(reinforced, 'validation/accuracy')}")
