@@ -4,7 +4,7 @@ policy:
   lr: 2.0e-5
   lr_schedule: constant
   train_global_batch_size: 8
-sft: {max_num_steps: 8, val_at_start: true, val_at_end: true}
+sft: {max_num_steps: 16, val_at_start: true, val_at_end: true}
 data:
   train: {data_path: "???"}
   validation: {data_path: "???"}
