@@ -5,7 +5,6 @@ import shutil
 import threading
 import weakref
 from array import array
-from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
@@ -17,16 +16,17 @@ from samestep._files import MAX_ROW_SIZE
 _BYTES_IN_MEMORY = 1 << 24  # A larger dataset moves to an unnamed file in TMPDIR.
 
 
+def _scratch_file() -> IO[bytes]:
+    return SpooledTemporaryFile(_BYTES_IN_MEMORY)
+
+
 class RowStore:
     """Rows are pickled end to end. All of them are appended before any is read."""
 
     def __init__(self, saved: Path | None = None, offsets: Any = None) -> None:
         """It is empty, unless it is given another's copy and offsets."""
         self.offsets = offsets if saved else array("q", [0])
-        new = (
-            partial(saved.open, "rb") if saved else partial(SpooledTemporaryFile, _BYTES_IN_MEMORY)
-        )
-        self._file: IO[bytes] = new()
+        self._file: IO[bytes] = saved.open("rb") if saved else _scratch_file()
         self._lock = threading.Lock()  # The engine reads rows from several threads.
         weakref.finalize(self, self._file.close)
 
