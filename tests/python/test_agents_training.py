@@ -148,7 +148,18 @@ def assert_plain_gradient(work, top_p=0.9):
 ONE_EXACT_STEP = ["grpo.max_num_steps=1", "policy.precision=float32", "policy.max_grad_norm=null"]
 
 
-@pytest.mark.parametrize("family", ["llama", "nemotron_nano_moe"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "nemotron_nano_moe",
+        "qwen3_5",
+        "mistral",
+        "gemma4",
+        "gpt_oss_moe_stacked",
+        "deepseek_moe",
+    ],
+)
 def test_five_turns_have_no_gap_on_one_rank_or_two(agent, models, pool, family):
     small = ["policy.generation.max_batch_tokens=7", "policy.sequence_packing.train_mb_tokens=128"]
     alone, shared = agent(models(family)), agent(models(family))
