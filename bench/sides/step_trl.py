@@ -34,10 +34,9 @@ class Clock(TrainerCallback):
         return step.reward(completion_ids)
 
 
-def configure(
-    folder: str, autocast: bool, micro_batch: int, size: step.Size, options: dict[str, Any]
-) -> GRPOConfig:
-    defaults = {
+def trainer_settings(folder: str, autocast: bool, micro_batch: int, batch: int) -> dict[str, Any]:
+    """For any of TRL's trainers."""
+    return {
         "output_dir": folder,
         "use_cpu": True,
         "bf16": autocast,
@@ -48,16 +47,23 @@ def configure(
         "weight_decay": 0.01,
         "max_steps": step.STEPS,
         "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": size.prompts * size.samples // micro_batch,
+        "gradient_accumulation_steps": batch // micro_batch,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def configure(
+    folder: str, autocast: bool, micro_batch: int, size: step.Size, options: dict[str, Any]
+) -> GRPOConfig:
+    defaults = trainer_settings(folder, autocast, micro_batch, size.prompts * size.samples) | {
         "num_generations": size.samples,
         "max_completion_length": size.sample_tokens,
         "generation_kwargs": {"min_new_tokens": size.sample_tokens},
         "beta": 0.0,
         "loss_type": "dapo",  # The mean over the batch's tokens.
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
     }
     return GRPOConfig(**(defaults | options))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from harness.protocol import serve
-from sides.step_trl import Clock
+from sides.step_trl import Clock, trainer_settings
 from tasks import step, supervised
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
@@ -24,25 +24,8 @@ def main(objective: str, dtype: str, micro_batch: int, **options: Any) -> dict[s
         "callbacks": [clock],
     }
     with tempfile.TemporaryDirectory() as folder:
-        options |= {
-            "output_dir": folder,
-            "use_cpu": True,
-            "bf16": False,
-            "gradient_checkpointing": False,
-            "optim": "adamw_torch_fused",
-            "learning_rate": step.LEARNING_RATE,
-            "lr_scheduler_type": "constant",
-            "weight_decay": 0.01,
-            "max_steps": step.STEPS,
-            "max_length": None,
-            "per_device_train_batch_size": micro_batch,
-            "gradient_accumulation_steps": supervised.ROWS[objective] // micro_batch,
-            "train_sampling_strategy": "sequential",
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-        }
+        options |= trainer_settings(folder, False, micro_batch, supervised.ROWS[objective])
+        options |= {"max_length": None, "train_sampling_strategy": "sequential"}
         if objective == "sft":
             trainer: Any = SFTTrainer(args=SFTConfig(**options), **given)
         else:

@@ -12,6 +12,7 @@ from samestep._core.terminal import print_notice
 from samestep._errors import InputError, RunError
 from samestep._processes import Channel, Child, ChildExited
 from samestep._text import Text
+from samestep._text.batches import batched
 
 _BATCH_ROWS, _BATCH_CHARS = 256, 1 << 20
 _BATCHES_ALONE = 32  # Children take about this long to start.
@@ -25,24 +26,12 @@ def map_batches(
     work: Callable[[list[_Row], Text], _Result], rows: Iterable[_Row], text: Text
 ) -> Iterator[_Result]:
     """In order. `work`, the rows and the results must all pickle."""
-    batches = _batches(rows)
+    batches = filter(None, batched(rows, lambda row: len(repr(row)), _BATCH_ROWS, _BATCH_CHARS))
     for batch in islice(batches, _BATCHES_ALONE):
         yield work(batch, text)
     if first := next(batches, None):
         print_notice("Tokenising the dataset.")
         yield from _in_children((work, text.arguments), chain([first], batches))
-
-
-def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
-    batch, chars = [], 0
-    for row in rows:
-        batch.append(row)
-        chars += len(repr(row))
-        if len(batch) == _BATCH_ROWS or chars >= _BATCH_CHARS:
-            yield batch
-            batch, chars = [], 0
-    if batch:
-        yield batch
 
 
 def _in_children(job: tuple[Any, ...], batches: Iterator[list[Any]]) -> Iterator[Any]:

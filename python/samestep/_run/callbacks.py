@@ -35,13 +35,14 @@ class Task:
         self._unscored: list[tuple[int, list[Score | None], bytes]] = []
 
     def submit(self, ticket: int, group: "Group") -> None:
-        if self._prompts.example(group.row).env_name == NO_ENVIRONMENT:
+        example = self._prompts.example(group.row)
+        if example.env_name == NO_ENVIRONMENT:
             self._unscored.append((ticket, [Score({}, {}) for _ in group.samples], b""))
             return
         ids = [sample.token_ids for sample in group.samples]
         tag = self._text.open_thought(group.prompt, self._prompts.messages(group.row))
         completions = [with_open_tag(self._text.decode(each), tag) for each in ids]
-        self._router.scorer.submit(ticket, self._prompts.example(group.row), completions, ids)
+        self._router.scorer.submit(ticket, example, completions, ids)
 
     def collect(self, wait_s: float) -> list[tuple[int, list[Score | None], bytes]]:
         if self._unscored:

@@ -2,12 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from samestep._errors import InputError
+from samestep._text.batches import batched
 from samestep._text.chats import Chat, Message, Prompt, Variables, prefill_of
 from samestep._text.encoder import Encoder
 from samestep._text.escaping import Escaper, unescaped
@@ -30,8 +30,6 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
-
-_Item = TypeVar("_Item")
 
 
 class Text:
@@ -101,7 +99,7 @@ class Text:
     ) -> Iterator[list[int]]:
         """In batches, and so in bounded memory. An error comes in place of its own chat's ids."""
         texts = self._render(chats, tool_format or self.tool_format)
-        for batch in _batches(texts, len):
+        for batch in batched(texts, len, _BATCH_PROMPTS, _BATCH_CHARS):
             try:
                 encoded: Iterable[list[int]] = self._encoder.encode_all(batch)
             except InputError:
@@ -192,7 +190,8 @@ class Text:
         self._files.save(Path(folder), sources)
 
     def _render(self, chats: Iterable[Chat], tool_format: str) -> Iterator[str]:
-        for batch in _batches(self._fit(chats, tool_format), lambda chat: len(repr(chat))):
+        fitted = self._fit(chats, tool_format)
+        for batch in batched(fitted, lambda chat: len(repr(chat)), _BATCH_PROMPTS, _BATCH_CHARS):
             for text in self._template.render_each(batch):
                 if isinstance(text, InputError):
                     raise type(text)(unescaped(str(text)))
@@ -259,19 +258,3 @@ class Text:
     @cached_property
     def _is_byte_level(self) -> bool:
         return "ByteLevel" in repr(self._backend.decoder)
-
-
-def _batches(items: Iterator[_Item], size_of: Callable[[_Item], int]) -> Iterator[list[_Item]]:
-    """If `items` fails, those before the failure come first."""
-    batch, size = [], 0
-    try:
-        for item in items:
-            batch.append(item)
-            size += size_of(item)
-            if len(batch) == _BATCH_PROMPTS or size >= _BATCH_CHARS:
-                yield batch
-                batch, size = [], 0
-    except InputError:
-        yield batch
-        raise
-    yield batch
