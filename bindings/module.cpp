@@ -47,6 +47,7 @@ void bind_samples(py::module_& module) {
                                  scores[as_text(name)] = value;
                                return scores;
                              })
+      .def_property_readonly("extras", [](const Sample& sample) { return sample.notes.extras; })
       .def_readonly("reward", &Sample::reward)
       .def_readonly("masked", &Sample::masked)
       .def_readonly("advantages", &Sample::advantages)

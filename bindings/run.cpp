@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "commands/evaluate.h"
+#include "custom_functions.h"
 #include "ops/buffers.h"
 #include "rollout/service.h"
 #include "store.h"
@@ -19,7 +20,7 @@ using namespace py::literals;
 namespace samestep {
 namespace {
 
-// Wraps a samestep._run.callbacks.Reporter.
+// Wraps a samestep._run.reporter.Reporter.
 class PythonObserver final : public Observer {
  public:
   explicit PythonObserver(py::object reporter) : reporter_(std::move(reporter)) {}
@@ -27,6 +28,8 @@ class PythonObserver final : public Observer {
   void on_step(int64_t step, const Metrics& metrics) override {
     call(reporter_, "on_step", step, metrics);
   }
+  bool wants_stop() override { return call<bool>(reporter_, "wants_stop"); }
+  void on_refit(int64_t step) override { call(reporter_, "on_refit", step); }
   void on_rollouts(int64_t step, std::span<const Group> groups) override {
     call(reporter_, "on_rollouts", step, std::vector(groups.begin(), groups.end()));
   }
@@ -99,11 +102,12 @@ Cluster cluster_of(const py::object& ranks, PythonStore& store) {
 }
 
 void follow_rank_0(const std::string& config, const py::object& ranks, const py::object& text,
-                   py::object store) {
+                   py::object store, const py::object& functions) {
   PythonStore own_store(std::move(store));
   const Cluster cluster = cluster_of(ranks, own_store);
+  const RunConfig parsed = config_with_functions(config, functions);
   const py::gil_scoped_release released;
-  follow(parse_run_config(config), cluster, detokenizer_of(text));
+  follow(parsed, cluster, detokenizer_of(text));
 }
 
 // Owns what an Edge points to.
@@ -151,14 +155,16 @@ class PythonRun {
  public:
   PythonRun(const std::string& config, const py::object& train, const py::object& validation,
             py::object reporter, py::object text, py::object ranks, py::object service,
-            py::object store, py::object provenance)
+            py::object store, py::object provenance, py::object functions)
       : edge_(train, validation, std::move(reporter), std::move(text), std::move(ranks),
               std::move(service), std::move(store)),
-        provenance_(std::move(provenance)) {
+        provenance_(std::move(provenance)),
+        functions_(std::move(functions)) {
+    RunConfig parsed = config_with_functions(config, functions_);
     const py::gil_scoped_release released;
     Edge edge = edge_.edge();
     edge.provenance = &provenance_;
-    run_ = std::make_unique<Run>(parse_run_config(config), std::move(edge));
+    run_ = std::make_unique<Run>(std::move(parsed), std::move(edge));
   }
 
   Run& run() const {
@@ -175,6 +181,7 @@ class PythonRun {
  private:
   PythonEdge edge_;
   PythonProvenance provenance_;
+  py::object functions_;
   std::unique_ptr<Run> run_;
 };
 
@@ -207,33 +214,33 @@ py::dict as_dict(const Evaluation& found) {
                   "groups_with_gradient"_a = as_dict(found.groups_with_gradient));
 }
 
-// The findings, and the signal that stopped it or 0.
-std::pair<py::dict, int> evaluate_policy(const std::string& config, const py::object& train,
-                                         const py::object& validation, py::object reporter,
-                                         py::object text, py::object ranks, py::object service) {
+// The findings, their groups, and the signal that stopped it or 0.
+py::tuple evaluate_policy(const std::string& config, const py::object& train,
+                          const py::object& validation, py::object reporter, py::object text,
+                          py::object ranks, py::object service,
+                          const std::optional<std::string>& success) {
   const PythonEdge edge(train, validation, std::move(reporter), std::move(text), std::move(ranks),
                         std::move(service), py::none());
-  const auto [found, signal] = [&] {
+  auto [found, groups, signal] = [&] {
     const py::gil_scoped_release released;
-    return evaluate(parse_run_config(config), edge.edge());
+    return evaluate(parse_run_config(config), edge.edge(), success);
   }();
-  return {as_dict(found), signal};
+  return py::make_tuple(as_dict(found), std::move(groups), signal);
 }
 
 }  // namespace
 
 void bind_run(py::module_& module) {
   py::class_<Outcome>(module, "Outcome")
-      .def_property_readonly(
-          "out_of_time",
-          [](const Outcome& outcome) { return outcome.ending == Ending::kOutOfTime; })
+      .def_property_readonly("finished",
+                             [](const Outcome& outcome) { return outcome.ending == Ending::kDone; })
       .def_readonly("signal", &Outcome::signal)
       .def_readonly("step", &Outcome::step)
       .def_readonly("cause", &Outcome::cause)
       .def_readonly("checkpoint", &Outcome::checkpoint);
   py::class_<PythonRun>(module, "Run")
       .def(py::init<const std::string&, const py::object&, const py::object&, py::object,
-                    py::object, py::object, py::object, py::object, py::object>())
+                    py::object, py::object, py::object, py::object, py::object, py::object>())
       .def_property_readonly("step", [](const PythonRun& self) { return self.run().step(); })
       .def_property_readonly("last_step",
                              [](const PythonRun& self) { return self.run().last_step(); })

@@ -21,9 +21,19 @@ std::vector<FunctionScore> function_scores_of(py::handle score) {
   return scores;
 }
 
-GroupScores group_scores_of(const py::tuple& item) {
-  GroupScores result{item[0].cast<int64_t>(), {}, item[2].cast<std::string>()};
-  for (const py::handle score : item[1]) {
+// Of a samestep._environments.notes.Notes.
+Notes notes_of(py::handle item) {
+  Notes notes{{}, item.attr("extras_as_json")().cast<std::string>()};
+  for (const auto& [name, value] : py::dict(item.attr("measurements")))
+    notes.measurements.push_back({as_utf8(py::str(name)), value.cast<double>()});
+  return notes;
+}
+
+// Of a samestep._environments.rewards.weighted_sum.GroupResult.
+GroupScores group_scores_of(py::handle item) {
+  GroupScores result{field<int64_t>(item, "ticket"), {}, error_of(item)};
+  for (const py::handle notes : item.attr("notes")) result.notes.push_back(notes_of(notes));
+  for (const py::handle score : item.attr("scores")) {
     result.scores.push_back(score.cast<std::optional<double>>());
     result.function_scores.push_back(function_scores_of(score));
   }
@@ -37,7 +47,8 @@ Observation observation_of(py::handle item) {
           field<bool>(item, "done"),
           error_of(item),
           field<std::vector<std::string>>(item, "stop_strings"),
-          function_scores_of(item.attr("reward"))};
+          function_scores_of(item.attr("reward")),
+          notes_of(item.attr("notes"))};
 }
 
 Trajectory trajectory_of(py::handle item) {
@@ -82,7 +93,7 @@ std::vector<GroupScores> PythonTask::collect(double wait_seconds) {
   const py::gil_scoped_acquire gil;
   std::vector<GroupScores> results;
   for (const py::handle item : task_.attr("collect")(wait_seconds))
-    results.push_back(group_scores_of(item.cast<py::tuple>()));
+    results.push_back(group_scores_of(item));
   return results;
 }
 

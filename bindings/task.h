@@ -20,7 +20,7 @@ class PythonDemonstrations final : public DemonstrationSource {
   pybind11::object rows_;
 };
 
-// Wraps a samestep._run.callbacks.Task. It is made and destroyed with the GIL held.
+// Wraps a samestep._run.task.Task. It is made and destroyed with the GIL held.
 class PythonTask final : public PromptSource, public Scorer, public Environment {
  public:
   explicit PythonTask(pybind11::object task);

@@ -10,13 +10,30 @@ from samestep._errors import InputError, RunError
 
 if TYPE_CHECKING:
     from samestep import rewards
+    from samestep._api import evaluate, train
     from samestep._models.model import Model, Sample
-    from samestep._run.train import Run, train
+    from samestep._run.reporter import STOP
+    from samestep._run.train import Run
 
-__all__ = ["InputError", "Model", "Run", "RunError", "Sample", "rewards", "train"]
+__all__ = [
+    "STOP",
+    "InputError",
+    "Model",
+    "Run",
+    "RunError",
+    "Sample",
+    "evaluate",
+    "rewards",
+    "train",
+]
 
 # Loaded on first use, because reward workers import this package and have no need of torch.
-_HOMES = {"_models.model": ("Model", "Sample"), "_run.train": ("Run", "train")}
+_HOMES = {
+    "_api": ("evaluate", "train"),
+    "_models.model": ("Model", "Sample"),
+    "_run.reporter": ("STOP",),
+    "_run.train": ("Run",),
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -26,3 +43,8 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(import_module(f"samestep.{home}"), name)
     raise AttributeError(f"module 'samestep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """For a notebook's completion, which would not find the names that are not loaded yet."""
+    return __all__

@@ -3,9 +3,10 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from samestep._ranks.ranks import Ranks
-from samestep._run.callbacks import Reporter
+from samestep._run.custom_functions import CustomFunctions
 from samestep._run.identity.provenance import Provenance
 from samestep._run.preparation import Split
+from samestep._run.reporter import Reporter
 from samestep._text import Text
 
 class _Decoder(Protocol):
@@ -16,6 +17,7 @@ class Sample:
     logprobs: list[float]
     score: float | None
     function_scores: dict[str, float]
+    extras: str
     reward: float
     masked: bool
     advantages: list[float]
@@ -101,7 +103,7 @@ class _Store(Protocol):
     def remove(self, keys: list[str], /) -> None: ...
 
 class Outcome:
-    out_of_time: bool
+    finished: bool
     signal: int
     step: int
     checkpoint: Path | None
@@ -124,12 +126,15 @@ class Run:
         service: Service | None,
         store: _Store | None,
         provenance: Provenance,
+        functions: CustomFunctions,
         /,
     ) -> None: ...
     def train(self, log_dir: str, /) -> Outcome: ...
     def close(self) -> None: ...
 
-def follow(config: str, ranks: Ranks, text: _Decoder, store: _Store | None, /) -> None: ...
+def follow(
+    config: str, ranks: Ranks, text: _Decoder, store: _Store | None, functions: CustomFunctions, /
+) -> None: ...
 def evaluate(
     config: str,
     train: Split,
@@ -138,8 +143,9 @@ def evaluate(
     text: Text,
     ranks: Ranks | None,
     service: Service | None,
+    success: str | None,
     /,
-) -> tuple[dict[str, Any], int]: ...
+) -> tuple[dict[str, Any], list[Group], int]: ...
 def digest_weights(folder: Path, /) -> str: ...
 def export_model(
     folder: Path, additions: str, target: Path, bfloat16: bool, stop_ids: Sequence[int], /

@@ -12,11 +12,12 @@ namespace {
 
 struct Signalled : std::exception {};
 
-// Makes validation use training's group size and sampling settings.
+// Makes validation use training's group size and sampling settings. Greedy replies are alike.
 RunConfig with_training_groups(RunConfig config, const Edge& edge) {
   ValidationConfig& validation = config.validation;
   validation.filter = config.generation.filter;
-  validation.val_num_generations_per_prompt = config.rollout.num_generations_per_prompt;
+  validation.val_num_generations_per_prompt =
+      validation.filter.greedy() ? 1 : config.rollout.num_generations_per_prompt;
   if (edge.validation) {
     config.rollout.num_prompts_per_step = 1;  // So that few training rows are no obstacle.
   } else {
@@ -42,7 +43,8 @@ std::vector<Group> sample_and_score(RolloutManager& rollouts, const Edge& edge) 
 
 }  // namespace
 
-EvaluationOutcome evaluate(RunConfig config, const Edge& edge) {
+EvaluationOutcome evaluate(RunConfig config, const Edge& edge,
+                           const std::optional<std::string>& success) {
   const ModelFolder folder = open_model(config);
   config = fitted(with_training_groups(std::move(config), edge), folder, edge.cluster.ranks,
                   [&](const std::string& text) { edge.observer->on_notice(text); });
@@ -56,7 +58,7 @@ EvaluationOutcome evaluate(RunConfig config, const Edge& edge) {
   try {
     groups = sample_and_score(rollouts, edge);
   } catch (const Signalled&) {
-    return {{}, StopSignals::received()};
+    return {{}, {}, StopSignals::received()};
   }
   // Samples get the rewards and masks that training would give them.
   const RolloutConfig& rollout = config.rollout;
@@ -66,7 +68,7 @@ EvaluationOutcome evaluate(RunConfig config, const Edge& edge) {
     for (Sample& sample : group.samples) sample.masked = true;
   }
   config.objective()->mask(groups);
-  return {evaluate_groups(groups), 0};
+  return {evaluate_groups(groups, success), std::move(groups), 0};
 }
 
 }  // namespace samestep

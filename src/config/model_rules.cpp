@@ -58,8 +58,7 @@ void settle_streaming(RunConfig& config, const Notify& notify) {
   least.reset();
   notify(
       "async_rl.min_groups_for_streaming_train has no effect: dynamic sampling, Reinforce++, GDPO "
-      "and "
-      "a balance loss each need the whole step first");
+      "and a balance loss each need the whole step first");
 }
 
 void warn_of_slow_adapters(const Architecture& model, const RunConfig& config,

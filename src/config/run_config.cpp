@@ -81,6 +81,11 @@ LossConfig read_loss(const JsonFields& fields) {
                                         {"icepop", Truncation::kIcepop},
                                         {"seq-mask-tis", Truncation::kSeqMaskTis}});
   }
+  if (fields.has("function_reads")) {
+    const auto names = fields.get<std::vector<std::string>>("function_reads");
+    const auto reads = [&](const char* name) { return std::ranges::count(names, name) > 0; };
+    config.custom = {reads("reference_logprobs"), reads("sampler_logprobs"), reads("entropy")};
+  }
   return config;
 }
 
@@ -269,6 +274,7 @@ RunConfig parse_run_config(const std::string& json) {
   config.generation = read_generation(policy);
   config.rollout = read_rollout(grpo, recipe.section("data"));
   config.learner = read_learner(policy, recipe.section("parallel"), config.device == "cpu");
+  grpo.read("passes_per_rollout", config.learner.passes_per_rollout);
   read_objective(recipe, config);
   config.validation = read_keys<ValidationConfig>(grpo);
   config.validation.filter = read_filter(policy.section("generation"), "val_");

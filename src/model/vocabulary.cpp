@@ -123,6 +123,10 @@ Tensor logprobs_of(const Tensor& logits, double temperature) {
   return logits.to(at::kFloat).div(temperature).log_softmax(1);
 }
 
+Tensor negative_entropy(const Tensor& logprobs) {
+  return logprobs.exp().mul_(logprobs).sum(1, true);
+}
+
 // Of the logits, given that of the last columns of score_with_ids.
 Tensor gradient_with_ids(const Tensor& logits, const Tensor& ids, const Tensor& dy,
                          double temperature) {
@@ -160,6 +164,30 @@ Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& tar
       });
 }
 
+Tensor score_with_entropy(const Model& model, const Tensor& hidden, const Tensor& targets,
+                          const ScoringOptions& options) {
+  const Head head(model);
+  const SamplingFilter filter = options.filter;
+  const auto score = [&](const Tensor& x, const Chunk& part) {
+    return head.score(x, part(targets), filter, [&](const Tensor& logits) {
+      return negative_entropy(logprobs_of(logits, filter.temperature));
+    });
+  };
+  const auto differentiate = [=, &ops = model.backend()](const Tensor& x, const Chunk& part,
+                                                         const Tensor& all_dy) {
+    const Tensor dy = head.own_part(all_dy);
+    return head.differentiate(x, [&](const Tensor& logits) {
+      const Tensor no_ids = targets.new_empty({dy.size(0), 0});
+      const Tensor of_entropy = gradient_with_ids(logits, no_ids, dy, filter.temperature);
+      const Tensor of_targets = logits.variable_data();
+      ops.differentiate_score(of_targets, head.own_part(part(targets)), filter,
+                              dy.narrow(1, 0, 2).contiguous());
+      return of_entropy.add_(of_targets);
+    });
+  };
+  return in_chunks(hidden, 3, options.chunk_size, score, differentiate);
+}
+
 Tensor score_with_ids(const Model& model, const Tensor& hidden, const Tensor& targets,
                       const Tensor& ids, const ScoringOptions& options) {
   const Head head(model);
@@ -167,9 +195,7 @@ Tensor score_with_ids(const Model& model, const Tensor& hidden, const Tensor& ta
   const auto score = [&](const Tensor& x, const Chunk& part) {
     return head.score(x, part(targets), options.filter, [&](const Tensor& logits) {
       const Tensor logprobs = logprobs_of(logits, temperature);
-      return at::cat({logprobs.gather(1, head.own_part(part(ids))),
-                      logprobs.exp().mul_(logprobs).sum(1, true)},
-                     1);
+      return at::cat({logprobs.gather(1, head.own_part(part(ids))), negative_entropy(logprobs)}, 1);
     });
   };
   const auto differentiate = [=](const Tensor& x, const Chunk& part, const Tensor& dy) {

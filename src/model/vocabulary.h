@@ -16,6 +16,10 @@ Tensor embed(const Model& model, ParameterId id, const Tensor& ids);
 Tensor score_targets(const Model& model, const Tensor& hidden, const Tensor& targets,
                      const ScoringOptions& options);
 
+// The columns of score_targets, and then minus the row's unfiltered entropy.
+Tensor score_with_entropy(const Model& model, const Tensor& hidden, const Tensor& targets,
+                          const ScoringOptions& options);
+
 // The columns of score_targets, through which no gradient flows here, and after them: the
 // unfiltered logprobs of each row's `ids`, which are distinct, and minus the row's entropy.
 Tensor score_with_ids(const Model& model, const Tensor& hidden, const Tensor& targets,
@@ -27,7 +31,7 @@ Tensor score_with_top(const Model& model, const Tensor& hidden, const Tensor& ta
                       int64_t vocab, const ScoringOptions& options);
 
 // The floats that the logits take on one rank, for each one that it computes. `has_top` is for
-// the last two functions.
+// the last three functions.
 double logits_cost(const OpCosts& ops, const Architecture& model, const Layout& layout,
                    bool in_backward, bool has_top);
 

@@ -120,6 +120,15 @@ void standardise(std::vector<double>& values) {
   for (double& value : values) value = deviation > 0 ? (value - mean) / deviation : 0;
 }
 
+// For each scored sample. One that failures have left alone has nothing to be compared with.
+std::vector<double> group_advantages(const Group& group, const AdvantageConfig& config) {
+  const std::vector<double> rewards = scored_rewards(group);
+  if (!config.custom) return relative_rewards(rewards, config);
+  if (rewards.size() < std::min<size_t>(group.samples.size(), 2))
+    return std::vector<double>(rewards.size());
+  return config.custom(rewards);
+}
+
 // For each scored sample of the step.
 std::vector<double> sample_advantages(std::span<const Group> groups,
                                       const AdvantageConfig& config) {
@@ -128,9 +137,9 @@ std::vector<double> sample_advantages(std::span<const Group> groups,
       weights_by_function(groups.first(is_gdpo ? groups.size() : 0), config.reward_weights);
   std::vector<double> values;
   for (const Group& group : groups) {
-    std::ranges::copy(is_gdpo ? decoupled_rewards(group, weights, config)
-                              : relative_rewards(scored_rewards(group), config),
-                      std::back_inserter(values));
+    std::ranges::copy(
+        is_gdpo ? decoupled_rewards(group, weights, config) : group_advantages(group, config),
+        std::back_inserter(values));
   }
   if (is_gdpo) standardise(values);
   return values;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -26,6 +27,8 @@ struct AdvantageConfig {
   std::optional<double> advantage_clip_high;
   // GDPO's, for the reward functions in the order of their names. Empty: each one's own weight.
   std::vector<double> reward_weights = {};
+  // A user's, in place of GRPO's formula: from a group's rewards to as many advantages.
+  std::function<std::vector<double>(const std::vector<double>&)> custom = {};
 
   // Whether advantages are standardised over the whole step.
   bool whitens() const {

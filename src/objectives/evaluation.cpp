@@ -91,7 +91,8 @@ ScoreSummary summarize(const ScoresByPrompt& prompts, bool has_passes, int64_t g
   return summary;
 }
 
-void summarize_scores(std::span<const Group> groups, int64_t group_size, Evaluation& result) {
+void summarize_scores(std::span<const Group> groups, int64_t group_size,
+                      const std::optional<std::string>& success, Evaluation& result) {
   ScoresByPrompt totals(groups.size());
   std::map<std::string, ScoresByPrompt> by_function;
   for (size_t prompt = 0; prompt < groups.size(); ++prompt) {
@@ -104,7 +105,9 @@ void summarize_scores(std::span<const Group> groups, int64_t group_size, Evaluat
   static_cast<ScoreSummary&>(result) =
       summarize(totals, totals_are_pass_or_fail(groups), group_size);
   for (const auto& [name, scores] : by_function)
-    result.functions[name] = summarize(scores, are_pass_or_fail(scores), group_size);
+    result.functions[name] =
+        summarize(scores, name == success || are_pass_or_fail(scores), group_size);
+  if (success) result.pass_at_k = result.functions[*success].pass_at_k;
 }
 
 }  // namespace
@@ -119,7 +122,8 @@ double pass_at_k(int64_t samples, int64_t passed, int64_t k) {
   return 1 - all_fail;
 }
 
-Evaluation evaluate_groups(std::span<const Group> groups) {
+Evaluation evaluate_groups(std::span<const Group> groups,
+                           const std::optional<std::string>& success) {
   const std::vector<Tally> tallies(groups.begin(), groups.end());
   Evaluation result;
   result.prompts = std::ssize(groups);
@@ -129,7 +133,7 @@ Evaluation evaluate_groups(std::span<const Group> groups) {
     result.samples += tally.lengths.count();
     result.unscored_samples += tally.lengths.count() - tally.rewards.count();
   }
-  summarize_scores(groups, group_size, result);
+  summarize_scores(groups, group_size, success, result);
   result.length = mean_of_means(tallies, &Tally::lengths);
   result.truncation_rate = mean_of_means(tallies, &Tally::truncated);
   result.groups_with_gradient = mean_over(tallies, [](const Tally& tally) {

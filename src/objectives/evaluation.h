@@ -40,8 +40,10 @@ struct Evaluation : ScoreSummary {
 // an unbiased estimate of the chance that k new ones would.
 double pass_at_k(int64_t samples, int64_t passed, int64_t k);
 
-// The groups have their rewards, and the masks that training would give them.
-Evaluation evaluate_groups(std::span<const Group> groups);
+// The groups have their rewards, and the masks that training would give them. If `success` names
+// a reward function, a sample passes where that gave it more than 0.
+Evaluation evaluate_groups(std::span<const Group> groups,
+                           const std::optional<std::string>& success = {});
 
 // If no group's rewards differ: what they were, and what to try.
 std::optional<std::string> explain_equal_rewards(std::span<const Group> groups);

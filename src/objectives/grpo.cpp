@@ -21,7 +21,8 @@ class Grpo final : public Objective {
   }
 
   bool is_separable() const override { return !config_.advantages.whitens(); }
-  bool is_token_level() const override { return config_.loss.token_level_loss; }
+  bool is_token_level() const override { return config_.loss.is_token_level(); }
+  bool reads_entropy() const override { return config_.loss.needs_entropy(); }
 
   void mask(std::span<Group> groups) override {
     for (Group& group : groups) {
@@ -40,9 +41,9 @@ class Grpo final : public Objective {
   }
 
   std::vector<SampleLoss> loss(std::span<const ScoredSample> samples) const override {
+    if (config_.loss.custom) return custom_losses(samples, config_.loss);
     std::vector<SampleLoss> losses;
-    for (const auto& [sample, logprobs, unfiltered, top] : samples)
-      losses.push_back(sample_loss(*sample, logprobs, unfiltered, config_.loss));
+    for (const ScoredSample& scored : samples) losses.push_back(sample_loss(scored, config_.loss));
     return losses;
   }
 

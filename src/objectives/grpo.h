@@ -18,7 +18,7 @@ struct GrpoConfig {
 };
 
 // The clipped policy gradient on advantages within a group, with its variants: DAPO, GSPO, CISPO,
-// Reinforce++, GDPO, and a teacher's logprobs as the advantage.
+// Dr. GRPO, Reinforce++, GDPO, a teacher's logprobs as the advantage, and a user's own functions.
 std::unique_ptr<Objective> make_grpo(const GrpoConfig& config);
 
 }  // namespace samestep

@@ -37,6 +37,7 @@ LossTotals& LossTotals::operator+=(const LossTotals& other) {
   tokens += other.tokens;
   tokens_outside_filter += other.tokens_outside_filter;
   loss += other.loss;
+  has_gradient |= other.has_gradient;
   for (size_t i = 0; i < statistics.size(); ++i) statistics[i] += other.statistics[i];
   return *this;
 }

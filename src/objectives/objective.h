@@ -18,6 +18,7 @@ struct LossTotals {
   int64_t tokens = 0;   // The valid ones.
   int64_t tokens_outside_filter = 0;
   double loss = 0;
+  bool has_gradient = false;           // The trainer sets it, if any derivative is not zero.
   std::array<Summary, 12> statistics;  // For an objective's own metrics. It numbers them.
 
   LossTotals& operator+=(const LossTotals& other);
@@ -33,8 +34,8 @@ struct ScoredSample {
   const Sample* sample;
   std::span<const float> logprobs;
   std::span<const float> unfiltered_logprobs;  // Without top-k and top-p.
-  // For each token, where a teacher's top k are read: the policy's unfiltered logprobs of those k,
-  // and then minus its entropy.
+  // For each token, where a teacher's top k or the entropy are read: the policy's unfiltered
+  // logprobs of those k, if any, and then minus its entropy.
   std::span<const float> top = {};
 };
 
@@ -43,7 +44,7 @@ struct SampleLoss {
   std::vector<float> gradient;
   std::vector<float> unfiltered_gradient;
   LossTotals totals;
-  std::vector<float> top_gradient = {};  // If there is one, the other two must be zeros.
+  std::vector<float> top_gradient = {};  // With a teacher's top k, the other two are zeros.
 };
 
 // The forward passes that a step's samples take before they are trained on.
@@ -68,14 +69,16 @@ class Objective {
   // Whether `loss` compares a group's samples, and so needs them in one micro-batch, in order.
   virtual bool needs_whole_groups() const { return false; }
   virtual int64_t teacher_top_k() const { return 0; }
+  virtual bool reads_entropy() const { return false; }
 
   // After the old pass: sets Sample::masked on samples that are to stay out of the loss.
   virtual void mask(std::span<Group> /*groups*/) {}
   // After the other passes: gives the samples whatever else `loss` reads, such as advantages.
   virtual void prepare(std::span<Group> /*groups*/) {}
-  // False if the sample's gradient is zero whatever its logprobs are.
+  // False if the sample's gradient is expected to be zero. If it is not, its pass is run again.
   virtual bool needs_backward(const Sample& sample) const { return sample.counts_in_loss(); }
-  // For each sample of a micro-batch, which may hold only a part of a group.
+  // For each sample of a micro-batch, which may hold only a part of a group. It may throw a
+  // RunError.
   virtual std::vector<SampleLoss> loss(std::span<const ScoredSample> samples) const = 0;
 
   // Of one optimizer batch, and of the whole step once it has been trained on.

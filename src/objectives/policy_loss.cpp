@@ -45,19 +45,10 @@ enum Statistic : uint8_t {
   kGenKlError,
   kPolicyKlError,
   kJsDivergenceError,
+  kApproximateEntropy,
   kEntropy,
   kImportanceWeight,
   kOutOfBounds
-};
-
-// What the loss knows of a token that is not masked.
-struct ValidToken {
-  size_t index = 0;
-  double sampler = 0;
-  double old = 0;
-  double current = 0;
-  double advantage = 0;
-  double weight = 1;  // The importance weight, exp(old - sampler) after truncation.
 };
 
 void require_length(std::span<const float> values, const Sample& sample, const char* name) {
@@ -114,7 +105,8 @@ void truncate_weights(std::span<ValidToken> tokens, double geometric_mean, const
   }
 }
 
-void assign_weights(std::span<ValidToken> tokens, const LossConfig& config, LossTotals& totals) {
+void assign_weights(std::span<ValidToken> tokens, double scale, const LossConfig& config,
+                    LossTotals& totals) {
   Summary log_weights;
   for (const ValidToken& token : tokens) log_weights.add(token.old - token.sampler);
   const bool shared = config.sequence_level_importance_ratios;
@@ -125,6 +117,8 @@ void assign_weights(std::span<ValidToken> tokens, const LossConfig& config, Loss
   for (const ValidToken& token : shared ? tokens.first(1) : tokens) {
     totals.statistics[kImportanceWeight].add(token.weight);
   }
+  for (ValidToken& token : tokens)
+    token.weight = scale * (config.has_importance_weights() ? token.weight : 1);
 }
 
 // One token's policy loss. The slope is with respect to `log_ratio`.
@@ -149,7 +143,7 @@ Dual surrogate(const ValidToken& token, double log_ratio, const LossConfig& conf
   return loss;
 }
 
-void add_policy_term(std::span<const ValidToken> tokens, double scale, const LossConfig& config,
+void add_policy_term(std::span<const ValidToken> tokens, const LossConfig& config,
                      SampleLoss& result) {
   // GSPO's tokens share the mean log ratio, so they share the mean slope too.
   const bool shared = config.sequence_level_importance_ratios && !config.force_on_policy_ratio &&
@@ -159,8 +153,7 @@ void add_policy_term(std::span<const ValidToken> tokens, double scale, const Los
 
   for (const ValidToken& token : tokens) {
     const double log_ratio = shared ? log_ratios.mean() : token.current - token.old;
-    const double weight = config.use_importance_sampling_correction ? token.weight : 1;
-    const Dual loss = scale * weight * surrogate(token, log_ratio, config, result.totals);
+    const Dual loss = token.weight * surrogate(token, log_ratio, config, result.totals);
     result.totals.loss += loss.value;
     result.gradient[token.index] = static_cast<float>(loss.slope);
     slopes.add(loss.slope);
@@ -191,7 +184,7 @@ Dual kl_penalty(double current, double reference, double sampler, const LossConf
 void add_kl_term(std::span<const ValidToken> tokens, double scale, const Sample& sample,
                  std::span<const float> current, const LossConfig& config, SampleLoss& result) {
   const double beta = config.kl_loss_weight();
-  if (beta == 0) return;
+  if (beta == 0 && !config.takes_over(&CustomLoss::reads_reference)) return;
   require_length(current, sample, "unfiltered logprobs");
   require_length(sample.reference_logprobs, sample, "reference logprobs");
   for (const ValidToken& token : tokens) {
@@ -204,6 +197,20 @@ void add_kl_term(std::span<const ValidToken> tokens, double scale, const Sample&
   }
 }
 
+// Where only the entropy is asked for, a row of ScoredSample::top is minus the entropy.
+void add_entropy_term(std::span<const ValidToken> tokens, double scale, const ScoredSample& scored,
+                      const LossConfig& config, SampleLoss& result) {
+  if (!config.needs_entropy()) return;
+  require_length(scored.top, *scored.sample, "entropies");
+  const double weight =
+      config.takes_over(&CustomLoss::reads_entropy) ? 0 : scale * config.entropy_bonus;
+  for (const ValidToken& token : tokens) {
+    result.totals.statistics[kEntropy].add(-scored.top[token.index]);
+    result.totals.loss += weight * scored.top[token.index];
+    result.top_gradient[token.index] = static_cast<float>(weight);
+  }
+}
+
 // Only the gap between the two logprobs matters, and working from it cannot underflow.
 double js_divergence(double gap) {
   const double larger = -std::log1p(std::expm1(-std::abs(gap)) / 2);  // Over the mixture's.
@@ -211,64 +218,81 @@ double js_divergence(double gap) {
   return (kl_estimate(KlType::kK3, larger) + kl_estimate(KlType::kK3, smaller)) / 2;
 }
 
-void add_diagnostics(std::span<const ValidToken> tokens, KlType type, LossTotals& totals) {
+void add_diagnostics(std::span<const ValidToken> tokens, const LossConfig& config,
+                     LossTotals& totals) {
+  const KlType type = config.reference_policy_kl_type;
   for (const ValidToken& token : tokens) {
+    if (config.custom) totals.statistics[kRatio].add(std::exp(token.current - token.old));
     const double gap = token.old - token.sampler;
     totals.statistics[kMultProbError].add(std::exp(std::abs(gap)));
     totals.statistics[kGenKlError].add(kl_estimate(type, gap));
     totals.statistics[kPolicyKlError].add(kl_estimate(type, -gap));
     totals.statistics[kJsDivergenceError].add(js_divergence(gap));
-    totals.statistics[kEntropy].add(-std::exp(token.current - token.sampler) * token.current);
+    totals.statistics[kApproximateEntropy].add(-std::exp(token.current - token.sampler) *
+                                               token.current);
   }
 }
 
 }  // namespace
 
-SampleLoss sample_loss(const Sample& sample, std::span<const float> current,
-                       std::span<const float> current_unfiltered, const LossConfig& config) {
-  SampleLoss result;
-  result.gradient.resize(current.size());
-  result.unfiltered_gradient.resize(current.size());
-  if (!sample.counts_in_loss()) return result;
+PartialLoss without_policy_term(const ScoredSample& scored, const LossConfig& config) {
+  const Sample& sample = *scored.sample;
+  PartialLoss partial;
+  auto& [result, tokens] = partial;
+  result.gradient.resize(scored.logprobs.size());
+  result.unfiltered_gradient.resize(scored.logprobs.size());
+  result.top_gradient.resize(scored.top.size());
+  if (!sample.counts_in_loss()) return partial;
 
-  std::vector<ValidToken> tokens = valid_tokens(sample, current, config);
+  tokens = valid_tokens(sample, scored.logprobs, config);
   result.totals.tokens = std::ssize(tokens);
-  result.totals.tokens_outside_filter = std::ssize(current) - std::ssize(tokens);
-  if (tokens.empty()) return result;
+  result.totals.tokens_outside_filter = std::ssize(scored.logprobs) - std::ssize(tokens);
+  if (tokens.empty()) return partial;
   result.totals.samples = 1;
 
-  const double scale = config.token_level_loss ? 1 : 1 / static_cast<double>(tokens.size());
-  assign_weights(tokens, config, result.totals);
-  add_policy_term(tokens, scale, config, result);
-  add_kl_term(tokens, scale, sample, current_unfiltered, config, result);
-  add_diagnostics(tokens, config.reference_policy_kl_type, result.totals);
-  return result;
+  const int64_t length = config.constant_length.value_or(std::ssize(tokens));
+  const double scale = config.is_token_level() ? 1 : 1 / static_cast<double>(length);
+  assign_weights(tokens, scale, config, result.totals);
+  add_kl_term(tokens, scale, sample, scored.unfiltered_logprobs, config, result);
+  add_entropy_term(tokens, scale, scored, config, result);
+  add_diagnostics(tokens, config, result.totals);
+  return partial;
+}
+
+SampleLoss sample_loss(const ScoredSample& scored, const LossConfig& config) {
+  PartialLoss partial = without_policy_term(scored, config);
+  add_policy_term(partial.tokens, config, partial.loss);
+  return std::move(partial.loss);
 }
 
 bool needs_backward(const Sample& sample, const LossConfig& config) {
   if (!sample.counts_in_loss()) return false;
-  return config.kl_loss_weight() != 0 ||
+  return config.kl_loss_weight() != 0 || config.takes_over(&CustomLoss::reads_reference) ||
+         config.needs_entropy() ||
          std::ranges::any_of(sample.advantages, [](float advantage) { return advantage != 0; });
 }
 
 Metrics loss_metrics(const LossTotals& totals, const LossConfig& config) {
   const auto& of = totals.statistics;
-  Metrics metrics = totals.metrics(config.token_level_loss);
+  Metrics metrics = totals.metrics(config.is_token_level());
   metrics.insert({
-      {"train/kl_penalty", of[kKlPenalty].sum() / totals.denominator(config.token_level_loss)},
+      {"train/kl_penalty", of[kKlPenalty].sum() / totals.denominator(config.is_token_level())},
       {"train/probs_ratio", of[kRatio].mean()},
       {"train/probs_ratio_min", of[kRatio].min()},
       {"train/probs_ratio_max", of[kRatio].max()},
-      {"train/probs_ratio_clamped", of[kClampedRatio].mean()},
-      {"train/probs_ratio_clamped_min", of[kClampedRatio].min()},
-      {"train/probs_ratio_clamped_max", of[kClampedRatio].max()},
       {"train/token_mult_prob_error", of[kMultProbError].mean()},
       {"train/gen_kl_error", of[kGenKlError].mean()},
       {"train/policy_kl_error", of[kPolicyKlError].mean()},
       {"train/js_divergence_error", of[kJsDivergenceError].mean()},
       {"train/sampling_importance_ratio", of[kImportanceWeight].mean()},
-      {"train/approx_entropy", of[kEntropy].mean()},
+      {"train/approx_entropy", of[kApproximateEntropy].mean()},
   });
+  if (!config.custom) {
+    metrics.insert({{"train/probs_ratio_clamped", of[kClampedRatio].mean()},
+                    {"train/probs_ratio_clamped_min", of[kClampedRatio].min()},
+                    {"train/probs_ratio_clamped_max", of[kClampedRatio].max()}});
+  }
+  if (config.needs_entropy()) metrics["train/entropy"] = of[kEntropy].mean();
   if (config.truncated_importance_sampling_type)
     metrics["train/is_oob_ratio"] = of[kOutOfBounds].mean();
   return metrics;

@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "core/recipe_keys.h"
 #include "core/types.h"
+#include "objectives/custom_loss.h"
 #include "objectives/kl.h"
 #include "objectives/objective.h"
 
@@ -43,25 +45,57 @@ struct LossConfig {
   std::optional<double> truncated_importance_sampling_ratio;
   std::optional<double> truncated_importance_sampling_ratio_min;
 
-  double kl_loss_weight() const { return use_kl_in_reward ? 0 : reference_policy_kl_penalty; }
-  bool needs_reference() const { return reference_policy_kl_penalty > 0; }
+  std::optional<int64_t> constant_length;  // Dr. GRPO: it divides each sample's sum.
+  double entropy_bonus = 0;
+  std::optional<CustomLoss> custom;
+
+  bool takes_over(bool CustomLoss::* term) const { return custom && (*custom).*term; }
+  bool is_token_level() const { return token_level_loss && !constant_length; }
+  bool has_importance_weights() const {
+    return use_importance_sampling_correction && !takes_over(&CustomLoss::reads_sampler);
+  }
+  double kl_loss_weight() const {
+    if (use_kl_in_reward || takes_over(&CustomLoss::reads_reference)) return 0;
+    return reference_policy_kl_penalty;
+  }
+  bool needs_reference() const {
+    return reference_policy_kl_penalty > 0 || takes_over(&CustomLoss::reads_reference);
+  }
+  bool needs_entropy() const {
+    return entropy_bonus != 0 || takes_over(&CustomLoss::reads_entropy);
+  }
 
   SAMESTEP_RECIPE_KEYS(reference_policy_kl_penalty, kl_input_clamp_value, kl_output_clamp_value,
                        use_on_policy_kl_approximation, use_kl_in_reward, ratio_clip_min,
                        ratio_clip_max, ratio_clip_c, token_level_loss,
                        sequence_level_importance_ratios, force_on_policy_ratio, disable_ppo_ratio,
                        use_cispo, use_importance_sampling_correction,
-                       truncated_importance_sampling_ratio, truncated_importance_sampling_ratio_min)
+                       truncated_importance_sampling_ratio, truncated_importance_sampling_ratio_min,
+                       constant_length, entropy_bonus)
 };
 
-// `current` holds the logprobs of the sample's generated tokens under the weights being trained,
-// and `current_unfiltered` the same without top-k and top-p, which only the KL term reads. A token
-// that is -inf in `current` or in the old logprobs is masked and counted. A sample that does not
-// count in the loss gives zero gradients and empty totals.
-SampleLoss sample_loss(const Sample& sample, std::span<const float> current,
-                       std::span<const float> current_unfiltered, const LossConfig& config);
+// What the loss knows of a token that is not masked.
+struct ValidToken {
+  size_t index = 0;
+  double sampler = 0;
+  double old = 0;
+  double current = 0;
+  double advantage = 0;
+  double weight = 1;  // Of its policy term: its importance weight, times its sample's scale.
+};
 
-// False if the sample's gradient is zero whatever its current logprobs are.
+// All of a sample's loss but its policy term, and the tokens that are to get one.
+struct PartialLoss {
+  SampleLoss loss;
+  std::vector<ValidToken> tokens;
+};
+
+// A token that is -inf in the current or the old logprobs is masked and counted. A sample that does
+// not count in the loss gives zero gradients and empty totals.
+SampleLoss sample_loss(const ScoredSample& scored, const LossConfig& config);
+PartialLoss without_policy_term(const ScoredSample& scored, const LossConfig& config);
+
+// False if the sample has no advantage, and no other term of the loss is known to need it.
 bool needs_backward(const Sample& sample, const LossConfig& config);
 
 // Of one optimizer batch.

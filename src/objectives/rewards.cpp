@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "core/error.h"
 #include "objectives/summary.h"
 
 namespace samestep {
@@ -59,19 +58,19 @@ bool has_signal(const Group& group, const RewardScaling& scaling) {
 }
 
 Metrics reward_details(std::span<const Group> groups, const std::string& prefix) {
-  std::map<std::string, Summary> by_function;
+  std::map<std::string, Summary> by_name;
   Summary deviations;
   for (const Group& group : groups) {
     const std::vector<double> rewards = scored_rewards(group);
     if (rewards.size() > 1) deviations.add(deviation_of(rewards));
     for (const Sample& sample : group.samples) {
       for (const FunctionScore& term : sample.function_scores)
-        by_function[term.name].add(term.value);
+        by_name["reward/" + term.name].add(term.value);
+      for (const auto& [name, value] : sample.notes.measurements) by_name[name].add(value);
     }
   }
   Metrics metrics{{prefix + "reward_std", deviations.mean()}};
-  for (const auto& [name, scores] : by_function)
-    metrics[concat(prefix, "reward/", name)] = scores.mean();
+  for (const auto& [name, values] : by_name) metrics[prefix + name] = values.mean();
   return metrics;
 }
 

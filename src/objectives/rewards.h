@@ -45,8 +45,8 @@ std::vector<double> scored_rewards(const Group& group);
 // Whether dynamic sampling keeps the group: two of its scaled, unshaped scores differ.
 bool has_signal(const Group& group, const RewardScaling& scaling);
 
-// Under `prefix`: reward/<function>, the mean of what each function gave, and reward_std, the mean
-// deviation of the rewards within a group.
+// Under `prefix`: reward/<function>, the mean of what each function gave, the mean of each
+// measurement, and reward_std, the mean deviation of the rewards within a group.
 Metrics reward_details(std::span<const Group> groups, const std::string& prefix);
 
 // Rewards, lengths and endings. train/reward covers the scored samples, the rest cover all.

@@ -32,6 +32,17 @@ struct FunctionScore {
   double weight = 1;
 };
 
+struct Measurement {
+  std::string name;
+  double value = 0;
+};
+
+// What an environment has to say about a sample, for the logs alone.
+struct Notes {
+  std::vector<Measurement> measurements;  // Their means over a step become metrics.
+  std::string extras;                     // The engine only carries it.
+};
+
 // A teacher's k likeliest tokens at each of some positions, with their logprobs.
 struct TopTokens {
   Tokens ids;
@@ -60,6 +71,7 @@ struct Sample {
   std::optional<double> reference_total = {};       // Stands in for reference_logprobs, in DPO.
   std::vector<float> teacher_logprobs = {};
   TopTokens teacher_top = {};
+  Notes notes = {};
 
   // A token, its three logprobs and its advantage.
   static constexpr int64_t kBytesPerToken = sizeof(Token) + 4 * sizeof(float);
@@ -94,6 +106,16 @@ inline auto fields(FunctionScore& score) {
   return std::tie(name, value, weight);
 }
 
+inline auto fields(Measurement& measurement) {
+  auto& [name, value] = measurement;
+  return std::tie(name, value);
+}
+
+inline auto fields(Notes& notes) {
+  auto& [measurements, extras] = notes;
+  return std::tie(measurements, extras);
+}
+
 inline auto fields(TopTokens& top) {
   auto& [ids, logprobs] = top;
   return std::tie(ids, logprobs);
@@ -101,9 +123,9 @@ inline auto fields(TopTokens& top) {
 
 inline auto fields(Sample& sample) {
   auto& [tokens, turns, finish, sampled, routes, score, reward, masked, old, reference, advantages,
-         index, function_scores, reference_total, teacher, top] = sample;
+         index, function_scores, reference_total, teacher, top, notes] = sample;
   return std::tie(tokens, turns, finish, sampled, routes, score, reward, masked, old, reference,
-                  advantages, index, function_scores, reference_total, teacher, top);
+                  advantages, index, function_scores, reference_total, teacher, top, notes);
 }
 
 inline auto fields(Group& group) {

@@ -31,6 +31,7 @@ struct Observation {
   std::string error = {};
   std::vector<std::string> stop_strings = {};       // Read only from the first observation.
   std::vector<FunctionScore> function_scores = {};  // Only in the last observation.
+  Notes notes = {};                                 // Likewise, even with an error.
 };
 
 struct AgentTurn {

@@ -106,6 +106,7 @@ PendingGroup EpisodeRunner::record(const GroupScores& result) {
                    " samples");
   }
   for (size_t i = 0; i < samples.size(); ++i) {
+    if (!result.notes.empty()) samples[i].notes = result.notes.at(i);
     if (!std::isfinite(result.scores[i].value_or(NAN))) continue;
     samples[i].score = result.scores[i];
     if (!result.function_scores.empty()) samples[i].function_scores = result.function_scores.at(i);

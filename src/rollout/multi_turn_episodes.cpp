@@ -54,6 +54,7 @@ void MultiTurnEpisodes::handle(Answer& answer, const Act& act) {
   const auto found = in_flight_.find(episode_id);
   if (found == in_flight_.end() || found->second.phase == Phase::kSampling)
     return;  // The episode has ended, or expects no answer.
+  if constexpr (requires { answer.notes; }) transcript(found->second).notes = answer.notes;
   try {
     if (!answer.error.empty()) throw InputError(answer.error);
     found->second.reward += answer.reward;

@@ -36,6 +36,7 @@ struct GroupScores {
   std::vector<std::optional<double>> scores;  // One for each sample; empty where it is unscored.
   std::string error;                          // Why the first unscored sample failed.
   std::vector<std::vector<FunctionScore>> function_scores = {};  // For each sample, or for none.
+  std::vector<Notes> notes = {};                                 // Likewise.
 };
 
 // Scores groups, perhaps in the background while sampling goes on.

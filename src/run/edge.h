@@ -36,6 +36,10 @@ class Observer {
   // Step 0 is the validation before training. A late validation comes as a second call for the
   // latest step, and adds to its record.
   virtual void on_step(int64_t /*step*/, const Metrics& /*metrics*/) {}
+  // Asked after each step. The run then saves and ends.
+  virtual bool wants_stop() { return false; }
+  // The samplers have got the weights of this step, and have not yet used them.
+  virtual void on_refit(int64_t /*step*/) {}
   virtual void on_rollouts(int64_t /*step*/, std::span<const Group> /*groups*/) {}
   virtual void on_dropped(int64_t /*step*/, std::span<const Dropped> /*prompts*/) {}
   virtual void on_progress(const std::string& /*phase*/, int64_t /*done*/, int64_t /*total*/) {}

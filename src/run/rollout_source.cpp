@@ -13,6 +13,7 @@ RolloutSource::RolloutSource(Deployment& ranks, const ModelFolder& folder, const
     : ranks_(ranks),
       rollouts_(ranks.sampling(), folder, config, edge),
       config_(config),
+      observer_(*edge.observer),
       loop_(is_concurrent(), std::bind_front(&RolloutSource::run_iteration, this)) {}
 
 // Whether the samplers have anything to do while the trainer works.
@@ -100,7 +101,7 @@ std::optional<std::string> RolloutSource::warn_of_equal_rewards(std::span<const 
   const AdvantageConfig& advantages = config_.grpo.advantages;
   if (advantages.estimator == Estimator::kReinforcePlusPlus && !advantages.minus_baseline)
     return {};
-  if (config_.teacher) return {};
+  if (config_.teacher || advantages.custom) return {};
   const std::optional<std::string> advice = explain_equal_rewards(groups);
   if (!advice || ++equal_steps_ < next_warning_) return {};
   next_warning_ *= 10;
@@ -118,6 +119,7 @@ Metrics RolloutSource::refit(int64_t step, const Heartbeat& heartbeat) {
     try {
       ranks_.refit(step);
       version_ = step;
+      observer_.on_refit(step);
     } catch (const LostContact&) {
       if (!ranks_.trainer_workers().is_whole()) throw;
       lost_sampler_ = std::current_exception();

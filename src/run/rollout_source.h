@@ -52,6 +52,7 @@ class RolloutSource final : public SampleSource {
   Deployment& ranks_;
   RolloutManager rollouts_;
   const RunConfig& config_;
+  Observer& observer_;
   std::atomic<int64_t> version_ = 0;  // The step whose weights the samplers have.
   std::mutex mutex_;
   std::optional<GroupBuffer> buffer_;

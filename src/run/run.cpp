@@ -99,9 +99,10 @@ class Run::Controller {
       try_finally([&] { loop(); }, [&] { source_->abandon(); });
     } catch (const Stop& stop) {
       ending = stop.ending;
-      edge_.observer->on_notice(ending == Ending::kSignalled
-                                    ? "Stopping. Signal again to exit without saving"
-                                    : "Stopping for checkpoint_must_save_by. Run again to go on");
+      if (ending == Ending::kSignalled)
+        edge_.observer->on_notice("Stopping. Signal again to exit without saving");
+      if (ending == Ending::kOutOfTime)
+        edge_.observer->on_notice("Stopping for checkpoint_must_save_by. Run again to go on");
     } catch (...) {
       save_despite_failure();
       throw;
@@ -121,6 +122,7 @@ class Run::Controller {
       if (!take_step()) return end_for_lack_of_data();
       // Save and log the step even if validation fails.
       try_finally([&] { validate_if_due(); }, [&] { save_and_log(watch); });
+      if (edge_.observer->wants_stop() && !finished()) throw Stop(Ending::kAsked);
     }
   }
 

@@ -15,6 +15,7 @@ enum class Ending : uint8_t {
   kDone,
   kOutOfTime,  // Saved ahead of must_save_by_seconds. Run again to go on.
   kSignalled,
+  kAsked,  // By the Observer, before the last step.
 };
 
 struct Outcome {

@@ -38,8 +38,12 @@ struct LearnerConfig {
   TrainerConfig trainer;
   OptimizerConfig optimizer;
   std::optional<int64_t> train_global_batch_size;  // Unset: the whole rollout.
+  int64_t passes_per_rollout = 1;
 
   int64_t batch_size(int64_t samples) const { return train_global_batch_size.value_or(samples); }
+  bool has_several_updates(int64_t samples) const {
+    return batch_size(samples) < samples || passes_per_rollout > 1;
+  }
 };
 
 }  // namespace samestep

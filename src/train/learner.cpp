@@ -9,12 +9,12 @@ namespace samestep {
 
 bool can_learn_in_parts(const LearnerConfig& config, const Objective& objective, int64_t samples) {
   // The balance loss is weighted by the whole batch.
-  return config.batch_size(samples) >= samples && objective.is_separable() &&
+  return !config.has_several_updates(samples) && objective.is_separable() &&
          !config.trainer.balance.has_loss();
 }
 
 int64_t extra_passes(const LearnerConfig& config, const Objective& objective, int64_t samples) {
-  const LogprobPasses passes = objective.passes(config.batch_size(samples) < samples);
+  const LogprobPasses passes = objective.passes(config.has_several_updates(samples));
   return std::ranges::count(
       std::array{passes.old, passes.reference, config.trainer.balance.needs_own_pass()}, true);
 }
@@ -31,7 +31,7 @@ Learner::Learner(TrainerGroup trainers, const LearnerConfig& config,
       batch_size_(config.batch_size(samples)) {}
 
 void Learner::prepare(std::span<Group> groups, const Heartbeat& heartbeat) {
-  const LogprobPasses passes = objective_->passes(batch_size_ < samples_);
+  const LogprobPasses passes = objective_->passes(config_.has_several_updates(samples_));
   std::vector<SampleRef> samples = all_samples(groups);
   {
     const ScopedTimer timer(timings_, "timing/train/policy_and_reference_logprobs");
@@ -53,12 +53,18 @@ void Learner::prepare(std::span<Group> groups, const Heartbeat& heartbeat) {
 void Learner::train(std::span<Group> groups, const Heartbeat& heartbeat) {
   const ScopedTimer timer(timings_, "timing/train/policy_training");
   const std::vector<SampleRef> samples = all_samples(groups);
-  for (std::span rest(samples); !rest.empty();) {
-    const int64_t count = std::min(std::ssize(rest), batch_size_ - trained_ % batch_size_);
-    const bool ends_update = (trained_ + count) % batch_size_ == 0 || trained_ + count == samples_;
+  for (int64_t pass = 0; pass < config_.passes_per_rollout; ++pass) train_once(samples, heartbeat);
+}
+
+void Learner::train_once(std::span<const SampleRef> samples, const Heartbeat& heartbeat) {
+  const int64_t total = samples_ * config_.passes_per_rollout;
+  for (std::span rest = samples; !rest.empty();) {
+    const int64_t place = trained_ % samples_;
+    const int64_t count = std::min(std::ssize(rest), batch_size_ - place % batch_size_);
+    const bool ends_update = (place + count) % batch_size_ == 0 || place + count == samples_;
     batch_ += accumulate_gradient(
         trainers_, rest.first(count), config_.trainer, *objective_,
-        [&](int64_t done, int64_t) { heartbeat(trained_ + done, samples_); }, ends_update);
+        [&](int64_t done, int64_t) { heartbeat(trained_ + done, total); }, ends_update);
     rest = rest.subspan(count);
     trained_ += count;
     if (ends_update) update();

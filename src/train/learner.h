@@ -26,8 +26,8 @@ class Learner {
   // Runs the passes that the objective needs first, and lets it mask and prepare the samples.
   void prepare(std::span<Group> groups, const Heartbeat& heartbeat);
 
-  // Accumulates gradients, and updates whenever an optimizer batch is complete. The policy is then
-  // stale, until the next refit.
+  // Accumulates gradients, and updates whenever an optimizer batch is complete, in each of the
+  // passes over the rollout. The policy is then stale, until the next refit.
   void train(std::span<Group> groups, const Heartbeat& heartbeat);
 
   // Call it once, with all the step's groups, when they have been trained on.
@@ -39,6 +39,7 @@ class Learner {
   Metrics validation_metrics() const { return objective_->validation_metrics(batch_.loss); }
 
  private:
+  void train_once(std::span<const SampleRef> samples, const Heartbeat& heartbeat);
   void update();
 
   const TrainerGroup trainers_;

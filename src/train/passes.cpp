@@ -40,6 +40,12 @@ class PassRunner {
         samples_(samples),
         heartbeat_(heartbeat),
         balance_(std::move(balance)) {
+    start_again();
+  }
+
+  void start_again() {
+    done_ = 0;
+    totals_ = {};
     if (balance_.scope != BalanceScope::kNone) totals_.balance_loss = 0;
   }
 
@@ -176,17 +182,26 @@ LossTotals measure_loss(const TrainerGroup& trainers, std::span<const SampleRef>
 BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const SampleRef> samples,
                                 const TrainerConfig& config, const Objective& objective,
                                 const Heartbeat& heartbeat, bool ends_update) {
-  std::vector<SampleRef> with_gradient;
-  std::vector<SampleRef> without;  // They still run forward, for the denominators and the metrics.
-  for (const SampleRef& ref : samples) {
-    const bool has_gradient = config.balance.has_loss() ? ref.sample->counts_in_loss()
-                                                        : objective.needs_backward(*ref.sample);
-    (has_gradient ? with_gradient : without).push_back(ref);
-  }
   PassRunner passes(trainers, config, std::ssize(samples), heartbeat,
                     balance_terms(trainers, samples, config, objective, heartbeat));
-  passes.run(PassKind::kGradient, with_gradient, ends_update);
-  passes.run(PassKind::kLoss, without);
+  // The samples without a gradient still run forward, for the denominators and the metrics.
+  const auto run_those_without_gradient = [&](bool all_have_one) {
+    std::vector<SampleRef> with_gradient;
+    std::vector<SampleRef> without;
+    for (const SampleRef& ref : samples) {
+      const bool has_gradient =
+          all_have_one ? ref.sample->counts_in_loss() : objective.needs_backward(*ref.sample);
+      (has_gradient ? with_gradient : without).push_back(ref);
+    }
+    passes.run(PassKind::kLoss, without);
+    return with_gradient;
+  };
+  std::vector<SampleRef> rest = run_those_without_gradient(config.balance.has_loss());
+  if (passes.totals().loss.has_gradient) {  // A user's loss may have one without an advantage.
+    passes.start_again();
+    rest = run_those_without_gradient(/*all_have_one=*/true);
+  }
+  passes.run(PassKind::kGradient, rest, ends_update);
   return passes.totals();
 }
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "core/error.h"
 #include "model/forward.h"
 #include "model/vocabulary.h"
 #include "moe/balance.h"
@@ -113,6 +114,7 @@ class Stage {
     run_pipeline(model_.mesh().pipeline, work);
     if (differentiates) gradients_->wait();
     model_.end_pass();
+    if (failure_) std::rethrow_exception(failure_);
     if (place().context_rank() != 0) {  // They differ only in what they saw of the routers.
       result_.logprobs.clear();
       result_.losses.clear();
@@ -196,6 +198,8 @@ class Stage {
       const Tensor ids = upload(teacher_ids(samples, k).index_select(0, own));
       return score_with_ids(model_, current.output, targets, ids, options_);
     }
+    if (has_loss() && objective_->reads_entropy())
+      return score_with_entropy(model_, current.output, targets, options_);
     return score_targets(model_, current.output, targets, options_);
   }
 
@@ -222,8 +226,14 @@ class Stage {
         sample->old_logprobs = result_.logprobs.back();
       first += count;
     }
-    if (has_loss())
-      current.gradient = upload(loss_gradient(scored, top.sizes()).index_select(0, own));
+    if (!has_loss()) return;
+    Tensor gradient = at::zeros(scores.sizes());
+    try {
+      if (!failure_) gradient = loss_gradient(scored, top.sizes());
+    } catch (const RunError&) {
+      failure_ = std::current_exception();  // The other ranks need this one until the pass ends.
+    }
+    current.gradient = upload(gradient.index_select(0, own));
   }
 
   Tensor loss_gradient(std::span<const ScoredSample> samples, at::IntArrayRef top_shape) {
@@ -237,6 +247,8 @@ class Stage {
       std::ranges::copy(loss.unfiltered_gradient, std::back_inserter(d_unfiltered));
       std::ranges::copy(loss.top_gradient, std::back_inserter(d_top));
     }
+    for (const std::vector<float>* values : {&d_filtered, &d_unfiltered, &d_top})
+      totals.has_gradient |= std::ranges::any_of(*values, [](float value) { return value != 0; });
     const Tensor d_targets = at::stack({at::tensor(d_filtered), at::tensor(d_unfiltered)}, 1);
     return at::cat({d_targets, at::tensor(d_top).view(top_shape)}, 1);
   }
@@ -249,6 +261,7 @@ class Stage {
   // Oldest first. Backward refers into them, so they must not move.
   std::deque<InFlightBatch> in_flight_;
   PassResult result_;
+  std::exception_ptr failure_;  // Of the objective's loss.
 };
 
 }  // namespace

@@ -43,7 +43,7 @@ class Loss : public testing::Test {
   Loss() { config.reference_policy_kl_penalty = 0; }
 
   SampleLoss loss_of(const Sample& sample, const Floats& current) const {
-    return sample_loss(sample, current, current, config);
+    return sample_loss({&sample, current, current}, config);
   }
 
   void expect_metrics(const LossTotals& totals, const Metrics& expected) const {
@@ -208,7 +208,8 @@ TEST_F(Loss, EitherKlClampStopsTheWholeGradient) {
 
 TEST_F(Loss, KlReadsTheUnfilteredLogprobs) {
   config.reference_policy_kl_penalty = 0.1;
-  const auto result = sample_loss(with_advantages({2}), Floats{kBase}, Floats{kBase - 1}, config);
+  const Sample sample = with_advantages({2});
+  const auto result = sample_loss({&sample, Floats{kBase}, Floats{kBase - 1}}, config);
   expect_near(result.gradient, {-2});
   expect_near(result.unfiltered_gradient, {-0.1});
   const double kl = std::exp(1) - 2;
@@ -250,15 +251,15 @@ TEST_F(Loss, GradientsMatchFiniteDifferences) {
     sample.reference_logprobs = around(kBase, 2);
     Floats current = around(kBase, 0.7F);
     Floats unfiltered = around(kBase, 0.7F);
-    const SampleLoss result = sample_loss(sample, current, unfiltered, config);
+    const SampleLoss result = sample_loss({&sample, current, unfiltered}, config);
 
     const auto slope = [&](float& input) {
       constexpr float kStep = 1.0F / 65536;
       const float centre = input;
       input = centre + kStep;
-      const double above = sample_loss(sample, current, unfiltered, config).totals.loss;
+      const double above = sample_loss({&sample, current, unfiltered}, config).totals.loss;
       input = centre - kStep;
-      const double below = sample_loss(sample, current, unfiltered, config).totals.loss;
+      const double below = sample_loss({&sample, current, unfiltered}, config).totals.loss;
       input = centre;
       return (above - below) / (2 * kStep);
     };
@@ -344,7 +345,7 @@ TEST_F(Loss, TokensOutsideTheFilterAreMaskedAndCounted) {
   config.reference_policy_kl_penalty = 0.1;
   Sample sample = with_advantages({2, 2, 2});
   sample.old_logprobs[0] = -INFINITY;
-  const auto result = sample_loss(sample, Floats{-1, -INFINITY, kBase}, Floats(3, -4), config);
+  const auto result = sample_loss({&sample, Floats{-1, -INFINITY, kBase}, Floats(3, -4)}, config);
   expect_near(result.gradient, {0, 0, -2});
   expect_near(result.unfiltered_gradient, {0, 0, -0.1});
   expect_metrics(

@@ -13,7 +13,7 @@ from unittest import mock
 from faulty_rank import Tapped, c10d
 
 from samestep._commands.main import main
-from samestep._run.callbacks import Reporter
+from samestep._run.reporter import Reporter
 
 phases = set(sys.argv[1].split(","))
 

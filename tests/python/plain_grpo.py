@@ -25,12 +25,16 @@ class Options:
     drop_truncated: bool = False
     max_grad_norm: float = float("inf")
     updates: int = 1
+    passes: int = 1
+    constant_length: int | None = None
+    entropy_bonus: float = 0.0
+    centre_only: bool = False  # Dr. GRPO's advantage: the reward less the whole group's mean.
     routers: RouterOptions = field(default_factory=RouterOptions)
     adamw: dict = field(default_factory=lambda: {"lr": 3e-3, "eps": 1e-8})
 
 
 def _logprobs(model, prompt, ids, options):
-    """Under the whole filter, and under temperature alone."""
+    """Under the whole filter, and under temperature alone. Then the entropies."""
     logits = model(torch.tensor([prompt + ids[:-1]])).logits[0, len(prompt) - 1 :]
     logits = filtered = logits.float() / options.temperature
     if options.top_k:
@@ -42,7 +46,8 @@ def _logprobs(model, prompt, ids, options):
         dropped = ascending.softmax(-1).cumsum(-1) <= 1 - options.top_p
         filtered = filtered.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
     index = torch.tensor(ids)[:, None]
-    return tuple(each.log_softmax(-1).gather(1, index)[:, 0] for each in (filtered, logits))
+    chosen = (each.log_softmax(-1).gather(1, index)[:, 0] for each in (filtered, logits))
+    return *chosen, torch.distributions.Categorical(logits=logits).entropy()
 
 
 def _kl(d, options):
@@ -66,7 +71,7 @@ def _advantages(groups, old, frozen, options):
         for i, reward in enumerate(rewards):
             others = torch.cat([rewards[:i], rewards[i + 1 :]])
             spread = spread_of(rewards, others)
-            grpo = options.estimator == "grpo"
+            grpo = options.estimator == "grpo" and not options.centre_only
             values.append((reward - others.mean()) / spread if grpo else reward - rewards.mean())
     lengths = [len(logprobs) for logprobs in old]
     tokens = torch.stack(values).repeat_interleave(torch.tensor(lengths))
@@ -78,7 +83,7 @@ def _advantages(groups, old, frozen, options):
     return tokens.float().split(lengths)
 
 
-def _token_losses(current, unfiltered, old, reference, advantage, options):
+def _token_losses(current, unfiltered, entropy, old, reference, advantage, options):
     kept = current.isfinite()
     current, unfiltered, old, reference = (x[kept] for x in (current, unfiltered, old, reference))
     advantage = advantage[kept]
@@ -94,7 +99,8 @@ def _token_losses(current, unfiltered, old, reference, advantage, options):
         loss = -advantage * current
     weight = (unfiltered - (old if options.on_policy_kl else unfiltered.detach())).exp()
     penalty = (weight * _kl(reference - unfiltered, options)).clamp(-10, 10)
-    return options.max_weight * loss + (0 if options.kl_in_reward else options.beta) * penalty
+    loss = options.max_weight * loss - options.entropy_bonus * entropy[kept]
+    return loss + (0 if options.kl_in_reward else options.beta) * penalty
 
 
 def _policy_loss(model, rows, options):
@@ -103,6 +109,8 @@ def _policy_loss(model, rows, options):
         for (prompt, sample), *rest in rows
         if not (options.drop_truncated and sample["finish_reason"] == "length")
     ]
+    if options.constant_length:
+        return torch.cat(terms).sum() / (len(terms) * options.constant_length)
     means = [term.mean() for term in terms]
     return (torch.cat(terms) if options.token_level else torch.stack(means)).mean()
 
@@ -135,7 +143,7 @@ def train(folder, steps, options, model=None):
         )
         size = len(rows) // options.updates
         losses = []
-        for first in range(0, len(rows), size):
+        for first in [*range(0, len(rows), size)] * options.passes:
             loss = _policy_loss(model, rows[first : first + size], options)
             optimizer.zero_grad()
             (loss + routers.balance_loss()).backward()

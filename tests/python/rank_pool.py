@@ -15,8 +15,7 @@ from contextlib import suppress
 import samestep
 from samestep._core.garbage import collect_less_often
 from samestep._ranks.sockets import LOOPBACK
-from samestep._run.callbacks import Reporter
-from samestep._run.evaluate import evaluate
+from samestep._run.reporter import Reporter
 
 SIZE = 4
 
@@ -97,7 +96,7 @@ def serve():
         with mock.patch.dict(os.environ, variables, MASTER_ADDR=LOOPBACK):
             try:
                 if "EVALUATE" in variables:
-                    answer = evaluate(recipe, overrides)
+                    answer = samestep.evaluate(recipe, overrides)
                 else:
                     answer = samestep.train(recipe, overrides).metrics
             except (samestep.InputError, samestep.RunError, MemoryError) as error:

@@ -172,13 +172,13 @@ def test_an_episode_gives_the_templates_ids_and_keeps_its_state(puppets):
 
     second = say(puppets, first, "f'turn {self.turns}', 0.25, False")
     assert second.token_ids == [USER, *b"turn 1", EOS, ASSISTANT]
-    assert (second.reward, second.done) == (0.25, False)
+    assert not second.done
 
     puppets.step(first.ticket, [*b"f'turn {self.turns}', 0, 0"])  # Ended by a limit, with no EOS.
     assert answer(puppets).token_ids == [EOS, USER, *b"turn 2", EOS, ASSISTANT]
 
     last = say(puppets, first, "None, 2, True")
-    assert (last.token_ids, last.reward, last.done, last.error) == ((), 2, True, "")
+    assert (last.token_ids, last.reward, last.done, last.error) == ((), 2.25, True, "")
 
 
 def test_reset_gets_the_columns_and_a_seed_that_a_column_overrides(puppets):
@@ -301,7 +301,7 @@ from samestep._data import Example
 from samestep._environments.episodes import Episode
 
 class Text:
-    encode_chat = lambda *_: [0]
+    encode_chat = lambda *_, **__: [0]
     open_thought = lambda *_: ""
     decode = lambda _, ids: bytes(ids).decode()
 
@@ -350,7 +350,7 @@ def test_nothing_outlives_a_killed_trainer(folder):
     [
         ({"environment": "absent.py:Game"}, "env.agent.environment: there is no file absent.py"),
         ({"environment": "puppet.py:Absent"}, "raised AttributeError.*Absent"),
-        ({"environment": "puppet.py:wait_for"}, "not a class with the methods reset and step"),
+        ({"environment": "puppet.py:Path"}, "Path is not a class with a method reset"),
         ({"environment": "puppet.py:Puppet", "options": {"size": 1}}, "options given.*'size'"),
         ({"tools": ["tools.py:add"]}, "env.agent.reward is not set"),
         ({"tools": ["tools.py:add"] * 2, "reward": "tools.py:score"}, "add is listed twice"),

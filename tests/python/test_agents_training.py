@@ -295,7 +295,7 @@ def test_bad_environments_cost_only_their_own_episodes_which_are_counted(agent):
         if group["row"] < 7:
             assert (ours["reward"], ours["advantage"]) == (None, 0)
         else:
-            assert ours == theirs
+            assert ours == theirs | {"scores": {"Unreliable": theirs["scores"]["Echo"]}}
 
 
 def test_too_many_bad_episodes_stop_the_run_and_show_the_first(agent):

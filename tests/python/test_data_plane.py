@@ -24,7 +24,7 @@ import samestep
 from samestep._data_plane import join_store, open_store
 from samestep._data_plane.memory import MemoryBackend
 from samestep._data_plane.tcp import TcpBackend
-from samestep._run.callbacks import Reporter
+from samestep._run.reporter import Reporter
 
 SIMPLE = {"backend": "simple"}
 REPLAY = "policy.router_replay.enabled=true"

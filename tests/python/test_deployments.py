@@ -28,7 +28,7 @@ from tiny_models import edit_json, load_oracle
 from workspace import series
 
 import samestep
-from samestep._run.callbacks import Reporter
+from samestep._run.reporter import Reporter
 
 G = "policy.generation"
 IN_FLIGHT = "grpo.async_grpo.in_flight_weight_updates=true"

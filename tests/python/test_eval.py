@@ -17,8 +17,9 @@ from tiny_tokenizer import BOS
 from tokenizers import Tokenizer, processors
 from workspace import REWARDS
 
+import samestep
 from samestep._commands.main import main
-from samestep._run.callbacks import Task
+from samestep._run.task import Task
 
 # A sample is unscored, right or wrong by its first token.
 MIXED = """
@@ -198,13 +199,14 @@ APART = "policy.generation.colocated={enabled: false, resources: {gpus_per_node:
 
 @pytest.mark.parametrize(("ranks", "placement"), [(2, []), (4, [APART])])
 def test_ranks_that_share_the_experts_find_what_one_does(
-    ranks, placement, new_workspace, models, evaluate, pool
+    ranks, placement, new_workspace, models, pool
 ):
     work = new_workspace(models("qwen3_moe"))
     few, shared = "grpo.max_val_samples=6", "policy.generation.expert_parallel_size=2"
     env = {rank: {"EVALUATE": 1} for rank in range(ranks)}
     first, *others = pool.train(work, ranks, few, shared, *placement, env=env)
-    assert first == evaluate(work, few)[0] and others == [None] * (ranks - 1)
+    alone = samestep.evaluate(work.recipe, [few])
+    assert first == alone and others == [alone | {"groups": []}] * (ranks - 1)
 
 
 def test_a_signal_stops_it_while_it_waits_for_a_reward(work, launch):

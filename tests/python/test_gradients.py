@@ -124,6 +124,20 @@ VARIANTS = {
         ],
         {"max_weight": 0.8},
     ),
+    "dr_grpo": (
+        [
+            "loss_fn.constant_length=8",
+            "grpo.normalize_rewards=false",
+            "grpo.use_leave_one_out_baseline=false",
+            "policy.lr=2",
+        ],
+        {"constant_length": 8, "centre_only": True, "adamw": LINEAR_ADAM | {"lr": 2}},
+    ),
+    "entropy_bonus": (
+        ["loss_fn.entropy_bonus=0.7", "policy.generation.temperature=0.8"],
+        {"entropy_bonus": 0.7, "temperature": 0.8},
+    ),
+    "two_passes": (["grpo.passes_per_rollout=2"], {"passes": 2}),
     "checkpointed": (["policy.activation_checkpointing=true"], {}),
 }
 
@@ -138,7 +152,7 @@ def test_two_rollouts_of_two_updates(new_workspace, models, variant):
         "loss_fn.reference_policy_kl_penalty=0.3",
     ]
     work = new_workspace(models("qwen3"))
-    options = Options(beta=0.3, updates=2, adamw=LINEAR_ADAM, **settings)
+    options = Options(beta=0.3, updates=2, **{"adamw": LINEAR_ADAM} | settings)
     run, oracle = replay(work, models("qwen3"), common + overrides, options, steps=2)
 
     for name, master in work.state().items():

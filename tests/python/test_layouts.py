@@ -11,7 +11,7 @@ from rank_pool import with_logprobs
 from tiny_models import FAMILIES, load_oracle
 from workspace import Workspace, series
 
-from samestep._run.callbacks import Reporter
+from samestep._run.reporter import Reporter
 
 # Samples of all lengths, in many micro-batches. Adam's first moment is then the raw gradient.
 COMMON = (

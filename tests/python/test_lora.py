@@ -25,7 +25,7 @@ from workspace import series
 import samestep
 from samestep._commands.main import main
 from samestep._recipe import load
-from samestep._run.callbacks import Reporter
+from samestep._run.reporter import Reporter
 
 L = "policy.dtensor_cfg.lora_cfg"
 LORA = f"{L}.enabled=true", f"{L}.dim=5", f"{L}.alpha=7"

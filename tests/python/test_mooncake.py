@@ -25,7 +25,7 @@ from processes import Job, has_ended, listening_addresses, read
 
 import samestep
 from samestep._data_plane import join_store, open_store
-from samestep._run.callbacks import Reporter
+from samestep._run.reporter import Reporter
 
 MOONCAKE = *PLANE, "data_plane.backend=mooncake_cpu"
 NEMOS_SETTINGS = {

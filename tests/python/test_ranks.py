@@ -149,7 +149,7 @@ def state():
         "handlers": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
     }
 
-from samestep._run.callbacks import Reporter
+from samestep._run.reporter import Reporter
 on_step = Reporter.on_step
 Reporter.on_step = lambda *a: (print("threads", torch.get_num_threads()), on_step(*a))
 

@@ -60,6 +60,7 @@ def test_the_defaults_are_nemos(recipe):
       sft_average_log_probs: false}
     distillation: {topk_logits_k: 64}
     grpo: {num_prompts_per_step: 32, num_generations_per_prompt: 16, max_num_epochs: 1,
+      passes_per_rollout: 1,
       max_num_steps: 1000000, seed: 42, overlong_filtering: false,
       seq_logprob_error_threshold: null, advantage_clip_low: null, advantage_clip_high: null,
       use_dynamic_sampling: false, dynamic_sampling_max_gen_batches: 10, batch_multiplier: 1.0,
@@ -75,6 +76,7 @@ def test_the_defaults_are_nemos(recipe):
         max_response_length: 512, stop_properly_penalty_coef: null},
       reward_scaling: {enabled: false, source_min: 0, source_max: 1, target_min: 0, target_max: 1}}
     loss_fn: {reference_policy_kl_penalty: 0.01, reference_policy_kl_type: k3,
+      constant_length: null, entropy_bonus: 0,
       kl_input_clamp_value: 20, kl_output_clamp_value: 10, ratio_clip_min: 0.2,
       ratio_clip_max: 0.2, ratio_clip_c: null, token_level_loss: true,
       use_importance_sampling_correction: false, truncated_importance_sampling_type: null,
@@ -395,7 +397,7 @@ def test_datasets_are_lists_with_the_default_merged_in(recipe):
         "data.validation=[{data_path:a,prompt_file:null,seed:1},{dataset_name:GSM8K,repeat:2}]"
     )
     unset = "dataset_name data_path subset split output_key split_validation_size repeat rows"
-    unset += " prompt_key chat_key chosen_key rejected_key"
+    unset += " prompt_key chat_key chosen_key rejected_key system_prompt"
     shared = dict.fromkeys([*unset.split(), "system_prompt_file"]) | {
         "input_key": "q",
         "prompt_file": "p.txt",
@@ -418,12 +420,13 @@ def test_datasets_are_lists_with_the_default_merged_in(recipe):
 
 
 def test_a_given_reward_scores_every_dataset(recipe, tmp_path):
-    loaded = recipe(f"{VALIDATED} data.train.env_name=math", reward_given=True)
+    overrides = f"{VALIDATED} data.train.env_name=math env.python.reward=r.py:f"
+    loaded = recipe(overrides, keywords={"reward": len})
     datasets = loaded.data["train"] + loaded.data["validation"]
     assert [dataset["env_name"] for dataset in datasets] == ["python", "python"]
-    assert loaded.env["python"]["reward"] is None
-    assert_loads_again(loaded, tmp_path, reward_given=True)
-    assert "env.python.reward" in recipe("env.python.reward=r.py:f", reward_given=True).ignored
+    assert loaded.env["python"]["reward"] is len
+    assert "env.python.reward" not in loaded.identity  # As in the checkpoints of 0.1.0.
+    assert_loads_again(loaded, tmp_path, keywords={"reward": len})
 
 
 def test_the_strictest_environment_in_use_limits_unscored_samples(recipe):

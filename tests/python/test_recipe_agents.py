@@ -30,7 +30,7 @@ def env_names(loaded):
 def test_an_agent_gets_its_tools_and_the_way_to_parse_calls(recipe, tmp_path):
     loaded = recipe(f"{AGENT} env.agent.max_unscored_fraction=0.5 {CHAT}.tool_parser=qwen3_coder")
     assert loaded.env["agent"] == {
-        **dict.fromkeys(["environment", "reward_weights", "stop_strings"]),
+        **dict.fromkeys(["environment", "reward_weights", "stop_strings", "concurrency"]),
         **{"tools": ["t.py:add"], "reward": "r.py:score", "options": {}, "num_workers": 8},
         **{"timeout_s": 60, "max_unscored_fraction": 0.5},
         **{"tool_format": "qwen3_coder", "reasoning": False},
@@ -61,12 +61,12 @@ def test_an_agent_with_one_turn_gets_a_notice(recipe):
 
 
 def test_a_given_reward_leaves_agents_their_datasets(recipe, tmp_path):
-    loaded = recipe(f"{TOOLS} {VALIDATED} data.validation.env_name=math", reward_given=True)
+    loaded = recipe(f"{TOOLS} {VALIDATED} data.validation.env_name=math", keywords={"reward": len})
     assert env_names(loaded) == ["agent", "python"]
-    assert_loads_again(loaded, tmp_path, reward_given=True)
-    for overrides in (GAME, PUZZLE, GYM):
+    assert_loads_again(loaded, tmp_path, keywords={"reward": len})
+    for overrides in (PUZZLE, GYM):
         with pytest.raises(InputError, match=r"call samestep\.train without reward"):
-            recipe(overrides, reward_given=True)
+            recipe(overrides, keywords={"reward": len})
 
 
 def test_a_puzzle_dataset_needs_only_its_name(recipe, tmp_path):
@@ -192,7 +192,7 @@ def test_the_switches_can_be_referred_to_while_unset(recipe):
         ("data.default.env_name=agent env.agent.tool=t.py:f", "did you mean env.agent.tools?"),
         (TOOLS, "env.agent.reward: is required"),
         (f"{AGENT} env.agent.reward_weights=[1,2]", "one weight for each function in env.agent"),
-        (f"{GAME} env.agent.tools=t.py:f", "env.agent.tools: excludes env.agent.environment"),
+        (f"{GAME} env.agent.reward_weights=[1]", "one weight for each function in env.agent"),
         (f"{GAME} grpo.max_rollout_turns=0", "grpo.max_rollout_turns: must be"),
         (f"{PUZZLE} {BOARD}.size=1", "size: must be at least 2"),
         (f"{GYM} {G}.top_k=5", "generation.top_k: NeMo Gym"),

@@ -65,7 +65,7 @@ def test_refusals(recipe, overrides, problem):
         recipe(overrides)
 
 
-@pytest.mark.parametrize("option", ["reward_given", "evaluating"])
+@pytest.mark.parametrize("option", [{"keywords": {"reward": len}}, {"evaluating": True}])
 def test_sft_has_no_reward(recipe, option):
     with pytest.raises(InputError, match="samples nothing"):
-        recipe("sft.seed=1", **{option: True})
+        recipe("sft.seed=1", **option)

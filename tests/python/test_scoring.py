@@ -12,7 +12,6 @@ import pytest
 
 from samestep._data import Example
 from samestep._environments.rewards.scorer import Scorer
-from samestep._environments.rewards.weighted_sum import GroupResult
 from samestep._errors import InputError
 
 PLAIN = Example("2+2", "4", {"target": "4"}, "python")
@@ -42,7 +41,7 @@ def judge(scorer, completions, example=PLAIN):
 
 def test_rewards_get_trls_arguments(scorer):
     def score(**given):
-        raise ValueError(sorted(given.items()))
+        raise ValueError(sorted(item for item in given.items() if isinstance(item[1], list)))
 
     with scorer(score) as running:
         plain, chat = (judge(running, ["a"], example).error for example in (PLAIN, CHAT))
@@ -58,7 +57,7 @@ def test_rewards_get_trls_arguments(scorer):
 
 def test_a_reward_may_start_a_session_of_its_own(scorer):
     with scorer(lambda completions: [os.setsid() or os.getpid()]) as running:
-        _, [pid], error = judge(running, ["a"])
+        _, [pid], error, _ = judge(running, ["a"])
         assert (error, os.getsid(int(pid))) == (None, pid)
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
@@ -73,8 +72,8 @@ def test_weights_none_and_async(scorer):
         return [float(text) if text.isdigit() else None for text in completions]
 
     with scorer([length, digits], reward_weights=[0.5, 2]) as running:
-        assert judge(running, ["12", "abc"]) == GroupResult(7, [25.0, 1.5], None)
-        _, scores, error = judge(running, ["", "1"])
+        assert judge(running, ["12", "abc"])[:3] == (7, [25.0, 1.5], None)
+        _, scores, error, _ = judge(running, ["", "1"])
     assert scores == [None, 2.5]
     assert "returned None" in error
 
@@ -116,7 +115,7 @@ def test_fault_reward_errors_cost_their_group_or_their_sample_and_name_their_pla
     with scorer(["rewards.py:score", lambda completions: [10] * len(completions)], FRAGILE) as s:
         (tmp_path / "rewards.py").write_text("an edit that must not reach a new worker")
         for completion, message in failures.items():
-            _, scores, error = judge(s, ["a", completion, "abc"])
+            _, scores, error, _ = judge(s, ["a", completion, "abc"])
             is_one_score = completion in ("nan", "inf", "text")
             assert scores == ([11.0, None, 13.0] if is_one_score else [None] * 3)
             assert error.startswith(f"rewards.py:score {message}")
@@ -212,7 +211,7 @@ def test_scoring_goes_on_between_calls_and_leaving_does_not_wait_for_it(scorer, 
         give_up = time.monotonic() + 30
         while not (tmp_path / "hang").exists() and time.monotonic() < give_up:
             time.sleep(0.01)
-        assert running.collect(0) == [GroupResult(0, [1.0], None), GroupResult(1, [2.0], None)]
+        assert [x[:3] for x in running.collect(0)] == [(0, [1.0], None), (1, [2.0], None)]
     assert time.monotonic() < give_up
     assert threading.active_count() == threads
 
@@ -230,10 +229,13 @@ def heavy(completions):
 
 
 def test_each_dataset_goes_to_its_environment():
-    env = {"math": {"num_workers": 1}, "python": {"reward": "unused.py:f", "num_workers": 1}}
+    env = {
+        "math": {"num_workers": 1},
+        "python": {"reward": lambda answer: [9, 9], "num_workers": 1},
+    }
     gsm8k = Example(CHAT.prompt, "4", {"answer": "not this one: 5"}, "math")
-    with Scorer(env, {"math", "python"}, locate=None, reward=lambda answer: [9, 9]) as running:
-        assert judge(running, ["8/2", "5"], gsm8k) == GroupResult(7, [1.0, 0.0], None)
+    with Scorer(env, {"math", "python"}, locate=None) as running:
+        assert judge(running, ["8/2", "5"], gsm8k)[:3] == (7, [1.0, 0.0], None)
         assert judge(running, ["8/2", "5"]).scores == [9.0, 9.0]
 
 
@@ -255,7 +257,6 @@ def test_a_missing_column_is_found_before_training(scorer):
 @pytest.mark.parametrize(
     ("reward", "source", "message"),
     [
-        (None, "", "env.python.reward is not set"),
         ("rewards.py", "", "as file.py:name"),
         ("gone.py:score", "", "there is no file gone.py"),
         ("gone:score", "", "No module named 'gone'"),
@@ -264,17 +265,12 @@ def test_a_missing_column_is_found_before_training(scorer):
         ("rewards.py:score", "\ndef score(:", r"SyntaxError: .*rewards\.py, line 2"),
         ("rewards.py:score", "\nimport gone", r"'gone' \(.*rewards\.py, line 2"),
         ("rewards.py:score", "import os; os._exit(4)", "exit status 4"),
-        (threading.Lock().acquire, "", "cannot be sent to a worker"),
+        (threading.Lock().acquire, "", "acquire cannot be loaded: no signature"),
     ],
 )
 def test_a_reward_that_does_not_load_is_refused(scorer, reward, source, message):
     with pytest.raises(InputError, match=message), scorer(reward, source):
         pass
-
-
-def test_a_reward_that_is_passed_needs_a_weight_for_each_function():
-    with pytest.raises(InputError, match="has 2 entries and reward has 1"):
-        Scorer({"python": {"reward_weights": [1, 2]}}, {"python"}, locate=None, reward=len)
 
 
 UNGUARDED_SCRIPT = """\
@@ -294,7 +290,7 @@ def judge(text):
     scorer.submit(0, example, [text], [[]])
     return scorer.collect(60)
 
-with Scorer({"python": {"num_workers": 1}}, {"python"}, locate=None, reward=score) as scorer:
+with Scorer({"python": {"num_workers": 1, "reward": score}}, {"python"}, locate=None) as scorer:
     before = judge("a")
     try:
         os.killpg(0, signal.SIGINT)  # What a terminal does on Ctrl-C.

@@ -30,7 +30,7 @@ from test_layouts import (
 )
 from workspace import series
 
-from samestep._run.callbacks import Reporter, Task
+from samestep._run.reporter import Reporter, Task
 
 # ruff: noqa: F811
 

@@ -199,7 +199,7 @@ def test_a_resumed_run_ends_with_the_same_bytes(new_run, objective, lora):
 
 
 def test_dpos_reference_sees_each_row_once(new_run, monkeypatch):
-    from samestep._run.callbacks import Reporter
+    from samestep._run.reporter import Reporter
 
     phases = []
     monkeypatch.setattr(Reporter, "on_progress", lambda _, phase, *__: phases.append(phase))

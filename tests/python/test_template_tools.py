@@ -10,7 +10,7 @@ from merging_tokenizers import CHATML, SPECIAL, build, ids_of, rendering, say, w
 from test_replies import deepseeks
 
 from samestep import InputError, rewards
-from samestep._run.callbacks import Task
+from samestep._run.task import Task
 from samestep._text import Prefill, Text
 from samestep._text.replies.calls import TOOL_FORMATS
 from samestep._text.replies.formats.form import ToolCall

@@ -4,19 +4,29 @@ import argparse
 import json
 from typing import Any
 
-from samestep._commands.flags import add_recipe_flags, recipe_and_overrides
+from samestep._commands.flags import add_flag, add_recipe_flags, recipe_and_overrides
 from samestep._core.terminal import printable
-from samestep._run.evaluate import evaluate
+from samestep._run.evaluate import evaluate_on_this_rank
 
 _MEANS = "length", "truncation_rate", "groups_with_gradient"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_recipe_flags(parser, with_json=True)
+    parser.usage = f"{parser.usage} [--temperature T] [--success FUNCTION] [--output FILE]"
+    greedy = "the sampling temperature; 0 gives one greedy reply to each prompt"
+    add_flag(parser, "--temperature", None, greedy, type=float, metavar="T")
+    passes = "the reward function whose score above 0 is a pass, or another as file.py:name"
+    add_flag(parser, "--success", None, passes, metavar="FUNCTION")
+    add_flag(parser, "-o --output", None, "a JSONL file for the samples", metavar="FILE")
 
 
 def run(flags: argparse.Namespace) -> None:
-    if found := evaluate(*recipe_and_overrides(flags)):
+    keywords = {"temperature": flags.temperature}
+    found, groups = evaluate_on_this_rank(
+        *recipe_and_overrides(flags), keywords, flags.success, flags.output, owns_process=True
+    )
+    if groups is not None:
         text = json.dumps(found, indent=2) if flags.json else printable(_describe(found))
         print(text, flush=True)
 

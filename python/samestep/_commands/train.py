@@ -19,7 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     recipe, overrides = recipe_and_overrides(flags)
-    result = train_on_this_rank(recipe, overrides, None, fresh=flags.fresh, owns_process=True)
+    result = train_on_this_rank(recipe, overrides, fresh=flags.fresh, owns_process=True)
     if not result.finished:
         return _RUN_AGAIN
     return print_verdicts([(f"{name}: ", verdict) for name, verdict in result.gates.items()])

@@ -1,5 +1,6 @@
 """Reads values from users, recipes and other programs, whose shape cannot be relied on."""
 
+from functools import partial
 from typing import Any
 
 
@@ -13,3 +14,11 @@ def dig(value: Any, *names: str) -> Any:
 def as_list(value: Any) -> list[Any]:
     """For a setting that takes one text or function, or several, or none."""
     return [value] if isinstance(value, str) or callable(value) else [*(value or ())]
+
+
+def name_of(code: Any) -> str:
+    """The bare name of a function, a class, a callable object, or a text such as file.py:name."""
+    while isinstance(code, partial):
+        code = code.func
+    own = code if isinstance(code, str) else getattr(code, "__name__", None)
+    return str(own or type(code).__name__).rpartition(":")[2].strip("<>")

@@ -27,6 +27,10 @@ class Cache:
         from huggingface_hub import constants  # It reads variables that a recipe may set.
 
         self._name = name
+        if not files or not all(map(Path.is_file, files)):  # Rows in memory, or from a pipe.
+            self.key = secrets.token_hex(16)
+            self._use_temporary_folder()
+            return
         self.key = digest_of(_digest_of_files(files), settings, _digest_of_code(), os.getuid())
         self.folder = Path(constants.HF_ASSETS_CACHE, "samestep", self.key)
         try:
@@ -36,8 +40,7 @@ class Cache:
                 raise PermissionError(f"{self.folder} belongs to another user")
         except OSError as error:  # A cluster's home is often read-only.
             print_notice(f"{name} will not be cached: {error}. Set HF_ASSETS_CACHE to a folder.")
-            self.folder = Path(mkdtemp())
-            weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+            self._use_temporary_folder()
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
@@ -61,6 +64,10 @@ class Cache:
                 np.save(file, array)
         return tuple(np.load(path, "r") for path in paths)
 
+    def _use_temporary_folder(self) -> None:
+        self.folder = Path(mkdtemp())
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+
     @contextmanager
     def _blamed(self) -> Iterator[None]:
         try:
@@ -77,8 +84,6 @@ def digest_of(*parts: Any) -> str:
 
 
 def _digest_of_files(files: tuple[Path, ...]) -> str:
-    if not files or not all(map(Path.is_file, files)):  # A pipe can be read only once.
-        return secrets.token_hex(16)
     parts = []
     for path in files:
         with path.open("rb") as file:

@@ -42,7 +42,10 @@ class RowStore:
         shutil.copyfileobj(self._file, file)
 
     def append(self, row: Row) -> None:
-        packed = pickle.dumps(row)
+        try:
+            packed = pickle.dumps(row)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:  # Of rows in memory.
+            raise InputError(f"a value cannot be sent to the reward: {error}.") from error
         if len(packed) > MAX_ROW_SIZE:
             raise InputError(f"the row is larger than {MAX_ROW_SIZE:,} bytes. Remove it.")
         try:

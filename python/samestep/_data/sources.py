@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep._core.paths import Locate
+from samestep._data import in_memory
 from samestep._data.cache import Cache, digest_of
 from samestep._data.examples import Example, RowFormat, read_prompt_format
 from samestep._data.files import SUFFIXES, Opened, read_rows
@@ -24,6 +25,7 @@ from samestep._models.hub import is_hub_name
 from samestep._text import MAX_TEMPLATE_CHARS
 
 _CACHED_BYTES = 1 << 22  # A smaller dataset takes a few seconds to prepare.
+_SAVED_TO_DISK = ("state.json", "dataset_info.json"), ("dataset_dict.json",)
 _OTHER_SPLIT = re.compile(r"(?<![a-z])(test|val|dev|eval)", re.IGNORECASE)
 
 
@@ -37,10 +39,15 @@ class Named(NamedTuple):
 
 
 _DAPO_COLUMNS = ("prompt",), ("reward_model.ground_truth",)
+TRL_ROWS = "PromptDataset"
 _PUZZLES = Named(None, ("input",), ())
 NAMED = {
     "ResponseDataset": Named(
         None, ("input", "messages", "prompt", "question", "conversations"), ("output", "answer")
+    ),
+    # Dataset.map leaves the columns that a prompt was made from.
+    TRL_ROWS: Named(
+        None, ("prompt", "messages", "input", "question", "conversations"), ("answer", "output")
     ),
     "OpenMathInstruct-2": Named(
         "nvidia/OpenMathInstruct-2", ("problem",), ("expected_answer",), split="train_1M"
@@ -68,7 +75,7 @@ class Source:
         named = _BY_LOWER_NAME[(entry.get("dataset_name") or "ResponseDataset").lower()]
         is_gym = entry.get("env_name") == GymRowFormat.env_name
         self.row_format = GymRowFormat() if is_gym else read_row_format(entry, named, locate)
-        if named is _PUZZLES and not entry.get("data_path"):
+        if named is _PUZZLES and entry.get("data_path") is None:
             self.name = "sliding_puzzle"
             opened = Opened("row", _puzzle_rows(entry["rows"], seed, stream))
         else:
@@ -178,7 +185,11 @@ def read_row_format(entry: dict[str, Any], named: Named, locate: Locate) -> RowF
         answer_keys=answer_keys,
         answer_marker=named.answer_marker if answer_keys == named.answer_keys else None,
         prompt_format=read_prompt_format(prompt_file) if prompt_file else "{}",
-        system_prompt=read_text(system_file, MAX_TEMPLATE_CHARS) if system_file else None,
+        system_prompt=(
+            read_text(system_file, MAX_TEMPLATE_CHARS)
+            if system_file
+            else entry.get("system_prompt")
+        ),
         env_name=entry.get("env_name") or "math",
     )
 
@@ -187,6 +198,8 @@ def open_rows(
     entry: dict[str, Any], named: Named, question_keys: tuple[str, ...], locate: Locate
 ) -> tuple[str, Opened]:
     """The source's name for messages, and its rows."""
+    if not isinstance(entry.get("data_path"), str | None):
+        return in_memory.NAME, in_memory.read_rows(entry["data_path"])
     name = entry.get("data_path") or named.path
     if not name:
         raise InputError("A dataset has neither data_path nor dataset_name. Set one of them.")
@@ -196,6 +209,8 @@ def open_rows(
         if not is_hub_name(name) or name.lower().endswith((*SUFFIXES, ".gz", ".txt", ".xlsx")):
             raise NotFound(f"data_path: there is no file {name}. Check the path.")
         return name, _dataset_rows(name, subset or named.subset, split)
+    if any(all((path / name).is_file() for name in names) for names in _SAVED_TO_DISK):
+        return str(path), _saved_rows(path, split)
     if path.is_dir():
         files = [path / f"{split}{suffix}{gz}" for suffix in SUFFIXES for gz in ("", ".gz")]
         files += _only_table(path) if split == "train" else []
@@ -232,5 +247,24 @@ def _dataset_rows(name: str, subset: str | None, split: str) -> Opened:
             f"The dataset {name} (split {split}) cannot be loaded: {error.__cause__ or error}\n"
             "Check data_path, subset and split, or give a local file as data_path."
         ) from error
+    return _opened(dataset)
+
+
+def _saved_rows(folder: Path, split: str) -> Opened:
+    """Of a Dataset or a DatasetDict that save_to_disk wrote."""
+    import datasets
+
+    try:
+        dataset = datasets.load_from_disk(folder)
+    except Exception as error:  # From JSON, Arrow or the file system.
+        raise InputError(f"{folder} cannot be read as save_to_disk's: {error}") from error
+    if not isinstance(dataset, datasets.DatasetDict):
+        return _opened(dataset)
+    if split not in dataset:
+        raise InputError(f"{folder} has no split {split!r}. Set split to one of {[*dataset]}.")
+    return _opened(dataset[split])
+
+
+def _opened(dataset: Any) -> Opened:
     files = tuple(Path(file["filename"]) for file in dataset.cache_files)
-    return Opened("row", enumerate(dataset, 1), files=files)
+    return Opened("row", enumerate(dataset.with_format(None), 1), files=files)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from samestep._data import Example
+from samestep._environments.notes import Notes
 
 
 class Episode(NamedTuple):
@@ -26,6 +27,7 @@ class Observation(NamedTuple):
     done: bool = False
     error: str = ""
     stop_strings: Sequence[str] = ()
+    notes: Notes = Notes()  # Of the whole episode, in its last observation.
 
 
 class AgentTurn(NamedTuple):

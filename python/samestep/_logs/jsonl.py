@@ -16,6 +16,10 @@ def append(path: Path, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
     write_synced(path, "ab", (_encode(step, row) for row in rows))
 
 
+def replace(path: Path, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+    replace_file(path, (_encode(step, row) for row in rows))
+
+
 def read(path: Path) -> list[dict[str, Any]]:
     return [row for _, row in _whole_lines(path)]
 

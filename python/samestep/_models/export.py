@@ -1,17 +1,25 @@
-"""Writes a checkpoint or an adapter as a plain Hugging Face folder."""
+"""Writes a checkpoint or an adapter as a plain Hugging Face folder, with a model card."""
 
 import json
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from samestep._core.paths import find_path
 from samestep._errors import InputError
+from samestep._models.card import write_card
 from samestep._models.hub import ModelSource, find_model, is_checkpoint
+from samestep._models.upload import open_repo
 from samestep._text import Text, has_tokenizer
 
 
-def export(name: str, target: Path, precision: str) -> tuple[ModelSource, float | None]:
-    """Returns what was read and, for an adapter, the share of its effect that survived rounding."""
+class Exported(NamedTuple):
+    source: ModelSource
+    kept: float | None  # For an adapter, the share of its effect that survived rounding.
+    repo: str | None  # The full name of the hub's repository, which is ready for it.
+
+
+def export(name: str, target: Path, precision: str, repo: str | None = None) -> Exported:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists. Name a new or an empty folder.")
     path = find_path(name)
@@ -19,6 +27,8 @@ def export(name: str, target: Path, precision: str) -> tuple[ModelSource, float 
         name = str(path.resolve().parent)  # model/ may be rounded. The FP32 weights are beside it.
     source = find_model(name, find_path)
     text = Text(source.tokenizer) if has_tokenizer(source.tokenizer) else None
+
+    repo = repo and open_repo(repo)  # Before the export, which may take long.
 
     from samestep._native import engine  # Last, so that a refusal need not wait for torch.
 
@@ -35,9 +45,10 @@ def export(name: str, target: Path, precision: str) -> tuple[ModelSource, float 
         )
         if text:
             text.save(staged)
+        write_card(staged, path, source, repo, precision)
         if exists:
-            for path in [*staged.iterdir()]:
-                path.rename(target / path.name)
+            for file in [*staged.iterdir()]:
+                file.rename(target / file.name)
         else:
             staged.rename(target)
-    return source, kept
+    return Exported(source, kept, repo)

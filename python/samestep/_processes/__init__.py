@@ -7,7 +7,7 @@ whatever it started. If the parent dies first, the guard stops the group.
 
 from samestep._processes.child import Cancellation, Cancelled, Channel, Child, ChildExited
 from samestep._processes.exits import describe_exit, describe_loss, read_tail
-from samestep._processes.forks import Fork, in_this_process
+from samestep._processes.forks import Fork, ending_forks, in_this_process
 
 __all__ = [
     "Cancellation",
@@ -18,6 +18,7 @@ __all__ = [
     "Fork",
     "describe_exit",
     "describe_loss",
+    "ending_forks",
     "in_this_process",
     "read_tail",
 ]

@@ -102,6 +102,10 @@ class Child:
         """Its exit status, or None while it runs."""
         return self._process.poll()
 
+    def kill(self) -> None:
+        """Unlike `stop`, it leaves the channel open, so other threads may be using that."""
+        self._process.kill()
+
     def call(
         self, request: Any, timeout_s: float | None = None, cancellation: Cancellation | None = None
     ) -> Any:

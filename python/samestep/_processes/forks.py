@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn, TypeVar
 
 from samestep._processes.guard import GUARD, register, stop_group
@@ -59,21 +59,25 @@ def _close_now(link: socket.socket) -> None:
 
 
 def in_this_process(work: Callable[[], Result]) -> Result:
-    """Calls users' code. If that forks and the fork returns, the fork exits, as in a script.
+    with ending_forks():
+        return work()
+
+
+@contextlib.contextmanager
+def ending_forks() -> Iterator[None]:
+    """Around users' code. If that forks and the fork returns, the fork exits, as in a script.
 
     Otherwise it would send a second reply, and every later call would get the wrong one.
     """
-    caller = os.getpid()
+    caller, status = os.getpid(), 0
     try:
-        result = work()
+        yield
     except BaseException as error:
         if os.getpid() == caller:
             raise
         status = _exit_status(error)
-    else:
-        if os.getpid() == caller:
-            return result
-        status = 0
+    if os.getpid() == caller:
+        return
     with contextlib.suppress(Exception):
         sys.stderr.flush()
     os._exit(status)  # Unwinding would close the event loop that it shares with its parent.

@@ -34,10 +34,17 @@ class Ranks:
     """While it is entered, heartbeats flow. Leaving it tells the other ranks how the run ended."""
 
     def __init__(
-        self, world: World, timeout_s: float, *, owns_process: bool, follower_entry: str = ""
+        self,
+        world: World,
+        timeout_s: float,
+        *,
+        owns_process: bool,
+        follower_entry: str = "",
+        follower_message: object = None,
     ) -> None:
         """If Samestep owns the process, it is ended by force when it works on after the run has
-        ended. Without a launcher, rank 0 starts `follower_entry` for each of the other ranks."""
+        ended. Without a launcher, rank 0 starts `follower_entry` for each of the other ranks,
+        and sends it `follower_message`."""
         self.rank, self.size, self.on_host = world.rank, world.size, world.on_host
         self.device = "cpu"  # Set before the engine makes its groups.
         self.job: Any = None  # What rank 0 gives the others, once its inputs are checked.
@@ -45,7 +52,7 @@ class Ranks:
         self.world = world
         self._timeout_s = timeout_s
         self._owns_process = owns_process
-        self._follower_entry = follower_entry
+        self._follower_entry, self._follower_message = follower_entry, follower_message
         self._local_ranks = LocalRanks()
         self._server: Any = None
         self._saved_step: int | None = None  # Known once training has stopped.
@@ -164,7 +171,9 @@ class Ranks:
         if self.world.launcher is None:
             self._server = serve_store(self.world.host)
             self.world = replace(self.world, port=self._server.port)
-            self._local_ranks.start(self._follower_entry, self.world, self._timeout_s)
+            self._local_ranks.start(
+                self._follower_entry, self.world, self._timeout_s, self._follower_message
+            )
         elif not self.world.store_is_launchers:
             serve_lasting_store(store_host(self.world), self.world.port)
 

@@ -1,6 +1,6 @@
 """Loads recipes: NeMo RL's YAML, checked and translated for the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from samestep._recipe import (
     asynchrony,
     backends,
     datasets,
-    document,
     engine,
     environments,
     gym,
@@ -24,18 +23,22 @@ from samestep._recipe import (
     objectives,
     parallel,
     quantisation,
+    request,
     rules,
     server,
     variables,
 )
 from samestep._recipe.datasets import Dataset
 from samestep._recipe.interpolation import with_defaults
-from samestep._recipe.overrides import apply as apply_override
+from samestep._recipe.objects import without_objects
+from samestep._recipe.request import Overrides, Request, Source
 from samestep._recipe.secrets import Secrets
 from samestep._recipe.settings import Settings
 from samestep._recipe.variables import Variable
 
-__all__ = ["Recipe", "load"]
+__all__ = ["FUNCTION_KEYS", "Overrides", "Recipe", "Source", "load"]
+
+FUNCTION_KEYS = {"loss": "loss_fn.function", "advantage": "grpo.adv_estimator.function"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Recipe:
     tokenizer: dict[str, Any]
     data: dict[str, Any]
     env: dict[str, Any]
+    functions: dict[str, Any]  # The user's `loss` and `advantage`, as objects or by name.
     env_names: set[str]  # The environments that the datasets use.
     server: dict[str, Any]
     logger: dict[str, Any]
@@ -72,44 +76,39 @@ class Recipe:
 
 
 def load(
-    path: str | Path,
-    overrides: Sequence[str] = (),
+    source: Source,
+    overrides: Overrides = None,
     *,
-    reward_given: bool = False,
+    keywords: Mapping[str, Any] | None = None,
     evaluating: bool = False,
     context: int | None = None,
 ) -> Recipe:
     """Reads and checks a recipe, or raises InputError. Opens no model, dataset or reward file.
 
-    `reward_given` says that the caller has a reward function, which replaces the recipe's.
+    `keywords` are those of `samestep.train`, where None means not given.
     `evaluating` keeps validation's keys in effect even without validation data.
     `context` is the most tokens that the model takes, which bounds a default length.
     """
-    path = Path(path)
-    written = document.read(path)
-    for override in overrides:
-        apply_override(written, override)
-
+    asked = request.read(source, overrides, keywords or {}, evaluating)
+    written = asked.written
     rules.refuse_other_algorithms(written)
     typed_keys = written.typed_keys()
     objectives.choose(written)
-    if written.objective in objectives.SUPERVISED and (reward_given or evaluating):
-        job = "takes no reward" if reward_given else "has no reward for samestep eval to measure"
-        raise written.error(written.objective, f"this objective samples nothing, and {job}")
+    if written.objective in objectives.SUPERVISED and evaluating:
+        problem = "this objective samples nothing, and has no reward for samestep eval to measure"
+        raise written.error(written.objective, problem)
     try:
-        return _resolve(written, typed_keys, reward_given, evaluating, context)
+        recipe = _resolve(asked, typed_keys, evaluating, context)
     except InputError as error:
         error.args = (objectives.respell(str(error), written.objective),)
         raise
+    if (keywords or {}).get("teacher") is not None and not recipe.engine["teacher"]:
+        raise InputError('teacher= needs objective="distillation".')
+    return recipe
 
 
-def _resolve(
-    written: document.Document,
-    typed_keys: set[str],
-    reward_given: bool,
-    evaluating: bool,
-    context: int | None,
-) -> Recipe:
+def _resolve(asked: Request, typed_keys: set[str], evaluating: bool, context: int | None) -> Recipe:
+    written, restore = asked.written, asked.objects.restore
     length_is_derived = lengths.settle(written, context)
     secrets = Secrets(written.tree)
     s = Settings(written)
@@ -120,12 +119,14 @@ def _resolve(
         part.select(s)
     rules.refuse_features(s)  # It comes first, since a missing feature brings unknown keys.
     s.ignored()  # A misspelt key is reported before the trouble that it causes.
-    if reward_given:
-        datasets.use_python_rewards(s)
+    s.learn(evaluation=evaluating)
+    if asked.has_agent or "reward" in asked.reward_keys:
+        datasets.send_to(s, datasets.AGENT if asked.has_agent else "python")
     train, validation, notices = datasets.read(s)
     env_names = {dataset["env_name"] for dataset in train + validation} - {NO_ENVIRONMENT}
     datasets.select_validation(s, train, asked_for=evaluating or bool(validation))
-    environments.select(s, env_names, reward_given)
+    environments.select(s, env_names)
+    environments.give_rewards(s, env_names, asked.reward_keys)
     asynchrony.link_timeouts(s, env_names)
     server.select(s, env_names)
     s.ignored()  # Again, for the sections that are only now read.
@@ -136,10 +137,10 @@ def _resolve(
     objectives.rank_by_loss(s, has_rewards=bool(env_names))
     asynchrony.correct_by_default(s)
     rules.refuse_contradictions(s)
-    environments.check_rewards(s, env_names, reward_given)
+    environments.check_rewards(s, env_names)
 
     data = _data(s, train, validation)
-    identity = _identity(s, data)
+    identity = without_objects(_identity(s, data))
     serving = server.settings(s)
     notices += environments.notices(s) + asynchrony.notices(s) + layout_notices
     notices += limits.notices(s, train, validation)
@@ -153,8 +154,9 @@ def _resolve(
         identity_with_secrets=identity,
         model_name=s["policy.model_name"],
         tokenizer=s.section("policy.tokenizer"),
-        data=data,
-        env=environments.settings(s, env_names, serving),
+        data=restore("data", data),
+        env=restore("env", environments.settings(s, env_names, serving)),
+        functions={name: restore(key, s[key]) for name, key in FUNCTION_KEYS.items()},
         env_names=env_names,
         server=serving,
         logger=s.section("logger") | {"wandb": s.section("logger.wandb")},

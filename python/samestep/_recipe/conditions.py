@@ -33,6 +33,7 @@ FACTS = {
         "there is no data.validation and no split_validation_size",
         "the metric that ranks checkpoints is measured",
     ),
+    "evaluation": ("the command is samestep eval", "the run trains"),
     "gym": ("a dataset goes to NeMo Gym", "no dataset goes to NeMo Gym"),
     "only_gym": ("every dataset goes to NeMo Gym", "a dataset does not go to NeMo Gym"),
     "agent": ("a dataset has env_name: agent", "no dataset has env_name: agent"),

@@ -31,17 +31,19 @@ def _entries(tree: Tree, key: str) -> dict[str, Any]:
     return {key: written} if written else {}
 
 
-def use_python_rewards(s: Settings) -> None:
-    """Sends every dataset that is not an agent's to the reward function that the caller passed."""
-    data = s.tree["data"] = s.tree.get("data") or {}
-    data["default"] = data.get("default") or {}
-    entries = {"data.default": data["default"]}
-    for key in DATASET_LISTS:
-        entries |= _entries(s.tree, key)
-    for key, entry in entries.items():
-        has_env = entry is not None and (key == "data.default" or "env_name" in entry)
-        if has_env and entry.get("env_name") not in (AGENT, PUZZLE):
-            entry["env_name"] = s.given[f"{key}.env_name"] = "python"
+def entries_of(tree: Tree) -> dict[str, Any]:
+    """Every dataset as it is written, and `data.default`, by their dotted keys."""
+    lists = ("data.default", *DATASET_LISTS)
+    return {place: entry for key in lists for place, entry in _entries(tree, key).items()}
+
+
+def send_to(s: Settings, env_name: str) -> None:
+    """Gives the caller's rewards or agent every dataset that has no episodes of its own."""
+    if s["data.default.env_name"] not in (AGENT, PUZZLE):
+        s.record("data.default.env_name", env_name)
+    for key, entry in entries_of(s.tree).items():
+        if entry and entry.get("env_name", AGENT) not in (AGENT, PUZZLE):
+            entry["env_name"] = s.given[f"{key}.env_name"] = env_name
 
 
 def read(s: Settings) -> tuple[list[Dataset], list[Dataset], list[str]]:
@@ -83,6 +85,8 @@ def _dataset(s: Settings, place: str, split: str) -> Dataset:
         dataset |= {"dataset_name": _GENERATED, "rows": dataset["rows"] or _default_rows(s, split)}
     if not (dataset["data_path"] or dataset["dataset_name"]):
         raise s.error(place, "needs a data_path or a dataset_name")
+    if dataset["system_prompt"] is not None and dataset["system_prompt_file"]:
+        raise s.error(place, "has both a system_prompt and a system_prompt_file; set one to null")
     if dataset["seed"] is None:
         dataset["seed"] = s["grpo.seed"]
     return dataset
@@ -129,7 +133,7 @@ def _unused_keys(dataset: Dataset, objective: str) -> dict[str, str]:
     if dataset["env_name"] == PUZZLE:
         unused["prompt_file"] = "the puzzle words its own prompt"
     if dataset["env_name"] == GYM:
-        wording = *reading, "prompt_file", "system_prompt_file"
+        wording = *reading, "prompt_file", "system_prompt", "system_prompt_file"
         unused |= dict.fromkeys(wording, "NeMo Gym gets each row as it is")
     return unused
 

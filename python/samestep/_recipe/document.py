@@ -96,16 +96,23 @@ def inherit(parent: Any, child: Any) -> Any:
 
 def read(path: Path) -> Document:
     """Reads a recipe and, through `defaults`, its parents."""
-    document = _read_with_parents(path, (), Budget())
+    budget = Budget()
+    return with_parents(_parse(path, budget), budget)
+
+
+def with_parents(document: Document, budget: Budget) -> Document:
+    whole = _inherit_from_parents(document, (), budget)
     # Stacking also removes the `_override_` markers of a recipe that has no parents.
-    document.tree = _stack([document]).tree
-    return document
+    whole.tree = _stack([whole]).tree
+    return whole
 
 
-def _read_with_parents(path: Path, children: tuple[Path, ...], budget: Budget) -> Document:
+def _inherit_from_parents(
+    document: Document, children: tuple[Path, ...], budget: Budget
+) -> Document:
+    path = document.path
     if excess := budget.overdrawn_by(files=1):
         raise InputError(f"{children[0]}: defaults: {excess}; inherit from fewer")
-    document = _parse(path, budget)
     names = document.tree.pop("defaults", None)
     if names is None:
         return document
@@ -120,7 +127,7 @@ def _read_with_parents(path: Path, children: tuple[Path, ...], budget: Budget) -
         if parent.resolve() in chain:
             cycle = " -> ".join(link.name for link in (*chain, parent))
             raise document.error("defaults", f"the recipes inherit in a cycle: {cycle}")
-        parents.append(_read_with_parents(parent, chain, budget))
+        parents.append(_inherit_from_parents(_parse(parent, budget), chain, budget))
     return _stack([*parents, document])
 
 

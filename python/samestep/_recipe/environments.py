@@ -13,13 +13,10 @@ _BOARD = f"env.{PUZZLE}.cfg.game_config"
 MAX_MOVES = f"env.{PUZZLE}.cfg.max_moves"
 
 
-def select(s: Settings, env_names: set[str], reward_given: bool) -> None:
+def select(s: Settings, env_names: set[str]) -> None:
     """Reads the sections of the environments in use, and switches off the others' keys."""
     s.learn(agent=AGENT in env_names, puzzle=PUZZLE in env_names)
     gym.select(s, env_names)
-    if reward_given:
-        rewards = "env.python.reward", "env.agent.reward"
-        s.switch_off("the reward function passed to samestep.train wins", *rewards)
     for name in {"math", "python"} - env_names:
         s.switch_off(f"no dataset has env_name: {name}", f"env.{name}")
     _limit_turns(s, env_names)
@@ -36,19 +33,26 @@ def _limit_turns(s: Settings, env_names: set[str]) -> None:
         s.record(MAX_MOVES, s[TURNS])
 
 
-def check_rewards(s: Settings, env_names: set[str], reward_given: bool) -> None:
-    scored = env_names & ({"python"} if s["env.agent.environment"] else {"python", AGENT})
-    for name in sorted(scored):
+def give_rewards(s: Settings, env_names: set[str], keywords: dict[str, Any]) -> None:
+    """Sets the keys that keywords stand for, in each environment that takes reward functions."""
+    takers = sorted(env_names & {"python", AGENT})
+    for name, value in keywords.items():
+        if not takers:
+            problem = "every dataset's environment gives its own rewards"
+            raise s.error("data.train", f"{problem}; call samestep.train without {name}")
+        for env_name in takers:
+            s.record(f"env.{env_name}.{name}", value)
+
+
+def check_rewards(s: Settings, env_names: set[str]) -> None:
+    for name in sorted(env_names & {"python", AGENT}):
         key = f"env.{name}.reward"
         functions, weights = as_list(s[key]), s[f"{key}_weights"]
-        if not functions and not reward_given:
-            remedy = 'name a function, as in "rewards.py:score"'
+        if not functions and not (name == AGENT and s["env.agent.environment"]):
+            remedy = 'name a function, as in "rewards.py:score", or pass reward='
             raise s.error(key, f"is required by env_name: {name}; {remedy}")
-        if functions and weights is not None and len(weights) != len(functions):
+        if weights is not None and len(weights) != len(functions):
             raise s.error(f"{key}_weights", f"needs one weight for each function in {key}")
-    if reward_given and not scored:
-        problem = "every dataset's environment gives its own rewards"
-        raise s.error("data.train", f"{problem}; call samestep.train without reward")
 
 
 def notices(s: Settings) -> list[str]:

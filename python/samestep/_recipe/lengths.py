@@ -67,7 +67,7 @@ def _turns(s: Settings) -> tuple[int, bool]:
     train, validation, _ = datasets.read(s)
     env_names = {dataset["env_name"] for dataset in train + validation}
     asked = [key for key in (environments.TURNS, environments.MAX_MOVES) if s.given.get(key)]
-    environments.select(s, env_names, reward_given=False)
+    environments.select(s, env_names)
     by_gym = environments.AGENT_TURNS if datasets.GYM in env_names else 1  # Gym does not say.
     turns = s[environments.TURNS] or 1
     return max(turns, by_gym), turns > 1 and any(not s.why_off(key) for key in asked)

@@ -16,7 +16,7 @@ from samestep._recipe.settings import Settings
 
 SUPERVISED = "sft", "dpo"
 
-_NAMES = "grpo", *SUPERVISED, "distillation"
+NAMES = "grpo", *SUPERVISED, "distillation"
 _DISTILLATION_LOSS = [f"loss_fn.{x}" for x in ("kl_type", "mixed_kl_weight", "zero_outside_topk")]
 _ROW_STYLE = [f"data.{name}" for name in ("add_bos", "add_eos", "add_generation_prompt")]
 _OF_SAMPLING = (
@@ -36,15 +36,19 @@ _LOSS = {"sft": "val:val_loss", "dpo": "val:validation-default_loss", "distillat
 _METRIC, _IS_HIGHER = "checkpointing.metric_name", "checkpointing.higher_is_better"
 
 
-def choose(written: Document) -> None:
-    """Sets `written.objective`, before any `${...}` is evaluated."""
-    named = [name for name in _NAMES if written.tree.get(name) is not None]
+def named_in(written: Document) -> str:
+    named = [name for name in NAMES if written.tree.get(name) is not None]
     if len(named) > 1:
         problem = f"a recipe has one objective, and this has {named[0]} too; set one to null"
         raise written.error(named[1], problem)
-    if not named or named == ["grpo"]:
+    return named[0] if named else "grpo"
+
+
+def choose(written: Document) -> None:
+    """Sets `written.objective`, before any `${...}` is evaluated."""
+    name = written.objective = named_in(written)
+    if name == "grpo":
         return
-    name = written.objective = named[0]
     if not isinstance(written.tree[name], dict):
         raise written.error(name, "must be a map, which may be empty")
     for key, value in _DEFAULTS[name].items():
@@ -59,7 +63,7 @@ def choose(written: Document) -> None:
 def select(s: Settings) -> None:
     """Switches off the keys of the other objectives."""
     name, reason = s.objective, f"the objective is {s.objective}"
-    s.switch_off(reason, *(other for other in _NAMES[1:] if other != name))
+    s.switch_off(reason, *(other for other in NAMES[1:] if other != name))
     if name != "grpo":
         s.switch_off(reason, *_OF_GRPO)
     if name in SUPERVISED:

@@ -1,29 +1,28 @@
 """Loads a recipe for a command: sets its variables, and fits a default length to the model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from samestep._core.secrets import remember_variables
 from samestep._core.values import dig
 from samestep._errors import InputError
 from samestep._models.hub import find_shape, read_json
-from samestep._recipe import Recipe, load, variables
+from samestep._recipe import Overrides, Recipe, Source, load, variables
 from samestep._recipe.kinds import convert
 from samestep._recipe.lengths import REPLY
 
 
 @contextmanager
-def open_recipe(path: str | Path, overrides: Sequence[str], **options: Any) -> Iterator[Recipe]:
+def open_recipe(source: Source, overrides: Overrides, **options: Any) -> Iterator[Recipe]:
     """Takes the arguments of `load`. Enter it before anything imports torch or starts a process."""
-    recipe = load(path, overrides, **options)
+    recipe = load(source, overrides, **options)
     with variables.exported(recipe.variables):
         remember_variables()
         context = _context_of(recipe) if recipe.length_is_derived else None
         if context and context < recipe.engine["policy"]["max_total_sequence_length"]:
-            fitted = load(path, overrides, context=context, **options)
+            fitted = load(source, overrides, context=context, **options)
             recipe = replace(fitted, notices=fitted.notices + _describe_limit(recipe, context))
         yield recipe
 

@@ -1,4 +1,4 @@
-"""Command-line overrides, in Hydra's grammar."""
+"""Overrides: text in Hydra's grammar, as on the command line, or a key and its value."""
 
 from copy import deepcopy
 from typing import Any
@@ -21,6 +21,16 @@ def apply(document: Document, text: str) -> None:
     except ValueError as error:
         raise InputError(f"{place}: {error}") from None
     document.places |= {key: place for key, _ in walk(override.key_or_group, override.value())}
+
+
+def assign(document: Document, key: str, value: Any, place: str) -> None:
+    """Sets a dotted key. A map is merged into the one that is there."""
+    try:
+        holder, slot = _find(document.tree, key)
+    except ValueError as error:
+        raise InputError(f"{place}: {error}") from None
+    holder[slot] = inherit(_get(holder, slot), value) if isinstance(value, dict) else value
+    document.places |= {name: place for name, _ in walk(key, value)}
 
 
 def _parse(text: str) -> Override:

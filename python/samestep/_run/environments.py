@@ -2,10 +2,11 @@
 
 import os
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from samestep._data import NO_ENVIRONMENT, AnySplits, DemonstrationSplits, Example
 from samestep._environments.agents.multi_turn import MultiTurnRunner
+from samestep._environments.rewards.calls import TrainerState
 from samestep._environments.rewards.failure_log import Notify
 from samestep._environments.rewards.scorer import Scorer
 from samestep._errors import InputError
@@ -29,23 +30,19 @@ def has_episodes(recipe: Recipe) -> bool:
 class EnvironmentRouter:
     """Starts the reward workers at once, and the slower parts when asked. `stack` stops them."""
 
-    def __init__(
-        self, stack: ExitStack, recipe: Recipe, reward: Any, notify: Notify | None = None
-    ) -> None:
+    def __init__(self, stack: ExitStack, recipe: Recipe, notify: Notify | None = None) -> None:
         self.multi_turn: MultiTurnRunner | None = None
         self.gym: Gym | None = None
         self.service: Service | None = None
-        self._stack, self._recipe, self._reward, self._notify = stack, recipe, reward, notify
+        self._stack, self._recipe, self._notify = stack, recipe, notify
         scored = recipe.env_names - _MULTI_TURN - {_GYM}
-        scorer = Scorer(recipe.env, scored, locate=recipe.locate, reward=reward, notify=notify)
+        scorer = Scorer(recipe.env, scored, locate=recipe.locate, notify=notify)
         self.scorer = stack.enter_context(scorer)
 
     def open_multi_turn(self, text: Text) -> None:
         env, locate = self._recipe.env, self._recipe.locate
         if names := self._recipe.env_names & _MULTI_TURN:
-            runner = MultiTurnRunner(
-                env, names, text, locate=locate, reward=self._reward, notify=self._notify
-            )
+            runner = MultiTurnRunner(env, names, text, locate=locate, notify=self._notify)
             self.multi_turn = self._stack.enter_context(runner)
 
     def open_server(self, text: Text, progress: Progress) -> None:
@@ -79,6 +76,11 @@ class EnvironmentRouter:
     def files_read(self) -> set[str]:
         """The files that the user's code opened while it was loaded."""
         return self.scorer.files_read | (self.multi_turn.files_read if self.multi_turn else set())
+
+    def tell_rewards(self, state: TrainerState) -> None:
+        barriers = self.multi_turn.barriers if self.multi_turn else []
+        for scorer in (self.scorer, *(barrier.scorer for barrier in barriers)):
+            scorer.state = state
 
     def runner_for(self, example: Example) -> "MultiTurnRunner | Gym | None":
         """Returns None for a single-turn row, which only the scorer sees."""

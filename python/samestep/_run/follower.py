@@ -16,9 +16,11 @@ from samestep._data_plane import join_store
 from samestep._errors import InputError, RunError
 from samestep._models.hub import fetch_tokenizer, find_model
 from samestep._native import engine
+from samestep._processes import Channel
 from samestep._ranks.devices import device_like
 from samestep._ranks.ranks import Ranks, report
 from samestep._ranks.world import World
+from samestep._run.custom_functions import CustomFunctions
 from samestep._text import Text
 
 ENTRY = f"{__name__}:main"
@@ -41,7 +43,7 @@ class LazyText:
         return Text(folder, None)  # Decoding needs no template.
 
 
-def follow(ranks: Ranks) -> Any:
+def follow(ranks: Ranks, functions: CustomFunctions) -> Any:
     """Does the job that `PreparedRun.share_config` describes, and returns rank 0's result."""
     job = ranks.await_job()
     if job["version"] != (own := version("samestep")):
@@ -54,7 +56,8 @@ def follow(ranks: Ranks) -> Any:
     if (teacher := job["config"]["teacher"]) and not _has_files(teacher):
         teacher |= find_model(teacher["model_name"], find_path).for_engine()
     with join_store(job["store"], ranks) if job["store"] else nullcontext() as store:
-        engine.follow(json.dumps(job["config"]), ranks, LazyText(*job["tokenizer"]), store)
+        text = LazyText(*job["tokenizer"])
+        engine.follow(json.dumps(job["config"]), ranks, text, store, functions)
     return ranks.await_result()
 
 
@@ -65,14 +68,15 @@ def _has_files(policy: dict[str, Any]) -> bool:
     return has_adapter and Path(policy["model_folder"], "config.json").is_file()
 
 
-def main(world: dict[str, Any], timeout_s: float) -> None:
-    """The entry point of a rank that rank 0 started."""
+def main(parent: Channel, world: dict[str, Any], timeout_s: float) -> None:
+    """The entry point of a rank that rank 0 started, which sends it the loader of any loss."""
     escape_diagnostics()
     collect_less_often()
+    loss = parent.recv()
     ranks = Ranks(World(**world), timeout_s, owns_process=True)
     try:
         with ranks:
-            follow(ranks)
+            follow(ranks, CustomFunctions(loss))
     except (InputError, RunError, OSError, MemoryError, KeyboardInterrupt, SystemExit) as error:
         if ranks.should_report():
             report(error)

@@ -13,6 +13,7 @@ from samestep._ranks.devices import choose_device
 from samestep._ranks.sockets import LOOPBACK
 from samestep._ranks.world import World
 from samestep._recipe import Recipe
+from samestep._run.custom_functions import load_functions
 from samestep._run.environments import EnvironmentRouter
 from samestep._run.prediction import predict
 from samestep._run.preparation import (
@@ -27,6 +28,7 @@ from samestep._text import Text
 
 
 def make_plan(recipe: Recipe) -> dict[str, Any]:
+    recipe, _ = load_functions(recipe)  # The loss may need a reference model.
     missing: dict[str, str] = {}
     model, text, splits = _look_up(recipe, missing)
     device = _target_device(recipe)
@@ -111,7 +113,7 @@ def _check_rewards_and_prompts(
     busy = {name: env for name, env in recipe.env.items() if env and "num_workers" in env}
     frugal = recipe.env | {name: env | {"num_workers": 1} for name, env in busy.items()}
     with ExitStack() as stack:
-        router = EnvironmentRouter(stack, replace(recipe, env=frugal), None)
+        router = EnvironmentRouter(stack, replace(recipe, env=frugal))
         router.open_multi_turn(text)
         router.check(splits)
         if model:

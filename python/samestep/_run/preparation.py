@@ -27,9 +27,11 @@ from samestep._ranks.world import describe_unused_launcher, find_world
 from samestep._recipe import Recipe
 from samestep._recipe.cuts import describe_cuts
 from samestep._recipe.objectives import SUPERVISED
-from samestep._run.callbacks import Reporter, Task
+from samestep._run.custom_functions import CustomFunctions
 from samestep._run.environments import EnvironmentRouter
 from samestep._run.identity.provenance import split_of_saved_run
+from samestep._run.reporter import Reporter
+from samestep._run.task import Task
 from samestep._text import Text
 
 if TYPE_CHECKING:
@@ -39,7 +41,10 @@ Split = Task | DemonstrationSet  # As the engine takes it.
 
 
 def on_ranks(
-    recipe: Recipe, lead: Callable[["Ranks | None"], Any], owns_process: bool
+    recipe: Recipe,
+    lead: Callable[["Ranks | None"], Any],
+    owns_process: bool,
+    functions: CustomFunctions,
 ) -> tuple[Any, int]:
     """Rank 0 calls `lead` while the others obey its commands.
 
@@ -52,10 +57,18 @@ def on_ranks(
     from samestep._ranks.ranks import Ranks
     from samestep._run.follower import ENTRY, follow
 
+    loss = functions.loss.loader if functions.loss else None
+    if loss and loss.why_local and not world.launcher:
+        raise InputError(
+            f"The loss {loss.name} cannot be sent to the other ranks: {loss.why_local}. "
+            "Create that object inside the function, or name the function as file.py:name."
+        )
     timeout_s = recipe.cluster["timeout_s"]
-    with Ranks(world, timeout_s, owns_process=owns_process, follower_entry=ENTRY) as ranks:
+    with Ranks(
+        world, timeout_s, owns_process=owns_process, follower_entry=ENTRY, follower_message=loss
+    ) as ranks:
         if ranks.rank > 0:
-            return follow(ranks), ranks.rank
+            return follow(ranks, functions), ranks.rank
         ranks.result = lead(ranks)
         return ranks.result, 0
 
@@ -149,14 +162,12 @@ def checkpoint_dir(recipe: Recipe) -> Path:
 class PreparedRun:
     """Loads and checks all that rank 0 needs except the weights. `stack` closes what it opens."""
 
-    def __init__(
-        self, stack: ExitStack, recipe: Recipe, ranks: "Ranks | None", reward: Any = None
-    ) -> None:
+    def __init__(self, stack: ExitStack, recipe: Recipe, ranks: "Ranks | None") -> None:
         self._recipe, self._ranks = recipe, ranks
         # Choosing a device imports torch, which is slow, so other input is checked first if it can.
         early = self._choose_device() if is_choice_urgent(recipe.cluster["device"]) else None
         self.progress = stack.enter_context(Progress())
-        self.router = EnvironmentRouter(stack, recipe, reward, self.progress.notice)
+        self.router = EnvironmentRouter(stack, recipe, self.progress.notice)
         alone = [] if ranks else describe_unused_launcher()
         for notice in [*_describe_ignored(recipe.ignored), *recipe.notices, *alone]:
             self.progress.notice(notice)
@@ -190,9 +201,14 @@ class PreparedRun:
                 "tokenizer": [str(self.text.folder), tokenizer_name(self._recipe)],
                 "store": store and store.settings,
             }
-        is_unscored = not self._recipe.env_names and self._recipe.objective not in SUPERVISED
         reporter = Reporter(
-            self.progress, self.splits.train, self.text, self._ranks, store, is_unscored
+            self._recipe,
+            self.progress,
+            self.router,
+            self.splits.train,
+            self.text,
+            self._ranks,
+            store,
         )
         return json.dumps(config), *tasks_of(self.splits, self.router, self.text), reporter
 

@@ -1,8 +1,7 @@
-"""`samestep.train`, which the command calls too."""
+"""A training run, for `samestep.train` and the command."""
 
-import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from samestep._core.paths import expand_home
 from samestep._data_plane import open_store
 from samestep._errors import InputError
-from samestep._logs import RunFolder
+from samestep._logs import RunFolder, notebook
 from samestep._logs.gates import Verdict, judge
-from samestep._recipe import Recipe
+from samestep._recipe import Overrides, Recipe, Source
 from samestep._recipe.opening import open_recipe
-from samestep._run.callbacks import Reporter
+from samestep._run.custom_functions import CustomFunctions, load_functions
 from samestep._run.identity.inputs import digest_inputs
 from samestep._run.identity.provenance import Provenance
 from samestep._run.prediction import check_memory
@@ -27,55 +26,49 @@ from samestep._run.preparation import (
     raise_if_signalled,
     split_by,
 )
+from samestep._run.reporter import OnStep, Reporter
 
 if TYPE_CHECKING:
     from samestep import _engine
     from samestep._ranks.ranks import Ranks
 
-Reward = Callable[..., Any] | Sequence[Callable[..., Any]]
 _Result = tuple[list[dict[str, Any]], str | None, str, bool]  # A Run, as ranks pass it on.
 
 
 @dataclass(frozen=True)
 class Run:
-    metrics: list[dict[str, Any]]  # The rows of metrics.jsonl, from before a resume too.
+    metrics: list[dict[str, Any]] = field(repr=False)  # All the rows of metrics.jsonl.
     checkpoint: Path | None  # The newest step_N. Its model/ is a Hugging Face folder.
     log_dir: Path  # The exp_NNN folder.
-    finished: bool  # False if it stopped for checkpoint_must_save_by. Train again to go on.
+    finished: bool  # False if on_step or its time limit stopped it. Train again to go on.
     gates: dict[str, Verdict] = field(default_factory=dict)  # The recipe's, once it has finished.
 
+    def report(self) -> Path:
+        """Writes the run's HTML report and returns its path. A notebook shows it too."""
+        from samestep._logs.report.render import render_small, write_report
 
-def train(
-    recipe: str | os.PathLike[str],
-    overrides: Sequence[str] = (),
-    reward: Reward | None = None,
-    *,
-    fresh: bool = False,
-) -> Run:
-    """Trains, or resumes. `reward`, a function or a list of them, replaces the recipe's.
-    `fresh` starts again, and sets the earlier run's checkpoints aside.
-
-    Bad input raises InputError before any work, and a failure RunError. After SIGINT or SIGTERM it
-    saves the last whole step, then raises KeyboardInterrupt or SystemExit. Under torchrun or srun
-    every rank calls it, and gets the same answer.
-    """
-    overrides = [overrides] if isinstance(overrides, str) else overrides
-    return train_on_this_rank(Path(recipe), overrides, reward, fresh=fresh, owns_process=False)
+        write_report([self.log_dir], page := self.log_dir / "report.html")
+        if notebook.is_notebook():
+            notebook.show_page(render_small(self.log_dir))
+        return page
 
 
 def train_on_this_rank(
-    path: str | Path,
-    overrides: Sequence[str],
-    reward: Reward | None,
+    source: Source,
+    overrides: Overrides,
+    keywords: Mapping[str, Any] | None = None,
+    on_step: OnStep | None = None,
     *,
     fresh: bool,
     owns_process: bool,
 ) -> Run:
     started = time.monotonic()
-    with open_recipe(path, overrides, reward_given=reward is not None) as recipe:
+    with open_recipe(source, overrides, keywords=keywords) as recipe:
         _refuse_model_among_checkpoints(recipe)
-        lead = partial(_lead, replace(recipe, fresh=fresh), reward, started)
-        (metrics, checkpoint, log_dir, finished), rank = on_ranks(recipe, lead, owns_process)
+        recipe, functions = load_functions(replace(recipe, fresh=fresh))
+        lead = partial(_lead, recipe, functions, on_step, started)
+        result, rank = on_ranks(recipe, lead, owns_process, functions)
+    metrics, checkpoint, log_dir, finished = result
     # If another rank exited with a failure, the launcher would kill rank 0 before it had printed
     # which gate failed. So in the command only rank 0 judges.
     judges = finished and not (owns_process and rank > 0)
@@ -95,10 +88,16 @@ def _refuse_model_among_checkpoints(recipe: Recipe) -> None:
         )
 
 
-def _lead(recipe: Recipe, reward: Reward | None, started: float, ranks: "Ranks | None") -> _Result:
+def _lead(
+    recipe: Recipe,
+    functions: CustomFunctions,
+    on_step: OnStep | None,
+    started: float,
+    ranks: "Ranks | None",
+) -> _Result:
     with ExitStack() as stack:
-        prepared = PreparedRun(stack, recipe, ranks, reward)
-        digests = digest_inputs(recipe, reward, prepared.router.files_read, prepared.text.folder)
+        prepared = PreparedRun(stack, recipe, ranks)
+        digests = digest_inputs(recipe, prepared.router.files_read, prepared.text.folder)
         provenance = Provenance(
             recipe, digests, prepared.splits.train, prepared.text, split_by(recipe)
         )
@@ -115,8 +114,9 @@ def _lead(recipe: Recipe, reward: Reward | None, started: float, ranks: "Ranks |
         if config["checkpointing"]["must_save_by_seconds"] is not None:
             config["checkpointing"]["must_save_by_seconds"] -= time.monotonic() - started
         inputs = prepared.share_config(config, store)
+        inputs[-1].callback = on_step
         engine_run = engine.Run(
-            *inputs, prepared.text, ranks, prepared.router.service, store, provenance
+            *inputs, prepared.text, ranks, prepared.router.service, store, provenance, functions
         )
         stack.callback(engine_run.close)
         if ranks:
@@ -143,12 +143,12 @@ def _train_and_log(run: "_engine.Run", recipe: Recipe, reporter: Reporter) -> _R
         if reporter.store:
             reporter.store.log_folder = folder.path
         folder.log_ignored_keys(recipe.ignored)
-        progress.begin(run.step, run.last_step)
+        reporter.begin(run.step, run.last_step)
         progress.say(f"Training {recipe.model_name} on {run.kernels} kernels. Logs: {folder.path}")
         outcome = run.train(str(folder.path))
         saved = f" Model: {outcome.checkpoint / 'model'}" if outcome.checkpoint else ""
-        ending = "Stopped" if outcome.signal or outcome.out_of_time else "Finished"
+        ending = "Finished" if outcome.finished and not outcome.signal else "Stopped"
         progress.say(f"{ending} after step {outcome.step}. {outcome.cause}".rstrip() + saved)
         raise_if_signalled(outcome.signal)
         checkpoint = str(outcome.checkpoint) if outcome.checkpoint else None
-        return folder.read_metrics(), checkpoint, str(folder.path), not outcome.out_of_time
+        return folder.read_metrics(), checkpoint, str(folder.path), outcome.finished

@@ -35,7 +35,8 @@ std::vector<Cost> own_costs(const Job& job, const RankState& rank, const PassSiz
 }
 
 int64_t logit_bytes(const Job& job, const RankState& rank, int64_t rows, bool in_backward) {
-  const bool has_top = job.config.objective()->teacher_top_k() > 0;
+  const std::unique_ptr<Objective> objective = job.config.objective();
+  const bool has_top = objective->teacher_top_k() > 0 || objective->reads_entropy();
   return as_bytes(logits_cost(op_costs(job), *job.model, rank.place.layout, in_backward, has_top) *
                   rows * rank.shard.vocab.size);
 }

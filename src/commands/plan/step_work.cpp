@@ -139,9 +139,11 @@ Messages gradient_messages(const Job& job, const RankState& rank, const StepPass
 StepPasses::StepPasses(const Job& job, const CachePlan& cache) {
   const RunConfig& config = job.config;
   const int64_t samples = config.rollout.samples_per_step();
-  updates = ceil_div(samples, config.learner.batch_size(samples));
-  training = trainer_passes(job, job.trainer_config().train_mb_tokens, updates);
-  logprobs = trainer_passes(job, job.trainer_config().logprob_mb_tokens, updates);
+  const double batches_each = ceil_div(samples, config.learner.batch_size(samples));
+  updates = batches_each * config.learner.passes_per_rollout;
+  training = trainer_passes(job, job.trainer_config().train_mb_tokens, batches_each);
+  training.count *= config.learner.passes_per_rollout;
+  logprobs = trainer_passes(job, job.trainer_config().logprob_mb_tokens, batches_each);
   logprobs.count *= extra_passes(config.learner, *config.objective(), samples);
   if (!config.has_sampler()) return;
 

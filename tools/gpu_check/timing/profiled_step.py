@@ -10,7 +10,7 @@ from sides import step_samestep
 from tasks import step
 from torch.profiler import ProfilerActivity, profile, schedule
 
-from samestep._run.callbacks import Reporter
+from samestep._run.reporter import Reporter
 
 
 def _totals(profiler: profile, device: str) -> dict[str, tuple[int, float]]:

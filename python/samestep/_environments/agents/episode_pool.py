@@ -7,9 +7,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from samestep._environments.agents.episode_process import CLOSE, Answer, Request
 from samestep._environments.agents.fork_server import serve_episodes
-from samestep._environments.agents.programs import Program
+from samestep._environments.agents.programs import Interface, Program
+from samestep._environments.agents.requests import CLOSE, Answer, Request
 from samestep._environments.episodes import Episode
 from samestep._environments.rewards.worker import CallFailed, Worker
 from samestep._processes import Channel
@@ -36,7 +36,7 @@ class EpisodePool:
         self._unanswered: dict[int, Request] = {}  # Whichever thread pops one answers it.
         self._broken = ""  # Why a lost worker could not be replaced.
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Interface:
         self._worker = Worker(self._serve, None, self._write)
         try:
             self._worker.wait_until_loaded(self._key)
@@ -44,7 +44,8 @@ class EpisodePool:
             self.__exit__()
             raise
         self.files_read: set[str] = self._worker.files_read
-        return self._worker.loaded
+        interface: Interface = self._worker.loaded
+        return interface
 
     def __exit__(self, *_: object) -> None:
         self._worker.cancel()

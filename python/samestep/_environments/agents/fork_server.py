@@ -3,12 +3,12 @@
 It has one thread, so that forking is safe, and it runs none of the user's code after loading.
 """
 
+import asyncio
 import contextlib
 import gc
 import json
 import os
 import pickle
-import resource
 import selectors
 import signal
 import socket
@@ -18,25 +18,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
-from samestep._environments.agents.episode_process import CLOSE, Answer, Request, run_episode
-from samestep._environments.agents.programs import BadInterface, Program
-from samestep._environments.rewards.child import describe_error
+from samestep._core.descriptors import raise_open_file_limit
+from samestep._environments.agents.episode_process import run_episode
+from samestep._environments.agents.programs import Program
+from samestep._environments.agents.requests import CLOSE, Answer, Request, load
+from samestep._environments.rewards.child import awaited
 from samestep._environments.rewards.failure_log import TIMED_OUT
 from samestep._environments.rewards.files_read import record_files_read
-from samestep._processes import Channel, Fork, describe_exit, in_this_process
+from samestep._processes import Channel, Fork, describe_exit
 
-_WANTED_DESCRIPTORS = 65536  # An episode takes one, and the usual soft limit is 1024.
 _SEND_TIMEOUT_S = 5  # Ample, as a process is only written to while it waits to read.
 
 
 def serve_episodes(program: Program, timeout_s: float | None, parent: Channel) -> None:
-    try:
-        with record_files_read() as files_read:
-            loaded = in_this_process(program.load)
-    except BadInterface as error:
-        return parent.send(f"{program.name} {error}")
-    except BaseException as error:
-        return parent.send(f"{program.name} raised {describe_error(error)}")
+    # An event loop would not survive a fork, so this one is closed first.
+    with record_files_read() as files_read, contextlib.closing(asyncio.Runner()) as runner:
+        loaded = load(program, partial(awaited, runner=runner))
+    if isinstance(loaded, str):
+        return parent.send(loaded)
     parent.send((loaded, files_read))
     _prepare_to_fork()
     _ForkServer(program, timeout_s, parent).run()
@@ -44,11 +43,7 @@ def serve_episodes(program: Program, timeout_s: float | None, parent: Channel) -
 
 
 def _prepare_to_fork() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
-    with contextlib.suppress(ValueError, OSError):
-        wanted = max(soft, min(allowed, _WANTED_DESCRIPTORS))
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    raise_open_file_limit()
     if "numpy" in sys.modules:
         import numpy.random  # noqa: F401 (it loads on first use, which would be in each episode)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The user's handler might reap the episodes.

@@ -1,23 +1,34 @@
-"""Holds tool episodes until their whole group has ended, since a reward may compare them."""
+"""Holds episodes until their whole group has ended, since a reward may compare them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from samestep._environments.agents.episode_process import Answer
+from samestep._environments.agents.requests import Answer
 from samestep._environments.episodes import Episode
 from samestep._environments.rewards.scorer import Scorer
 from samestep._environments.rewards.weighted_sum import GroupResult
 from samestep._text import Message
 
 
+class Ending(NamedTuple):
+    """What the reward functions get of an episode."""
+
+    completion: list[Message]
+    sampled_ids: list[int]
+    snapshot: str  # Of its environment, if a function may read that.
+    earned: dict[str, float]  # From its environment, under the class's name.
+
+
 @dataclass
 class _Group:
     running: set[int] = field(default_factory=set)  # Tickets.
-    ended: dict[int, tuple[list[Message], list[int]]] = field(default_factory=dict)
+    ended: dict[int, Ending] = field(default_factory=dict)
 
 
 class GroupBarrier:
-    """All of a group's episodes join before any ends. Each that ends is delivered one Answer."""
+    """All of a group's episodes join before any ends. Each that ends is delivered one Answer,
+    whose result is its score and notes."""
 
     def __init__(self, scorer: Scorer, deliver: Callable[[Answer], None]) -> None:
         self.scorer, self._deliver = scorer, deliver
@@ -28,8 +39,8 @@ class GroupBarrier:
     def join(self, episode: Episode) -> None:
         self._open.setdefault(episode.group, _Group()).running.add(episode.ticket)
 
-    def end(self, episode: Episode, completion: list[Message], sampled_ids: list[int]) -> None:
-        self._open[episode.group].ended[episode.ticket] = completion, sampled_ids
+    def end(self, episode: Episode, ending: Ending) -> None:
+        self._open[episode.group].ended[episode.ticket] = ending
         self._stop_waiting_for(episode)
 
     def leave(self, episode: Episode) -> None:
@@ -51,10 +62,11 @@ class GroupBarrier:
         del self._open[episode.group]
         if tickets := sorted(group.ended):
             self._submitted[episode.group] = tickets
-            completions, ids = zip(*(group.ended[ticket] for ticket in tickets), strict=True)
-            self.scorer.submit(episode.group, episode.example, completions, [*ids])
+            columns = zip(*(group.ended[ticket] for ticket in tickets), strict=True)
+            self.scorer.submit(episode.group, episode.example, *map(list, columns))
 
     def _deliver_scores(self, result: GroupResult) -> None:
         tickets = self._submitted.pop(result.ticket, [])
-        for ticket, score in zip(tickets, result.scores, strict=False):
-            self._deliver(Answer(ticket, score, "" if score is not None else str(result.error)))
+        for ticket, score, notes in zip(tickets, result.scores, result.notes, strict=False):
+            error = str(result.error) if score is None else ""
+            self._deliver(Answer(ticket, (score, notes), error))

@@ -9,16 +9,13 @@ from typing import Any, Self
 
 from samestep._core.paths import Locate
 from samestep._data import Example
-from samestep._environments.agents.agent_loops import (
-    AgentLoop,
-    EnvironmentLoop,
-    EpisodeCoroutine,
-    ToolLoop,
-)
+from samestep._environments.agents.agent_loop import AgentLoop, Steps, Transcript
 from samestep._environments.agents.episode_pool import EpisodePool
-from samestep._environments.agents.episode_process import Answer
+from samestep._environments.agents.episode_threads import EpisodeThreads
 from samestep._environments.agents.group_barrier import GroupBarrier
-from samestep._environments.agents.programs import EnvironmentProgram, ToolProgram, schema_of
+from samestep._environments.agents.programs import Interface, Program
+from samestep._environments.agents.requests import Answer
+from samestep._environments.agents.tools import schema_of
 from samestep._environments.episodes import Episode, Observation
 from samestep._environments.rewards.loaders import loader_for
 from samestep._environments.rewards.scorer import Scorer
@@ -42,15 +39,14 @@ class MultiTurnRunner:
     text: Text
     _: KW_ONLY
     locate: Locate
-    reward: Any = None
     notify: Callable[[str], None] | None = None
 
     def __enter__(self) -> Self:
         self.files_read: set[str] = set()  # By the user's code, as it loaded.
         self._answers: SimpleQueue[Answer] = SimpleQueue()
-        self._open: dict[int, tuple[Episode, EpisodeCoroutine]] = {}
+        self._open: dict[int, tuple[Transcript, Steps[float]]] = {}
         self._ready: list[Observation] = []
-        self._barriers: list[GroupBarrier] = []
+        self.barriers: list[GroupBarrier] = []
         with ExitStack() as stack:
             self._loops = {name: self._start(name, stack) for name in sorted(self.env_names)}
             self._workers = stack.pop_all()
@@ -65,8 +61,9 @@ class MultiTurnRunner:
         self._loops[example.env_name].check(example)
 
     def begin(self, episode: Episode) -> None:
-        coroutine = self._loops[episode.example.env_name].run_episode(episode)
-        self._open[episode.ticket] = episode, coroutine
+        so_far = Transcript(episode)
+        coroutine = self._loops[episode.example.env_name].run_episode(so_far)
+        self._open[episode.ticket] = so_far, coroutine
         self._advance(episode.ticket, None)
 
     def step(self, ticket: int, token_ids: list[int]) -> None:
@@ -80,7 +77,7 @@ class MultiTurnRunner:
             self._drop(ticket)
 
     def abandon_all(self) -> None:
-        for barrier in self._barriers:
+        for barrier in self.barriers:
             barrier.abandon_all()
         for ticket in list(self._open):
             self._drop(ticket)
@@ -115,14 +112,15 @@ class MultiTurnRunner:
             self._end(ticket, error=str(error))
 
     def _end(self, ticket: int, reward: float = 0.0, error: str = "") -> None:
-        self._drop(ticket)
+        notes = self._drop(ticket).notes
         error = error.encode(errors="replace").decode()
-        self._ready.append(Observation(ticket, reward=reward, done=True, error=error))
+        self._ready.append(Observation(ticket, reward=reward, done=True, error=error, notes=notes))
 
-    def _drop(self, ticket: int) -> None:
-        episode, coroutine = self._open.pop(ticket)
+    def _drop(self, ticket: int) -> Transcript:
+        so_far, coroutine = self._open.pop(ticket)
         coroutine.close()
-        self._loops[episode.example.env_name].pool.release(episode)
+        self._loops[so_far.episode.example.env_name].pool.release(so_far.episode)
+        return so_far
 
     def _start(self, name: str, stack: ExitStack) -> AgentLoop:
         settings = self.env[name]
@@ -132,29 +130,40 @@ class MultiTurnRunner:
                 "options": {key: settings[key] for key in _PUZZLE_OPTIONS},
                 "stop_strings": ["</action>"],
             }
-        stops, timeout_s = settings.get("stop_strings") or [], settings.get("timeout_s", 60)
-        if settings.get("tools"):
-            return self._start_tools(name, stops, timeout_s, stack)
-        key = f"env.{name}.environment"
-        loader = loader_for(settings["environment"], key, self.locate)
-        program = EnvironmentProgram(loader, settings.get("options") or {})
-        pool = EpisodePool(key, program, timeout_s, self._answers.put)
-        return EnvironmentLoop(pool, stack.enter_context(pool), self.text, stops)
+        pool = self._make_pool(name, settings)
+        interface = stack.enter_context(pool)
+        schemas, form = [*map(schema_of, interface.tools)], None
+        if schemas:
+            self.text.encode_chat([{"role": "user", "content": "Hello"}], schemas)  # Fails early.
+            form = settings.get("tool_format") or self.text.tool_format
+        barrier = self._start_rewards(name, interface, stack)
+        stops, reasoning = settings.get("stop_strings") or [], settings.get("reasoning", False)
+        return AgentLoop(pool, interface, schemas, barrier, self.text, stops, form, reasoning)
 
-    def _start_tools(
-        self, name: str, stops: list[str], timeout_s: float, stack: ExitStack
-    ) -> ToolLoop:
-        key, settings = f"env.{name}.tools", self.env[name]
-        program = ToolProgram([loader_for(tool, key, self.locate) for tool in settings["tools"]])
-        scorer = Scorer(
-            self.env, {name}, locate=self.locate, reward=self.reward, notify=self.notify
-        )
-        self._barriers.append(barrier := GroupBarrier(scorer, self._answers.put))
-        pool = EpisodePool(key, program, timeout_s, self._answers.put)
-        schemas = [schema_of(tool) for tool in stack.enter_context(pool)]
-        self.text.encode_chat([{"role": "user", "content": "Hello"}], schemas)  # Fails early.
+    def _make_pool(self, name: str, settings: dict[str, Any]) -> EpisodePool | EpisodeThreads:
+        key, environment = f"env.{name}.tools", None
+        tools = [loader_for(tool, key, self.locate) for tool in settings.get("tools") or []]
+        if settings.get("environment"):
+            key = f"env.{name}.environment"
+            environment = loader_for(settings["environment"], key, self.locate)
+        local = [each for each in (*tools, environment) if each and each.why_local]
+        if local and self.notify:
+            self.notify(local[0].describe_local())
+        kind = EpisodeThreads if local else EpisodePool
+        program = Program(tools, environment, settings.get("options") or {})
+        return kind(key, program, settings.get("timeout_s", 60), self._answers.put)
+
+    def _start_rewards(
+        self, name: str, interface: Interface, stack: ExitStack
+    ) -> GroupBarrier | None:
+        if not self.env[name].get("reward"):
+            if interface.has_step or interface.has_get_reward:
+                return None
+            raise InputError(
+                f"env.{name}.reward is not set, and no environment has a step or a get_reward, so "
+                "nothing would score an episode."
+            )
+        scorer = Scorer(self.env, {name}, locate=self.locate, notify=self.notify)
+        self.barriers.append(GroupBarrier(scorer, self._answers.put))
         self.files_read |= stack.enter_context(scorer).files_read
-        form = settings.get("tool_format") or self.text.tool_format
-        return ToolLoop(
-            pool, schemas, barrier, self.text, stops, form, settings.get("reasoning", False)
-        )
+        return self.barriers[-1]

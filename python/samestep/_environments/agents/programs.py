@@ -1,171 +1,119 @@
-"""What runs in an episode's process: the user's environment or tools, with their answers checked.
+"""The user's tools and environment. A program is loaded once, and then begins each episode."""
 
-A program is loaded once, before any fork. `load` says what the parent needs to know about it.
-"""
-
-import asyncio
-import copy
 import inspect
-import json
-import math
-import reprlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from samestep._environments.rewards.child import Signature, awaited, read_signature
+from samestep._environments import snapshots
+from samestep._environments.agents.answers import BadInterface, as_reward, as_step, as_text
+from samestep._environments.agents.tools import Tool, describe, run_tool, with_checked_arguments
+from samestep._environments.rewards.calls import Signature, read_signature
 from samestep._environments.rewards.loaders import Loader
 from samestep._processes import in_this_process
 
-# The engine's thread encodes the text, and every other episode would wait for a longer one.
-_MAX_CHARACTERS = 1_000_000
+Awaited = Callable[[Any], Any]  # Gives the value of what may be a coroutine.
+
+_NOT_TOOLS = "reset", "get_reward", "close"
 
 
-class BadInterface(Exception):
-    """The user's code broke the interface. The message says how, and has no traceback."""
+class Interface(NamedTuple):
+    """What the training process needs to know about a program."""
+
+    tools: list[Tool]
+    reset: Signature | None = None  # None without an environment.
+    class_name: str = ""
+    has_step: bool = False
+    has_get_reward: bool = False
 
 
 class Program:
-    name: str
+    def __init__(
+        self, tools: list[Loader], environment: Loader | None, options: dict[str, Any]
+    ) -> None:
+        self.name = environment.name if environment else "a tool"
+        self.tools, self.environment, self.options = tools, environment, options
 
-    def load(self) -> Any:
-        raise NotImplementedError
+    def load(self, awaited: Awaited) -> Interface:
+        functions = [loader.load() for loader in self.tools]
+        pairs = [*zip(self.tools, functions, strict=True)]
+        tools = [describe(loader.own_name, function, loader.name) for loader, function in pairs]
+        self.functions = {loader.own_name: with_checked_arguments(x) for loader, x in pairs}
+        own = self._load_environment(self.environment, awaited) if self.environment else None
+        self.methods = [tool.name for tool in own.tools] if own else []
+        self.interface = own._replace(tools=tools + own.tools) if own else Interface(tools)
+        names = [tool.name for tool in self.interface.tools]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise BadInterface(f"a tool called {repeated[0]} is listed twice")
+        return self.interface
 
-    def begin(self) -> None:
-        """Called after the fork, which an event loop would not survive."""
-        self._runner = asyncio.Runner()
+    def _load_environment(self, loader: Loader, awaited: Awaited) -> Interface:
+        self.factory = loader.load()
+        kind = self._class_of(self.factory, awaited)
+        has_step, has_reset = (callable(getattr(kind, name, None)) for name in ("step", "reset"))
+        if not has_reset:
+            raise BadInterface(f"{self.name} is not a class with a method reset, nor makes one")
+        # Beside a `step`, which gets the policy's text, other methods are only its helpers.
+        members = [] if has_step else inspect.getmembers(kind, inspect.isfunction)
+        names = [name for name, _ in members if not name.startswith("_") and name not in _NOT_TOOLS]
+        tools = [describe(name, _method(kind, name), f"{self.name}.{name}") for name in names]
+        reset = read_signature(f"{self.name}.reset", _method(kind, "reset"))
+        return Interface(tools, reset, kind.__name__, has_step, hasattr(kind, "get_reward"))
 
-    def close(self) -> None:
-        """Called when the episode has been scored."""
+    def _class_of(self, factory: Any, awaited: Awaited) -> type:
+        """Only by calling a factory can one learn what it makes."""
+        try:
+            inspect.signature(factory).bind(**self.options)
+        except TypeError as error:
+            raise BadInterface(f"{self.name} does not take the options given: {error}") from None
+        if inspect.isclass(factory):
+            return factory
+        example = awaited(factory(**self.options))
+        if hasattr(example, "close"):
+            awaited(example.close())
+        return type(example)
 
-    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return in_this_process(lambda: awaited(function(*args, **kwargs), self._runner))
+
+def _method(kind: type, name: str) -> Any:
+    """Without `self` in its signature."""
+    method = getattr(kind, name)
+    is_plain = inspect.isfunction(inspect.getattr_static(kind, name))
+    return method.__get__(kind) if is_plain else method
 
 
-class EnvironmentProgram(Program):
-    def __init__(self, loader: Loader, options: dict[str, Any]) -> None:
-        self.name = loader.name
-        self._loader = loader
-        self._options = options
+class Session:
+    """A program's part in one episode. A request names a method, and gives its one argument."""
+
+    def __init__(self, program: Program, awaited: Awaited) -> None:
+        self._program, self._awaited = program, awaited
+        self._functions = dict(program.functions)
         self._instance: Any = None
 
-    def load(self) -> Signature:
-        self._class = self._loader.load()
-        reset: Any = getattr(self._class, "reset", None)
-        if not (inspect.isclass(self._class) and callable(reset) and hasattr(self._class, "step")):
-            raise BadInterface("is not a class with the methods reset and step")
-        try:
-            inspect.signature(self._class).bind(**self._options)
-        except TypeError as error:
-            raise BadInterface(f"does not take the options given: {error}") from None
-        if inspect.isfunction(inspect.getattr_static(self._class, "reset")):
-            reset = reset.__get__(self._class)  # Leaves `self` out of the signature.
-        self._reset = read_signature(f"{self.name}.reset", reset)
-        return self._reset
-
     def reset(self, columns: dict[str, Any]) -> str:
-        self._instance = self._call(self._class, **self._options)
-        opening = self._call(self._instance.reset, **self._reset.select(columns))
-        return "" if opening is None else _as_text(opening)
+        program = self._program
+        assert program.interface.reset
+        self._instance = self._call(program.factory, **program.options)
+        for name in program.methods:
+            self._functions[name] = with_checked_arguments(getattr(self._instance, name))
+        opening = self._call(self._instance.reset, **program.interface.reset.select(columns))
+        return "" if opening is None else as_text(opening)
 
     def step(self, action: str) -> tuple[str, float, bool]:
-        result = self._call(self._instance.step, action)
-        if not isinstance(result, tuple | list) or len(result) != 3:
-            raise BadInterface(f"returned {reprlib.repr(result)}, not (observation, reward, done)")
-        observation, reward, done = result
-        if not hasattr(reward, "__float__") or not math.isfinite(reward):
-            raise BadInterface(f"returned the reward {reprlib.repr(reward)}, not a finite number")
-        if done not in (True, False):
-            raise BadInterface(f"returned {reprlib.repr(done)} for done, not True or False")
-        return "" if done else _as_text(observation), float(reward), bool(done)
+        return as_step(self._call(self._instance.step, action))
+
+    def run(self, calls: list[tuple[str, dict[str, Any]]]) -> list[tuple[str, bool]]:
+        return [run_tool(self._functions, *call, self._call) for call in calls]
+
+    def get_reward(self, _: None) -> float:
+        return as_reward(self._call(self._instance.get_reward))
+
+    def snapshot(self, _: None) -> str:
+        loader = self._program.environment
+        assert loader
+        return snapshots.take(self._instance, None if loader.why_local else loader.load)
 
     def close(self) -> None:
         if hasattr(self._instance, "close"):
             self._call(self._instance.close)
 
-
-class Tool(NamedTuple):
-    name: str
-    docstring: str
-    parameters: dict[str, Any]  # JSON Schema.
-
-
-def schema_of(tool: Tool) -> dict[str, Any]:
-    """Describes a tool in the form that transformers gives to templates, which models know."""
-    from transformers.utils.chat_template_utils import parse_google_format_docstring
-
-    description, meanings, _ = parse_google_format_docstring(tool.docstring)
-    properties = copy.deepcopy(tool.parameters["properties"])
-    for name, schema in properties.items():
-        schema.pop("title", None)
-        if meanings and name in meanings:
-            schema["description"] = meanings[name]
-    rest = {key: tool.parameters[key] for key in ("required", "$defs") if key in tool.parameters}
-    parameters = {"type": "object", "properties": properties} | rest
-    function = {"name": tool.name, "description": description or "", "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-class ToolProgram(Program):
-    name = "a tool"
-
-    def __init__(self, loaders: list[Loader]) -> None:
-        self._loaders = loaders
-        self._functions: dict[str, Any] = {}
-
-    def load(self) -> list[Tool]:
-        return [self._add(loader) for loader in self._loaders]
-
-    def run(self, calls: list[tuple[str, dict[str, Any]]]) -> list[str]:
-        return [self._answer(name, arguments) for name, arguments in calls]
-
-    def _add(self, loader: Loader) -> Tool:
-        # Not transformers' get_json_schema, which imports torch and does not check arguments.
-        import pydantic
-
-        name, function = loader.name.rpartition(":")[2], loader.load()
-        if name in self._functions:
-            raise BadInterface(f"called {name} is listed twice")
-        if not inspect.isroutine(function) or _has_unnamed_parameter(function):
-            raise BadInterface(
-                f"must be a function whose parameters have names; {loader.name} is not"
-            )
-        try:
-            self._functions[name] = pydantic.validate_call(function)
-            parameters = pydantic.TypeAdapter(function).json_schema()
-        except (pydantic.PydanticUserError, NameError) as error:
-            cause = str(error).partition(". ")[0]
-            raise BadInterface(
-                f"has a type that JSON cannot hold: {loader.name}: {cause}"
-            ) from None
-        return Tool(name, inspect.getdoc(function) or "", parameters)
-
-    def _answer(self, name: str, arguments: dict[str, Any]) -> str:
-        """An error is returned as the tool's result, so that the model can correct its call."""
-        import pydantic
-
-        if name not in self._functions:
-            return f"Error: there is no tool {name!r}. The tools are {', '.join(self._functions)}."
-        try:
-            result = self._call(self._functions[name], **arguments)
-            if not isinstance(result, str):
-                result = json.dumps(result, ensure_ascii=False, default=str)
-            return _as_text(result)
-        except pydantic.ValidationError as error:
-            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            return f"Error: bad arguments. {'; '.join(faults)}."
-        except BadInterface as error:
-            return f"Error: {name} {error}."
-        except BaseException as error:  # A tool that runs the model's code may meet exit().
-            return _as_text(f"Error: {type(error).__name__}: {str(error)[:1000]}")
-
-
-def _has_unnamed_parameter(function: Any) -> bool:
-    parameters = inspect.signature(function).parameters.values()
-    return any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in parameters)
-
-
-def _as_text(text: Any) -> str:
-    if not isinstance(text, str):
-        raise BadInterface(f"returned {reprlib.repr(text)} where text belongs")
-    if len(text) > _MAX_CHARACTERS:
-        raise BadInterface(f"returned {len(text)} characters, and the limit is {_MAX_CHARACTERS}")
-    return text.encode(errors="replace").decode()  # Tokenizers refuse lone surrogates.
+    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return in_this_process(lambda: self._awaited(function(*args, **kwargs)))

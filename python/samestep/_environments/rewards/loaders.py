@@ -1,4 +1,4 @@
-"""Carries a function or a class to the workers. Only they run the user's modules."""
+"""Carries a function or a class to the process that is to run it, without loading it here."""
 
 import functools
 import importlib
@@ -10,12 +10,21 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from samestep._core.paths import Locate
+from samestep._core.values import name_of
 from samestep._errors import InputError
 
 
 class Loader(NamedTuple):
     name: str
-    load: Callable[[], Any]  # Picklable; returns the function.
+    load: Callable[[], Any]  # Returns the function.
+    own_name: str  # Without its place.
+    why_local: str = ""  # Why `load` cannot be pickled, so that the function has to run here.
+
+    def describe_local(self) -> str:
+        return (
+            f"{self.name} uses an object that cannot be sent to a worker process "
+            f"({self.why_local}), so it runs in this process, on a thread."
+        )
 
 
 def loader_for(code: Any, key: str, locate: Locate) -> Loader:
@@ -27,12 +36,13 @@ def loader_for(code: Any, key: str, locate: Locate) -> Loader:
         raise InputError(f"{key}: write {code!r} as file.py:name or module:name.")
     if not place.endswith(".py"):
         folder = folder_of_module(place, locate)
-        return Loader(code, functools.partial(_from_module, place, folder, name))
+        return Loader(code, functools.partial(_from_module, place, folder, name), name)
     path = locate(place)
     if path is None or not path.is_file():
         raise InputError(f"{key}: there is no file {place}. Check the path.")
     # Read once, so that an edit during the run cannot reach a worker that replaces another.
-    return Loader(code, functools.partial(_from_file, path.absolute(), path.read_bytes(), name))
+    load = functools.partial(_from_file, path.absolute(), path.read_bytes(), name)
+    return Loader(code, load, name)
 
 
 def folder_of_module(module: str, locate: Locate) -> Path | None:
@@ -45,16 +55,13 @@ def folder_of_module(module: str, locate: Locate) -> Path | None:
 def _by_value(function: Any) -> Loader:
     import cloudpickle
 
-    name = getattr(function, "__name__", type(function).__name__)
+    name = own_name = name_of(function)
     if code := getattr(function, "__code__", None):
         name += f" ({Path(code.co_filename).name}, line {code.co_firstlineno})"
     try:
-        return Loader(name, functools.partial(pickle.loads, cloudpickle.dumps(function)))
-    except Exception as error:
-        raise InputError(
-            f"The reward {name} cannot be sent to a worker process: {error}. "
-            "Create that object inside the function, or name the function as file.py:name."
-        ) from error
+        return Loader(name, functools.partial(pickle.loads, cloudpickle.dumps(function)), own_name)
+    except Exception as error:  # It refers to a client, a lock or an open file.
+        return Loader(name, lambda: function, own_name, str(error) or repr(error))
 
 
 def _from_module(module: str, folder: Path | None, name: str) -> Any:

@@ -1,20 +1,19 @@
-"""Scores groups in the background. Each worker process has a thread here that waits on it."""
+"""Scores groups in the background, each with the reward functions of its environment."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
 from samestep._core.cores import count_cores
 from samestep._core.paths import Locate
-from samestep._core.values import as_list
-from samestep._environments.rewards.child import serve_rewards
+from samestep._core.values import as_list, dig, name_of
+from samestep._environments.rewards.calls import ENVIRONMENTS, HELPERS, TrainerState
 from samestep._environments.rewards.failure_log import FailureLog, Notify
-from samestep._environments.rewards.loaders import Loader, loader_for
+from samestep._environments.rewards.function_set import Caller, FunctionSet
+from samestep._environments.rewards.loaders import loader_for
 from samestep._environments.rewards.weighted_sum import Group, GroupResult, WeightedSum
-from samestep._environments.rewards.worker import Worker
-from samestep._errors import InputError
 
 if TYPE_CHECKING:
     from samestep._data import Example
@@ -24,16 +23,6 @@ _MATH_CHECKERS = {
     "hf_math_verify": "samestep.rewards:math",
     "dapo_math_verify": "samestep._environments.rewards.answers:dapo",
 }
-
-
-@dataclass
-class _Environment:
-    loaders: list[Loader]
-    weights: dict[str, float]  # By each function's name in metrics.
-    num_workers: int
-    timeout_s: float | None
-    workers: list[Worker] = field(default_factory=list)
-    waiting: SimpleQueue[Group | None] = field(default_factory=SimpleQueue)
 
 
 class Scorer:
@@ -49,54 +38,44 @@ class Scorer:
         env_names: set[str],
         *,
         locate: Locate,
-        reward: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
         notify: Notify | None = None,
     ) -> None:
-        cores = max(1, count_cores() // max(1, len(env_names)))
-        self._environments = {
-            name: _configure(name, env.get(name) or {}, reward, cores, locate)
-            for name in sorted(env_names)
+        self._env, self._notify = env, notify
+        self.functions = {
+            name: _configure(name, env.get(name) or {}, locate) for name in sorted(env_names)
         }
         self._finished: SimpleQueue[GroupResult] = SimpleQueue()
         self.deliver: Callable[[GroupResult], None] = self._finished.put
         self.failures = FailureLog(notify)
+        self.state = TrainerState()  # For the groups that are submitted from now on.
         self._wanted: set[int] = set()  # The tickets of the queued groups that are not abandoned.
         self.files_read: set[str] = set()  # By the functions, as they loaded.
 
     def __enter__(self) -> Self:
-        try:
-            for each in self._environments.values():
-                serve = functools.partial(serve_rewards, each.loaders)
-                work = functools.partial(self._score_groups, each)
-                each.workers += (
-                    Worker(serve, each.timeout_s, work) for _ in range(each.num_workers)
-                )
-            for name, each in self._environments.items():
-                for worker in each.workers:
-                    worker.wait_until_loaded(f"env.{name}: the reward")
-                    self.files_read |= worker.files_read
-        except BaseException:
-            self.__exit__()
-            raise
+        cores = max(1, count_cores() // max(1, len(self.functions)))
+        with ExitStack() as stack:
+            for name, each in self.functions.items():
+                count = min(dig(self._env, name, "num_workers") or cores, cores)
+                each.start(stack, count, functools.partial(self._score, each))
+            for name, each in self.functions.items():
+                each.finish_starting(stack, f"env.{name}: the reward", self._is_wanted)
+                self.files_read |= each.files_read
+                for loader in each.loaders:
+                    if loader.why_local and self._notify:
+                        self._notify(loader.describe_local())
+            self._running = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        workers = [
-            (each, worker) for each in self._environments.values() for worker in each.workers
-        ]
-        for environment, worker in workers:
-            worker.cancel()
-            environment.waiting.put(None)
-        for _, worker in workers:
-            worker.join()
+        self._running.close()
 
-    def check(self, example: "Example") -> None:
+    def check(self, example: "Example", has_environment: bool = False) -> None:
         """Refuses an example that lacks a column which one of its reward functions requires."""
-        given = {*_per_group(example), "completions", "completion_ids"}
+        given = {*_per_group(example), "completions", "completion_ids", *HELPERS}
         if example.answer is None and "answer" not in example.columns:
             given.remove("answer")
-        for signature in self._environments[example.env_name].workers[0].loaded:
-            signature.check("reward", given)
+        for signature in self.functions[example.env_name].signatures:
+            signature.check("reward", given | {ENVIRONMENTS} if has_environment else given)
 
     def submit(
         self,
@@ -104,17 +83,22 @@ class Scorer:
         example: "Example",
         completions: Sequence[str | list[dict[str, Any]]],
         completion_ids: list[list[int]],
+        snapshots: Sequence[str] = (),
+        earned: Sequence[Mapping[str, float]] = (),
     ) -> None:
-        """Queues one prompt's group. Never blocks. A completion is text or messages."""
+        """Queues one prompt's group. Never blocks. A completion is text or messages. Episodes may
+        have `snapshots` of their environments, and rewards `earned` there."""
         plain = isinstance(example.prompt, str)
         replies = [
             [{"role": "assistant", "content": c}] if isinstance(c, str) and not plain else c
             for c in completions
         ]
         per_sample: dict[str, Any] = {"completions": replies, "completion_ids": completion_ids}
-        group = Group(ticket, per_sample, _per_group(example))
+        if any(snapshots):
+            per_sample[ENVIRONMENTS] = snapshots
+        group = Group(ticket, per_sample, _per_group(example), self.state, earned)
         self._wanted.add(ticket)
-        self._environments[example.env_name].waiting.put(group)
+        self.functions[example.env_name].submit(group)
 
     def abandon_all(self) -> None:
         """The queued groups are not scored. Those that have begun still are."""
@@ -130,12 +114,14 @@ class Scorer:
         except Empty:
             return results
 
-    def _score_groups(self, environment: _Environment, worker: Worker) -> None:
-        while group := environment.waiting.get():
-            if group.ticket in self._wanted:
-                self._wanted.discard(group.ticket)
-                total = WeightedSum(group, worker.call, self.failures)
-                self.deliver(total.result(environment.weights, worker.loaded))
+    def _is_wanted(self, group: Group) -> bool:
+        return group.ticket in self._wanted
+
+    def _score(self, functions: FunctionSet, group: Group, call: Caller) -> None:
+        if self._is_wanted(group):
+            self._wanted.discard(group.ticket)
+            total = WeightedSum(group, call, self.failures)
+            self.deliver(total.result(functions.weights, functions.signatures))
 
 
 def answer_of(example: "Example") -> Any:
@@ -152,39 +138,27 @@ def _per_group(example: "Example") -> dict[str, Any]:
     return {**columns, "answer": answer_of(example), "prompts": example.prompt}
 
 
-def _names_of(rewards: Sequence[Any]) -> list[str]:
-    """The functions' own names. A second `score` is `score_2`."""
+def names_of(rewards: Sequence[Any]) -> list[str]:
+    """The functions' names in metrics. A second `score` is `score_2`."""
     names: list[str] = []
-    for reward in rewards:
-        while isinstance(reward, functools.partial):
-            reward = reward.func
-        own = reward if isinstance(reward, str) else getattr(reward, "__name__", None)
-        stem = (own or type(reward).__name__).rpartition(":")[2].strip("<>")
+    for stem in map(name_of, rewards):
         numbered = (f"{stem}_{number}" for number in range(2, len(rewards) + 1))
         names.append(next(name for name in (stem, *numbered) if name not in names))
     return names
 
 
-def _configure(
-    name: str, settings: dict[str, Any], reward: Any, cores: int, locate: Locate
-) -> _Environment:
+def rewards_of(env_name: str, settings: dict[str, Any]) -> list[Any]:
+    if env_name == "math":
+        return [_MATH_CHECKERS[settings.get("math_verify_impl") or "hf_math_verify"]]
+    return as_list(settings.get("reward"))
+
+
+def _configure(name: str, settings: dict[str, Any], locate: Locate) -> FunctionSet:
+    rewards = rewards_of(name, settings)
     if name == "math":
         checker = settings.get("math_verify_impl") or "hf_math_verify"
-        rewards = [_MATH_CHECKERS[checker]]
-        loader = loader_for(rewards[0], "env.math", lambda _: None)
-        loaders = [loader._replace(name=checker)]
+        loaders = [loader_for(rewards[0], "env.math", lambda _: None)._replace(name=checker)]
     else:
-        rewards = as_list(reward or settings.get("reward"))
-        if not rewards:  # Only an empty list that was passed to `train` comes here.
-            raise InputError(f"env.{name}.reward is not set. Name a function, as rewards.py:score.")
         loaders = [loader_for(each, f"env.{name}.reward", locate) for each in rewards]
-
-    weights = settings.get("reward_weights") or [1.0] * len(loaders)
-    if len(weights) != len(loaders):
-        raise InputError(
-            f"env.{name}.reward_weights has {len(weights)} entries and reward has {len(loaders)}. "
-            "Give each function one weight."
-        )
-    workers = min(settings.get("num_workers") or cores, cores)
-    by_name = dict(zip(_names_of(rewards), map(float, weights), strict=True))
-    return _Environment(loaders, by_name, workers, settings.get("timeout_s", 60))
+    weights = map(float, settings.get("reward_weights") or [1.0] * len(loaders))
+    return FunctionSet(loaders, dict(zip(names_of(rewards), weights, strict=True)), settings)

@@ -1,9 +1,10 @@
 """Calls the reward functions on a group, and adds up each sample's weighted scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from samestep._environments.rewards.child import Call, Reply, Signature
+from samestep._environments.notes import Notes
+from samestep._environments.rewards.calls import Answered, Call, Reply, Signature, TrainerState
 from samestep._environments.rewards.failure_log import FailureLog
 
 
@@ -23,29 +24,44 @@ class GroupResult(NamedTuple):
     ticket: int
     scores: list[Score | None]  # None is an unscored sample.
     error: str | None  # The first failure that cost a score, or else the first that was retried.
+    notes: Sequence[Notes] = ()  # For each sample, or for none.
 
 
 class Group(NamedTuple):
     ticket: int
     per_sample: dict[str, list[Any]]
     per_group: dict[str, Any]
+    state: TrainerState
+    earned: Sequence[Mapping[str, float]] = ()  # By each sample's episode, under its class's name.
+    first_answers: Mapping[int, Answered | str] = {}  # Of the functions that have been called.
+
+    @property
+    def size(self) -> int:
+        return len(self.per_sample["completions"])
+
+    def call(self, function: int, samples: Sequence[int] | None = None) -> Call:
+        chosen = samples or range(self.size)
+        picked = {name: [row[i] for i in chosen] for name, row in self.per_sample.items()}
+        return Call(function, picked, self.per_group, self.state)
 
 
 class WeightedSum:
-    """Scores one group. `call` gives a function's replies, or raises."""
+    """Scores one group. `call` gives a function's answer, or raises."""
 
     def __init__(
-        self, group: Group, call: Callable[[Call], list[Reply]], failures: FailureLog
+        self, group: Group, call: Callable[[Call], Answered], failures: FailureLog
     ) -> None:
         self._group = group
         self._call = call
         self._failures = failures
-        self._samples = range(len(group.per_sample["completions"]))
+        self._samples = range(group.size)
+        self._first_answers = dict(group.first_answers)
+        self._notes = [Notes() for _ in self._samples]
         self._first_failure: str | None = None
 
     def result(self, weights: dict[str, float], functions: list[Signature]) -> GroupResult:
         """`weights` has an entry for each function in turn, under its name in metrics."""
-        given: list[dict[str, float]] = [{} for _ in self._samples]
+        given = [dict(each) for each in self._group.earned] or [{} for _ in self._samples]
         lost: dict[int, str] = {}
         for number, (name, function) in enumerate(zip(weights, functions, strict=True)):
             if len(lost) == len(given):
@@ -58,10 +74,10 @@ class WeightedSum:
         for i in self._samples:
             if not given[i]:
                 lost.setdefault(i, "every reward function returned None for a sample")
+        weights = {name: 1.0 for each in self._group.earned for name in each} | weights
         scores = [None if i in lost else Score(given[i], weights) for i in self._samples]
-        return GroupResult(
-            self._group.ticket, scores, next(iter(lost.values()), self._first_failure)
-        )
+        error = next(iter(lost.values()), self._first_failure)
+        return GroupResult(self._group.ticket, scores, error, self._notes)
 
     def _replies(self, number: int, function: Signature) -> list[Reply]:
         replies = self._attempt(number, function, self._samples)
@@ -73,11 +89,14 @@ class WeightedSum:
         return self._attempt(number, function, self._samples)
 
     def _attempt(self, number: int, function: Signature, samples: Sequence[int]) -> list[Reply]:
-        picked = {name: [row[i] for i in samples] for name, row in self._group.per_sample.items()}
         try:
-            replies = self._call(Call(number, picked, self._group.per_group))
+            found = self._first_answers.pop(number, None)
+            found = found or self._call(self._group.call(number, samples))
         except Exception as error:
-            replies = [str(error)] * len(samples)
+            found = str(error)
+        replies, notes = Answered([found] * len(samples), []) if isinstance(found, str) else found
+        for i, each in zip(samples, notes, strict=False):
+            self._notes[i].add(each)
         if failure := next((reply for reply in replies if isinstance(reply, str)), None):
             failure = f"{function.name} {failure}"
             self._first_failure = self._first_failure or failure

@@ -64,6 +64,11 @@ class Worker:
             self.start()
         return self._exchange(request, self._timeout_s)
 
+    def kill(self) -> None:
+        """From any thread. Whoever uses the channel then finds it closed."""
+        if self._running:
+            self._child.kill()
+
     def stop(self) -> None:
         if self._running:
             self._running = False

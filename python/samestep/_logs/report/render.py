@@ -19,6 +19,7 @@ from samestep._logs.report.rollouts import ChosenGroups, choose
 from samestep._logs.report.runs import LoggedRun, read_runs
 
 ROLLOUT_BYTES = 20_000_000
+_NOTEBOOK_ROLLOUT_BYTES = 2_000_000
 _OPENING = b'<!doctype html>\n<html lang="en" data-generator="samestep">'
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = "dom", "series", "chart", "steering", "phases", "curves", "tables", "rollouts", "main"
@@ -32,15 +33,20 @@ def write_report(paths: list[Path], output: Path) -> tuple[list[str], int]:
                 if file.read(len(_OPENING)) not in (_OPENING, b""):
                     raise InputError(f"{output} exists and is not a report. Name another with -o.")
         runs = read_runs(paths)
-        page = _render(runs)
+        page = _render(runs, ROLLOUT_BYTES)
         output.parent.mkdir(parents=True, exist_ok=True)
         return [run.name for run in runs], output.write_bytes(page)
     except OSError as error:
         raise InputError(f"{error.filename or output}: {error.strerror}") from None
 
 
-def _render(runs: list[LoggedRun]) -> bytes:
-    rollouts = _share_room(runs)
+def render_small(folder: Path) -> str:
+    """With fewer rollouts, for a notebook, which saves it in its own file."""
+    return _render(read_runs([folder]), _NOTEBOOK_ROLLOUT_BYTES).decode()
+
+
+def _render(runs: list[LoggedRun], rollout_bytes: int) -> bytes:
+    rollouts = _share_room(runs, rollout_bytes)
     data = _encode([_describe(run, rollouts[run.folder]) for run in runs])
     # Each run's groups are a block of their own, which the page parses when they are shown.
     blocks = [data, *(b"[%b]" % b",".join(rollouts[run.folder].groups) for run in runs)]
@@ -64,11 +70,11 @@ def _vega() -> str:
     return f"{notice}\n(() => {{{bundle}}})();"
 
 
-def _share_room(runs: list[LoggedRun]) -> dict[Path, ChosenGroups]:
-    """Shares ROLLOUT_BYTES equally. Small files go first, and leave their rest to the others."""
+def _share_room(runs: list[LoggedRun], total: int) -> dict[Path, ChosenGroups]:
+    """Shares the bytes equally. Small files go first, and leave their rest to the others."""
     paths = [run.folder / "rollouts.jsonl" for run in runs]
     paths.sort(key=lambda path: path.exists() and path.stat().st_size)
-    room, chosen = ROLLOUT_BYTES - len(paths), {}
+    room, chosen = total - len(paths), {}
     for done, path in enumerate(paths):
         chosen[path.parent] = choose(path, room // (len(paths) - done), _encode)
         room -= sum(len(group) + 1 for group in chosen[path.parent].groups)

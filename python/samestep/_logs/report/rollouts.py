@@ -92,5 +92,6 @@ def _shown_sample(sample: dict[str, Any]) -> dict[str, Any]:
         # As text, since strict JSON has no NaN.
         "reward": None if sample["reward"] is None else f"{sample['reward']:.6g}",
         "scores": [(name, f"{x:.6g}") for name, x in sample.get("scores", {}).items()],
+        "extras": [(name, str(x)) for name, x in sample.get("extras", {}).items()],
         "advantage": f"{sample['advantage']:.6g}",
     }

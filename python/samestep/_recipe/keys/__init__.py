@@ -35,7 +35,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from samestep._recipe import conditions
+from samestep._recipe import conditions, trl_names
 from samestep._recipe.conditions import Rule
 
 # In the order of the reference. A backend's key comes after the key that it stands for.
@@ -197,7 +197,7 @@ def similar(section: str, name: str, cutoff: float) -> str | None:
 
 
 def suggest(section: str, name: str) -> str | None:
-    """A close spelling, else the same name in another section, else a looser spelling."""
-    ending = "." + name.replace("learning_rate", "lr")
-    elsewhere = next((key for key in (*HONOURED, *REFUSED) if key.endswith(ending)), None)
+    """A close spelling, else TRL's name or one in another section, else a looser spelling."""
+    alike = (key for key in (*HONOURED, *REFUSED) if key.endswith(f".{name}"))
+    elsewhere = trl_names.KEYS.get(name) or next(alike, None)
     return similar(section, name, 0.8) or elsewhere or similar(section, name, 0.6)

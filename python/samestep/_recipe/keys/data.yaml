@@ -42,8 +42,9 @@ data.default:
 data.default.data_path:
   type: text
   help: >
-    A JSONL, JSON, CSV, TSV or Parquet file, a folder, or a dataset on the Hugging Face hub, whose
-    loading script is never run. A file may be gzipped, and text may be UTF-8, UTF-16 or UTF-32. A
+    A JSONL, JSON, CSV, TSV or Parquet file, a folder of those or one that `save_to_disk` wrote, or a
+    dataset on the Hugging Face hub, whose loading script is never run. From Python it may be rows
+    in memory. A file may be gzipped, and text may be UTF-8, UTF-16 or UTF-32. A
     row may take 256 MiB and nest 128 deep, a dataset may have 16,384 columns, and a compressed file
     may unpack to 256 MiB or 250 times its size, whichever is more.
 data.default.dataset_name:
@@ -52,6 +53,7 @@ data.default.dataset_name:
   help: >
     A dataset whose hub name and columns are built in: `GSM8K`, `OpenMathInstruct-2`, `DeepScaler`,
     `DAPOMath17K`, `DAPOMathAIME2024` or `AIME2024`. Add a `data_path` to read a local copy.
+    `PromptDataset` is any rows, in which a `prompt` column comes before the others, as in TRL.
     `sliding_puzzle` generates its rows, and `NemoGymDataset` sends its rows to NeMo Gym.
     SFT has `squad`, `tulu3_sft_mixture`, `OpenMathInstruct-2`, `GSM8K` and `openai_format`. DPO has
     `HelpSteer3`, `Tulu3Preference`, `BinaryPreferenceDataset` and `PreferenceDataset`.
@@ -84,9 +86,12 @@ data.default.prompt_file:
   type: text
   help: A text file in which `{}` stands for the question, or for a conversation's last user
     message. Double its other braces, as in `\boxed{{}}`. It may hold 16 Mi characters.
+data.default.system_prompt:
+  type: text_or_empty
+  help: A system message for the rows that have none.
 data.default.system_prompt_file:
   type: text
-  help: A text file with a system message for the rows that have none. It is used as written.
+  help: The same from a text file, which is used as written.
 data.default.env_name:
   type: text
   default: math

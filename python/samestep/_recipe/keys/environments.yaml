@@ -22,7 +22,7 @@ env.python.reward:
   type: text|texts
   help: One or more reward functions with TRL's signature, as `file.py:function` or
     `module:function`. Each is called with one prompt's group, and returns a number or `None` for
-    each sample. It is required unless `samestep.train(reward=...)` replaces it.
+    each sample.
 env.python.reward_weights:
   type: numbers
   if_unset: 1 for each function
@@ -32,13 +32,20 @@ env.{math,python,agent}.num_workers:
   default: 8
   may_change: true
   help: Processes that run reward functions while sampling goes on, up to one for each core.
+env.{python,agent}.concurrency:
+  type: count
+  if_unset: no limit
+  may_change: true
+  help: The most samples that `async` reward functions judge at once, in whole groups and never
+    less than one. They share one event loop, so a semaphore of your own holds too.
 env.{math,python,agent,sliding_puzzle_game}.timeout_s:
   type: positive
   default: 60.0
   may_change: true
   help: Seconds allowed for one call of a reward function or an environment's method, or for one
-    turn's tool calls. A reward call that fails or times out is tried once more. After that, or
-    after a failure in an episode, the samples concerned are unscored.
+    turn's tool calls. Concurrent `async` calls time out when none has ended for this long. A reward
+    call that fails or times out is tried once more, by itself. After that, or after a
+    failure in an episode, the samples concerned are unscored.
 env.{math,python,agent,sliding_puzzle_game,nemo_gym}.max_unscored_fraction:
   type: fraction
   default: 0.2
@@ -51,13 +58,14 @@ env.agent:
   refused_if:
     agent and .environment is null and .tools is off:
       needs an environment, as in "game.py:Game", or tools, as in ["tools.py:search"]
-  help: Episodes of several turns, with either an environment class or tools and a reward. Each
+  help: Episodes of several turns, with any of tools, an environment and reward functions. Each
     episode runs in a process of its own, which is not a sandbox.
 env.agent.environment:
   type: text
-  help: A class, as `game.py:Game` or `module:Class`, that is constructed for each episode. Its
-    `reset` may return text to add to the prompt, and its `step` takes the policy's turn and returns
-    `(observation, reward, done)`. The episode's reward is the sum over its turns.
+  help: A class or a factory, as `game.py:Game` or `module:Class`, that is called for each episode.
+    Its `reset` may return text to add to the prompt. Its `step` takes a turn that calls no tool, and
+    returns `(observation, reward, done)`. Without a `step`, its public methods are tools. What
+    `step` and any `get_reward` give is added to the episode's reward.
 env.agent.options:
   type: options
   default: {}
@@ -65,19 +73,15 @@ env.agent.options:
   help: Keyword arguments for the environment's constructor.
 env.agent.tools:
   type: text|texts
-  excludes: &environment
-    .environment: excludes env.agent.environment, which plays and scores
   help: Functions that the policy may call, as `tools.py:search`. It sees their names, docstrings
-    and type hints. A turn without a call ends the episode.
+    and type hints. A turn without a call goes to the environment's `step`, or ends the episode.
 env.agent.reward:
   type: text|texts
-  excludes: *environment
-  help: The functions that score an episode with tools, which requires them, as in
-    `env.python.reward`. A completion is the list of all messages after the prompt.
+  help: Functions that score an episode, as in `env.python.reward`. They are required unless the
+    environment gives rewards. A completion is the list of all messages after the prompt.
 env.agent.reward_weights:
   type: numbers
   if_unset: 1 for each function
-  excludes: *environment
   help: One weight for each reward function.
 env.agent.stop_strings:
   type: texts

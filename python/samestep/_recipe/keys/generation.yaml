@@ -7,9 +7,12 @@ policy.generation.max_new_tokens:
   help: The most tokens in one reply, or in one turn of an episode. A sample also ends at
     `policy.max_total_sequence_length`.
 policy.generation.temperature:
-  type: positive
+  type: nonnegative
   default: 1.0
-  help: The sampling temperature. The trainer applies it to its logprobs too.
+  refused_if:
+    it is 0 and no evaluation: must be a number above 0 in training, or a group's replies are alike
+  help: The sampling temperature. The trainer applies it to its logprobs too. In `samestep eval` it
+    may be 0, for one greedy reply to each prompt.
 policy.generation.top_p:
   type: probability
   default: 1.0

@@ -12,6 +12,12 @@ grpo.num_generations_per_prompt:
   type: count
   default: 16
   help: Replies sampled for each prompt, which is the group size.
+grpo.passes_per_rollout:
+  type: count
+  default: 1
+  refused_if: {it is above 1 and single_controller: async_rl makes one update a step; set it to 1}
+  help: How many times a step trains on its samples, in the same order, as PPO's epochs and TRL's
+    `num_iterations` do. Every update but the first is off-policy, and clipping then takes effect.
 grpo.max_num_steps:
   type: natural|null
   default: 1000000
@@ -38,6 +44,7 @@ grpo.normalize_rewards:
   type: flag
   default: true
   to_engine: false
+  ignored_if: grpo.adv_estimator.function is set
   overridden_by: grpo.adv_estimator.normalize_rewards
   help: >
     Divides each advantage by s + max(range · (1 − 2s/g), 10⁻⁶), where s is the standard deviation of
@@ -48,6 +55,7 @@ grpo.use_leave_one_out_baseline:
   type: flag
   default: true
   to_engine: false
+  ignored_if: grpo.adv_estimator.function is set
   overridden_by: grpo.adv_estimator.use_leave_one_out_baseline
   help: An advantage is a sample's reward less its group's mean. With this key, that mean and the
     standard deviation leave out the sample itself. Two rows never share a baseline, even if their
@@ -138,9 +146,15 @@ grpo.stop_at_validation_threshold:
 
 grpo.adv_estimator:
   help: How rewards become advantages.
+grpo.adv_estimator.function:
+  type: text
+  to_engine: false
+  help: Your own estimator, as `file.py:function` or `module:function`, which turns a group's tensor
+    of rewards into its advantages. See [Algorithms](../algorithms.md#your-own-advantage).
 grpo.adv_estimator.name:
   type: grpo|reinforce_plus_plus|gdpo|opd
   default: grpo
+  ignored_if: &own_estimator grpo.adv_estimator.function is set
   refused_if:
     it is gdpo and grpo.reward_scaling is enabled: &raw_scores
       gdpo reads each function's own scores; disable reward_scaling and reward_shaping
@@ -157,10 +171,12 @@ grpo.adv_estimator.reward_weights:
 grpo.adv_estimator.normalize_rewards:
   type: flag
   default: ${grpo.normalize_rewards}
+  ignored_if: *own_estimator
   help: The same as `grpo.normalize_rewards`.
 grpo.adv_estimator.use_leave_one_out_baseline:
   type: flag
   default: ${grpo.use_leave_one_out_baseline}
+  ignored_if: *own_estimator
   help: The same as `grpo.use_leave_one_out_baseline`.
 grpo.adv_estimator.minus_baseline:
   type: flag

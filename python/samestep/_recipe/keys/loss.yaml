@@ -1,7 +1,7 @@
 title: Loss
 intro: |
-  The loss is mean(w · ℓ) + β · mean(K), with a policy term ℓ, an importance weight w and a KL term
-  K. By default ℓ is PPO's clipped objective, max(−A·r, −A·r̄), where A is the advantage,
+  The loss is mean(w · ℓ) + β · mean(K) − α · mean(H), with a policy term ℓ, an importance weight w,
+  a KL term K and the entropy H. By default ℓ is PPO's clipped objective, max(−A·r, −A·r̄), where A is the advantage,
   r = exp(c − o), and r̄ is r after clipping. Each generated token has four logprobs, all at the
   sampling temperature:
 
@@ -15,36 +15,58 @@ intro: |
   A token outside the trainer's top-k or top-p set, which can only happen off-policy, is masked and
   counted in `train/tokens_outside_filter`. Below, sg stops the gradient.
 ---
+loss_fn.function:
+  type: text
+  to_engine: false
+  help: Your own ℓ, as `file.py:function` or `module:function`, which gets tensors with a value for
+    each token. See [Algorithms](../algorithms.md#your-own-loss).
 loss_fn.ratio_clip_min:
   type: nonnegative
   default: 0.2
+  ignored_if: &own_loss {.function is set: loss_fn.function takes the clipped objective's place}
   help: The ratio r is clipped from below at 1 minus this.
 loss_fn.ratio_clip_max:
   type: nonnegative
   default: 0.2
+  ignored_if: *own_loss
   help: The ratio r is clipped from above at 1 plus this.
 loss_fn.ratio_clip_c:
   type: number
   refused_if: {it is set and it is not above 1: must be above 1}
+  ignored_if: *own_loss
   help: Dual clipping. Where A is negative, ℓ is at most −A times this.
 loss_fn.token_level_loss:
   type: flag
   default: true
   help: Averages the loss over all tokens of the optimizer batch. If false, it is averaged within
     each sample and then over samples. Micro-batches do not affect either mean.
+loss_fn.constant_length:
+  type: count
+  needs: .token_level_loss is true
+  help: Dr. GRPO's normalisation. The sum over tokens is divided by this times the number of samples
+    in the loss, so that no length changes a token's weight. The paper uses `max_new_tokens`.
+loss_fn.entropy_bonus:
+  type: number
+  default: 0.0
+  help: The weight α of the entropy H, which is that of the whole vocabulary at the sampling
+    temperature, without top-k and top-p. It costs a few more passes over the logits.
 loss_fn.sequence_level_importance_ratios:
   type: flag
   default: false
   needs: .token_level_loss is false
+  ignored_if: *own_loss
   help: GSPO. All tokens of a sample share one ratio, the exponential of its mean of c − o.
 loss_fn.force_on_policy_ratio:
   type: flag
   default: false
+  refused_if:
+    it is on and grpo.passes_per_rollout is above 1: needs one update a rollout, and so one pass
   help: Takes o = sg(c), so that the ratio is exactly 1 and is never clipped.
     `policy.train_global_batch_size` must then be the whole step.
 loss_fn.disable_ppo_ratio:
   type: flag
   default: false
+  ignored_if: *own_loss
   help: Uses the REINFORCE objective, ℓ = −A·c.
 loss_fn.use_cispo:
   type: flag
@@ -52,6 +74,7 @@ loss_fn.use_cispo:
   excludes:
     [.ratio_clip_c, .sequence_level_importance_ratios, .force_on_policy_ratio, .disable_ppo_ratio]
   needs: .token_level_loss is true
+  ignored_if: *own_loss
   help: Uses CISPO's objective, ℓ = −A·sg(r̄)·c, in which clipped tokens still have a gradient.
 loss_fn.reference_policy_kl_penalty:
   type: nonnegative

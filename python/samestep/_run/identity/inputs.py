@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from samestep._core.secrets import is_secret_variable
 from samestep._core.values import as_list
 from samestep._environments.rewards.loaders import folder_of_module
 from samestep._files import read_text
-from samestep._recipe import Recipe
+from samestep._recipe import FUNCTION_KEYS, Recipe
 from samestep._run.identity.code import digest_bytes, digest_file, digest_module, digest_source
 from samestep._run.identity.objects import digest_object
 from samestep._text import MAX_TEMPLATE_CHARS
@@ -25,26 +24,25 @@ _TOKENIZER_FILES = (
 )
 
 
-def digest_inputs(
-    recipe: Recipe, reward: Any, files_read: set[str], tokenizer: Path
-) -> dict[str, str]:
-    """Keyed by each input's name in messages. `reward` is what `samestep.train` was given, and
-    `files_read` are the files that the user's code opened while it was loaded."""
-    code = dict(_code(recipe, reward))
+def digest_inputs(recipe: Recipe, files_read: set[str], tokenizer: Path) -> dict[str, str]:
+    """Keyed by each input's name in messages. `files_read` are the files that the user's code
+    opened while it was loaded."""
+    code = dict(_code(recipe))
     others = {label: x for label, x in _data_files(files_read) if x not in code.values()}
     return code | others | dict([*_prompt_files(recipe), *_tokenizer(recipe, tokenizer)])
 
 
-def _code(recipe: Recipe, reward: Any) -> Iterator[tuple[str, str]]:
-    for number, function in enumerate(as_list(reward), 1):
-        label = f"the reward passed to train, function {number}"
-        yield label, digest_object(function)
-        if isinstance(function, str):
-            yield from _named_code(label, function, recipe)
+def _code(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    by_key = {FUNCTION_KEYS[kind]: code for kind, code in recipe.functions.items()}
     for env_name in sorted(recipe.env_names & {*_CODE_KEYS}):
-        for key in _CODE_KEYS[env_name]:
-            for code in as_list(recipe.env[env_name][key]):
-                yield from _named_code(f"env.{env_name}.{key}", code, recipe)
+        by_key |= {f"env.{env_name}.{x}": recipe.env[env_name][x] for x in _CODE_KEYS[env_name]}
+    for key, value in by_key.items():
+        has_objects = any(map(callable, as_list(value)))  # The recipe's identity then lacks it.
+        for number, code in enumerate(as_list(value), 1):
+            if has_objects:
+                yield f"{key}, function {number} of those passed to train", digest_object(code)
+            if isinstance(code, str):
+                yield from _named_code(key, code, recipe)
 
 
 def _named_code(label: str, code: str, recipe: Recipe) -> Iterator[tuple[str, str]]:

@@ -119,9 +119,15 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _pickled_parts(value: Any) -> Any:
-    """What cloudpickle sends to the workers for it."""
+    """What cloudpickle sends to the workers for it. A library's client counts by its class alone,
+    since its connections come and go."""
     import cloudpickle
 
+    if _is_importable(type(value)) and not digest_own_module(type(value).__module__):
+        try:
+            cloudpickle.dumps(value)
+        except Exception:
+            return ()
     reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
     reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     if isinstance(reduced, str):

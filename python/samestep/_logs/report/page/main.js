@@ -15,6 +15,14 @@ function wireHeader() {
     style.colorScheme = dark ? "light" : "dark";
     applyTheme();
   };
+  for (const link of document.querySelectorAll("nav a")) {
+    // In a notebook's frame, following the link would load the notebook's own address.
+    link.onclick = (event) => {
+      if (window === top) return;
+      event.preventDefault();
+      byId(link.hash.slice(1)).scrollIntoView();
+    };
+  }
   byId("zoom-out").onclick = () => setRange(...view.all);
   byId("smoothing").oninput = () => announce("view");
   listen("view", () => {

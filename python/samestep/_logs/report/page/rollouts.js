@@ -75,7 +75,7 @@ function groupDetail(group, pattern) {
       sample.turns > 1 && el("div.muted", count(sample.turns, "turn")),
       sample.masked && el("div", badge("bad", "masked")),
     ],
-    sampleText(sample, pattern),
+    [sampleText(sample, pattern), sample.extras.map(([name, text]) => el("div.muted", `${name}: ${text}`))],
   ]);
   const facts = [`Step ${whole(group.step)}`, group.row && `row ${group.row}`, count(samples.length, "sample")];
   return [
@@ -94,7 +94,7 @@ function describeKept(run) {
   if (groups.length === run.loggedGroups) return `All ${logged}, from ${count(run.loggedSteps, "step")}.`;
   const steps = new Set(groups.map((group) => group.step)).size;
   return `${whole(groups.length)} of ${logged}, from ${whole(steps)} of ${count(run.loggedSteps, "step")} `
-    + `across the run. The other ${whole(run.loggedGroups - groups.length)} did not fit in 20 MB, `
+    + `across the run. The other ${whole(run.loggedGroups - groups.length)} did not fit on this page, `
     + "and are in rollouts.jsonl.";
 }
 
