@@ -180,6 +180,47 @@ def test_a_lora_run_goes_on_training_the_adapter_which_is_its_reference(
         parts.train(LORA)
 
 
+@pytest.mark.parametrize("saved", ["final", "checkpoint-2"])
+def test_grpo_goes_on_from_the_adapter_that_trls_sft_wrote(new_workspace, models, tmp_path, saved):
+    import trl
+    from datasets import Dataset
+
+    settings = {"use_cpu": True, "bf16": False, "max_steps": 2, "learning_rate": 0.02}
+    trainer = trl.SFTTrainer(
+        str(models("llama")),
+        args=trl.SFTConfig(tmp_path, report_to="none", **settings),
+        train_dataset=Dataset.from_list([{"prompt": "2 + 2 =", "completion": " 4"}] * 8),
+        peft_config=LoraConfig(r=4, lora_alpha=6, lora_dropout=0.05, target_modules="all-linear"),
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "final")
+    assert distance(ours(tmp_path / saved), trainer.model.eval()) < 1e-4
+    assert distance(ours(models("llama")), trainer.model) > 0.01
+
+    work = new_workspace(tmp_path / saved)
+    run = work.train(FP32, lora=True, steps=1, lr=1e-3)
+    before, after = (
+        load_file(folder / "adapter_model.safetensors")
+        for folder in (tmp_path / saved, run.checkpoint / "model")
+    )
+    assert before.keys() == after.keys() and run.metrics[0]["train/kl_penalty"] == 0
+    moves = [(after[name] - before[name]).abs().max() for name in before]
+    assert min(moves) > 0.9e-3 and max(moves) < 1.1e-3  # Adam's first step is its rate.
+    continued = PeftModel.from_pretrained(load_oracle(models("llama")), run.checkpoint / "model")
+    assert distance(ours(run.checkpoint), continued) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "gemma3"])
+def test_all_linear_adapts_what_peft_does(new_workspace, models, tmp_path, family):
+    write_adapter(models(family), tmp_path, target_modules="all-linear")
+    run = new_workspace(models(family)).train(lora={"rank": 4, "targets": "all-linear"}, steps=1)
+    own, pefts = (
+        {name.split("layers.")[1]: x.shape for name, x in load_file(path).items()}
+        for path in (x / "adapter_model.safetensors" for x in (run.checkpoint / "model", tmp_path))
+    )
+    assert own == pefts
+
+
 def test_a_full_run_merges_the_adapter_into_its_masters(new_workspace, adapter, models):
     work = new_workspace(adapter)
     run = work.train(ONE_STEP, "policy.lr=0")

@@ -114,7 +114,7 @@ LAYOUTS = {
     "data": ("qwen3", []),
     "tensor and pipeline": ("qwen3", ["tensor_parallel_size=2", "pipeline_parallel_size=2"]),
     "context and shards": ("qwen3", ["context_parallel_size=2", "shard_weights=true"]),
-    "experts": ("qwen3_moe", ["expert_parallel_size=4"]),
+    "experts": ("qwen3_moe", ["expert_parallel_size=2"]),
 }
 
 

@@ -157,8 +157,8 @@ def test_a_reward_that_is_passed_counts_with_what_it_closes_over(work):
 
     work.train(reward=below(100))
     for other in (below(90), lambda completions, **_: [*map(len, completions)]):
-        assert_refused(work, "the reward passed to train", MORE, reward=other)
-    assert_refused(work, "the reward passed to train", MORE)
+        assert_refused(work, "reward, function 1 of those passed to train", MORE, reward=other)
+    assert_refused(work, "reward, function 1 of those passed to train", MORE)
     assert work.train(MORE, reward=below(100)).checkpoint.name == "step_4"
 
 

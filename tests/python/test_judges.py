@@ -8,6 +8,7 @@ import time
 import judge_stand_in
 import openai
 import pytest
+from test_agent_parts import double
 from test_scoring import PLAIN, judge, scorer  # noqa: F401
 from workspace import series
 
@@ -149,7 +150,7 @@ def test_a_hang_in_this_process_costs_its_group_and_does_not_hold_up_the_end(sco
         released.set()
 
 
-@pytest.mark.parametrize("agent", [{}, {"tools": [os.getcwd]}], ids=["one turn", "episodes"])
+@pytest.mark.parametrize("agent", [{}, {"tools": [double]}], ids=["one turn", "episodes"])
 def test_trainer_state_log_metric_and_log_extra(new_workspace, models, agent):
     def reward(completion_ids, output, trainer_state, **kwargs):
         state = trainer_state

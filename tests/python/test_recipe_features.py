@@ -132,3 +132,30 @@ def test_vllms_patterns_keep_the_matrices_that_they_name(recipe, tmp_path, patte
     assert [i for i, name in enumerate(TENSORS) if any(x in name for x in fragments)] == kept
     assert loaded.identity != recipe(MXFP8).identity
     assert_loads_again(loaded, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("neutral", "backends"),
+    [
+        ("policy.lora.rank=4", "dim:4"),
+        ("policy.lora={rank:4,alpha:6,targets:q_proj}", "dim:4,alpha:6,target_modules:[q_proj]"),
+        ("policy.lora={enabled:true,targets:all-linear}", "match_all_linear:true"),
+        (
+            "policy.lora={rank:4,targets:[v_proj]} policy.dtensor_cfg.lora_cfg="
+            "{enabled:true,dim:2,alpha:6,match_all_linear:true,lora_A_init:kaiming}",
+            "dim:4,alpha:6,target_modules:[v_proj],lora_A_init:kaiming",
+        ),
+    ],
+)
+def test_policy_lora_says_what_lora_cfg_does_and_wins(recipe, tmp_path, neutral, backends):
+    ours = recipe(neutral)
+    theirs = recipe(f"policy.dtensor_cfg.lora_cfg={{enabled:true,{backends}}}")
+    assert ours.identity == theirs.identity and "lora.dim" in ours.identity
+    assert_loads_again(ours, tmp_path)
+
+
+def test_policy_lora_is_on_only_with_a_rank_or_its_switch(recipe):
+    inherited = "policy.dtensor_cfg.lora_cfg.enabled=true policy.lora={rank:4,alpha:2}"
+    assert recipe(inherited, keywords={"lora": False}).engine["policy"]["lora"] is None
+    with pytest.raises(InputError, match=r"policy\.lora\.alpha: needs policy\.lora\.rank"):
+        recipe("policy.lora.alpha=2")

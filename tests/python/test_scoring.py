@@ -187,7 +187,7 @@ def test_fault_reward_a_deadline_kills_and_replaces_the_worker(scorer):
 
     with scorer(score, timeout_s=1) as running:
         (first,) = judge(running, ["a"]).scores
-        _, (hung,), error = judge(running, ["hang"])
+        _, (hung,), error, _ = judge(running, ["hang"])
         (second,) = judge(running, ["a"]).scores
         with pytest.raises(ProcessLookupError):
             os.kill(int(first), 0)

@@ -43,4 +43,4 @@ def upload(folder: Path, repo: str) -> str:
 
 
 def _cause_of(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return str(getattr(error, "server_message", None) or error).strip().partition("\n")[0]

@@ -22,7 +22,6 @@ KEYS = {
     "max_steps": "grpo.max_num_steps",
     "num_train_epochs": "grpo.max_num_epochs",
     "max_completion_length": "policy.generation.max_new_tokens",
-    "max_prompt_length": "data.max_input_seq_length",
     "max_length": "policy.max_total_sequence_length",
     "beta": "loss_fn.reference_policy_kl_penalty",
     "epsilon": "loss_fn.ratio_clip_min",

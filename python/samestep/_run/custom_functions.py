@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ _NONE = np.empty(0, np.float32)
 
 class _Function:
     def __init__(self, kind: str, loader: Loader) -> None:
-        self.loader, self._subject = loader, f"The {kind} {loader.name}"
+        self._subject = f"The {kind} {loader.name}"
         try:
             self._function = loader.load()
             self.signature = read_signature(loader.name, self._function)
@@ -127,18 +128,26 @@ class CustomFunctions:
     def __init__(self, loss: Loader | None = None, advantage: Loader | None = None) -> None:
         self.loss = Loss(loss) if loss else None
         self.advantage = Advantage(advantage) if advantage else None
+        self.loss_for_ranks: Loader | None = None  # For those that rank 0 starts.
 
 
 def load_functions(recipe: Recipe) -> tuple[Recipe, CustomFunctions]:
     """Also returns the recipe with what the engine needs to know about them."""
     named = {kind: code for kind, code in recipe.functions.items() if code}
     loaders = {kind: loader_for(x, FUNCTION_KEYS[kind], recipe.locate) for kind, x in named.items()}
-    functions = CustomFunctions(**loaders)
+    # Here an object is called itself, and not a copy, so it can be debugged as any other.
+    own = {
+        kind: x._replace(load=partial(named.get, kind))
+        for kind, x in loaders.items()
+        if callable(named[kind])
+    }
+    functions = CustomFunctions(**loaders | own)
+    functions.loss_for_ranks = loaders.get("loss")
     if not (loss := functions.loss):
         return recipe, functions
     settings = recipe.engine["loss_fn"] | {"function_reads": sorted(loss.reads)}
     notices = [
-        f"The loss {loss.loader.own_name} reads {name}, so loss_fn.{key} is not applied."
+        f"The loss {loaders['loss'].own_name} reads {name}, so loss_fn.{key} is not applied."
         for name, key in _TERMS.items()
         if name in loss.reads and settings[key]
     ]

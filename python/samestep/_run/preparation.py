@@ -57,7 +57,7 @@ def on_ranks(
     from samestep._ranks.ranks import Ranks
     from samestep._run.follower import ENTRY, follow
 
-    loss = functions.loss.loader if functions.loss else None
+    loss = functions.loss_for_ranks
     if loss and loss.why_local and not world.launcher:
         raise InputError(
             f"The loss {loss.name} cannot be sent to the other ranks: {loss.why_local}. "

@@ -47,7 +47,7 @@ class Reporter:
     store: "Store | None"
     callback: OnStep | None = None  # The user's.
     folder: RunFolder = field(init=False, repr=False)  # Made once every input has been accepted.
-    _last_step: int = 1
+    _last_step: int = 1  # Until the run has worked it out.
     _is_stopped: bool = False
 
     def begin(self, step: int, last_step: int) -> None:
@@ -110,7 +110,7 @@ class Reporter:
         described: dict[str, Any] = {
             "text": self.text.decode(ids),
             "token_ids": ids,
-            "turns": sample.turns,
+            "turns": [*map(list, sample.turns)],
             "weight_version": sample.weight_version,
             "finish_reason": sample.finish_reason,
             "reward": None if sample.score is None else sample.reward,

@@ -33,7 +33,7 @@ class TrainerState:
     """The part of transformers' class that rewards read."""
 
     global_step: int = 0  # The steps that the sampler's weights have been trained for.
-    max_steps: int = 0
+    max_steps: int = 1  # In an evaluation too, since rewards divide by it.
     epoch: float = 0.0
     is_local_process_zero: bool = True
     is_world_process_zero: bool = True
