@@ -27,6 +27,7 @@ WORKLOADS = {
     "step-moe": step.sparse,
     "step-long": step.long,
     "step-lora": step.lora,
+    "step-loss": step.python_loss,
     "step-qwen3.5": partial(step.of_shape, step.QWEN3_5_MODEL),
     "step-gemma3": partial(step.of_shape, step.GEMMA3_MODEL),
     "sft": partial(supervised.measure, "sft"),

@@ -119,6 +119,21 @@ def lora(contest: Contest) -> Result:
     return _compare(contest, work, [work.samestep(), *trl, work.packed(1024)])
 
 
+def python_loss(contest: Contest) -> Result:
+    """The built-in loss against the same in Python, on one rank and on four."""
+    work, found = _Work(), {}
+    for ranks in (1, 4):
+        cluster = f"cluster.gpus_per_node={ranks}"
+        built_in = work.samestep(f"Samestep on {ranks}", cluster)
+        in_python = work.samestep(
+            f"Samestep on {ranks}, loss in Python", cluster, "loss_fn.function=tasks.loss:clipped"
+        )
+        runs = contest.alternate([built_in, in_python])
+        columns = {"seconds": "seconds", "training_seconds": "of which training"}
+        found[f"{ranks} ranks"] = figures.compare(runs, columns)
+    return found
+
+
 def of_shape(shape: Settings, contest: Contest) -> Result:
     work = _Work(str(files.generated("model", **shape)))
     return _compare(contest, work, [work.samestep(), *work.best_trl(contest, {}, [])])

@@ -11,7 +11,7 @@
 #include "objectives/kl.h"
 #include "objectives/objective.h"
 
-// The policy-gradient loss and its derivative, for one sample. docs/migrating.md has the formulas.
+// The policy-gradient loss and its derivative, for one sample. docs/algorithms.md has the formulas.
 
 namespace samestep {
 

@@ -101,6 +101,13 @@ TEST_F(EmulatedCuda, DistilsAsTheCpuDoesAndAddsNothingWithAtomics) {
     EXPECT_NEAR(step.at(name) / on_cpu.at(name), 1, 0.02) << name;
 }
 
+TEST_F(EmulatedCuda, TrainsWithAnEntropyBonusAsTheCpuDoesAndAddsNothingWithAtomics) {
+  run_.config.grpo.loss.entropy_bonus = 3;
+  const int64_t before = counts().unrepeatable;
+  expect_to_train_as_the_cpu_does(run_);
+  EXPECT_EQ(counts().unrepeatable, before);
+}
+
 TEST_F(EmulatedCuda, SamplesWithEightBitWeightsAndAdapters) {
   run_.config.lora.emplace();
   run_.config.generation.quantisation.format = WeightFormat::kBlockFp8;

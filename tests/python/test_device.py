@@ -107,6 +107,7 @@ LAYOUTS = {
     "alltoall": ("qwen3_moe", layout(expert=2)),
     "hybridep": ("qwen3_moe", (*layout(expert=2), *HYBRID)),
     "tensor": ("nemotron_nano_moe", (*layout(tensor=2), FP32)),
+    "entropy": ("qwen3", (*layout(tensor=2), FP32, "loss_fn.entropy_bonus=0.5")),
     "pipeline": ("llama", layout(pipeline=2)),
     "apart": ("qwen3_moe", (*apart(1), FP32, TWO_STEPS)),
 }

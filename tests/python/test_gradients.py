@@ -1,6 +1,7 @@
 """Whole steps against plain PyTorch. Adam's first moment shows the raw gradient, scale included."""
 
 import functools
+import math
 import shutil
 
 import plain_grpo
@@ -161,6 +162,13 @@ def test_two_rollouts_of_two_updates(new_workspace, models, variant):
     assert (last["train/kl_penalty"] == 0) == options.kl_in_reward
     assert last["train/probs_ratio_min"] < 1 - options.clip[0]  # So the clip took part.
     assert (last["train/tokens_outside_filter"] > 0) == (variant == "filtered")
+
+
+def test_the_entropys_gradient_passes_through_capped_logits(new_workspace, models):
+    model = models("gemma4")
+    overrides = ["loss_fn.entropy_bonus=3", "policy.logprob_chunk_size=5"]
+    run, _ = replay(new_workspace(model), model, overrides, Options(entropy_bonus=3), steps=1)
+    assert 0 < run.metrics[0]["train/entropy"] < math.log(261)
 
 
 def test_samples_without_advantage_still_count_in_the_denominator(work, models):

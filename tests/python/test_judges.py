@@ -1,6 +1,7 @@
 """Rewards that wait for a judge, and the arguments that TRL gives its reward functions."""
 
 import asyncio
+import functools
 import os
 import threading
 import time
@@ -198,3 +199,28 @@ def test_trls_own_reward_functions_give_what_they_give_when_called(models):
         [penalty] = functions["penalty"](completion_ids=[sample["token_ids"]])
         assert [*sample["scores"].values()] == [0, 0, penalty] and penalty < 0
         assert sample["extras"]["solution"] == "$4$"
+
+
+def test_what_an_async_reward_has_written_is_flushed_at_the_end(scorer, tmp_path):  # noqa: F811
+    source = """
+async def score(completions, files=[]):
+    files.append(open(__file__ + ".log", "w"))
+    return [files[-1].write("kept")]
+"""
+    with scorer("rewards.py:score", source) as running:
+        assert judge(running, ["a"]).scores == [4]
+    assert (tmp_path / "rewards.py.log").read_text() == "kept"
+
+
+def test_a_function_that_runs_here_resumes_unless_its_own_settings_change(work):
+    lock, gate = threading.Lock(), asyncio.Semaphore(1)
+
+    async def scaled(lock, scale, completion_ids):
+        async with gate:
+            await asyncio.sleep(0.01)
+        return [scale * ids[0] for ids in completion_ids]
+
+    work.train(reward=functools.partial(scaled, lock, 1), steps=1)
+    work.train(reward=functools.partial(scaled, lock, 1), steps=2)
+    with pytest.raises(samestep.InputError, match="passed to train: has changed"):
+        work.train(reward=functools.partial(scaled, lock, 2), steps=3)

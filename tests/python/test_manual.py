@@ -4,7 +4,7 @@ A page's fenced blocks are taken in order, in the folder that the tutorial leave
 
 - A block that begins with a comment such as `# recipe.yaml` is saved under that name, and a later
   block must use it. A `jsonl` block takes the name that the sentence before it gives.
-- Any other `python` block is run.
+- Any other `python` block is run. One that is marked `check-only` is only compiled.
 - The commands of an `sh` block are run. Those that install or submit something are only checked,
   as are all in a block marked `sh check-only`, which is for what needs a GPU, Gym or much time.
 - A `text` block must match what the page has printed, but for numbers and `...`.
@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import command_reference
 import pytest
+import python_reference
 from huggingface_hub import constants
 from processes import Job
 from published_shapes import QWEN3_30B
@@ -130,6 +131,8 @@ class Reader:
     def follow(self, block):
         if block.file:
             Path(block.file).write_text(block.text)
+        elif block.language == "python" and block.mark == "check-only":
+            compile(block.text, "the manual", "exec")
         elif block.language == "python":
             exec(self.with_own_server(block.text), self.variables)
         elif block.language == "sh":
@@ -188,6 +191,7 @@ def enter(folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets_cache")
 
 
 @pytest.fixture(scope="module")
@@ -195,6 +199,10 @@ def before_tutorial(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("manual")
     model = models("llama", max_position_embeddings=2048)
     shutil.copytree(model, folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    shutil.copytree(model, folder / "Qwen/Qwen2.5-0.5B-Instruct")
+    (rows := folder / "trl-lib/DeepMath-103K").mkdir(parents=True)
+    row = {"prompt": [{"role": "user", "content": "2 + 2"}], "solution": "$4$"}
+    (rows / "train.jsonl").write_text(f"{json.dumps(row)}\n" * 4)
     write_tokenizer(large := folder / "Qwen/Qwen3-30B-A3B")
     (large / "config.json").write_text(json.dumps(QWEN3_30B))
     (folder / "recipes").symlink_to(ROOT / "recipes")
@@ -289,3 +297,21 @@ def test_the_hand_written_pages_stay_short():
 def test_the_reference_of_commands_is_current():
     stale = "Run `python tools/command_reference.py`."
     assert command_reference.PAGE.read_text("utf-8") == command_reference.page(), stale
+
+
+def test_the_reference_of_keywords_is_current():
+    stale = "Run `python tools/python_reference.py`."
+    assert python_reference.PAGE.read_text("utf-8") == python_reference.page(), stale
+
+
+def test_the_variants_keys_resolve():
+    table = re.findall(r"^\| (.+?) \|(.*)\|(.*)\|$", prose_of(ROOT / "docs/algorithms.md"), re.M)
+    assert len(table) > 8
+    for name, *cells in table[1:]:
+        overrides = [
+            f"{section}.{key}={value}"
+            for section, cell in zip(("grpo", "loss_fn"), cells, strict=True)
+            for key, value in re.findall(r"`([\w.]+): (\S+?)`", cell)
+        ]
+        recipe = _recipe.load(None, overrides, keywords={"model": "m", "data": "rows.jsonl"})
+        assert overrides and not recipe.ignored, name

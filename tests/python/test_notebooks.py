@@ -55,7 +55,7 @@ def test_gsm8k(run_notebook, tmp_path, request):
 
     printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
     assert re.search(r"step 2/2 +reward \S+ \(brief -\S+, ends_with_answer \S+, math ", printed)
-    assert any(re.search(r"steps .* 2/2", text) for text in shown(outputs, "text/plain"))
+    assert any(re.search(r"steps .*2/2", text) for text in shown(outputs, "text/plain"))
     assert sum("'prompts': 3" in text for text in shown(outputs, "text/plain")) == 2
     assert (tmp_path / "runs/gsm8k/step_2/model/adapter_model.safetensors").is_file()
 

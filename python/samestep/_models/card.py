@@ -35,9 +35,8 @@ def write_card(
     info = _training_info(named)
     recipe = {key: json.loads(text) for key, text in info.get("recipe", {}).items()}
     objective = recipe.get("the objective", "grpo") if info else None
-    base = _if_public(
-        source.base_name if "adapter" in source.files else recipe.get("policy.model_name")
-    )
+    is_whole_run = bool(info) and "adapter" not in source.files
+    base = _if_public(recipe.get("policy.model_name") if is_whole_run else source.base_name)
     data = ModelCardData(
         base_model=base,
         library_name="transformers",

@@ -33,8 +33,8 @@ class Objects:
             raise InputError(f"{place}: it nests more than {MAX_DEPTH} deep")
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        if isinstance(value, np.generic):
-            return value.item()
+        if isinstance(value, np.generic | np.ndarray) and not key.endswith(".data_path"):
+            return value.tolist()
         if isinstance(value, str | int | float | None):
             return value
         if key.endswith(".data_path"):

@@ -53,17 +53,23 @@ class EpisodeThreads:
             inbox.put(None)
 
     def _run(self, inbox: SimpleQueue[Request | None]) -> None:
-        session, name = Session(self._program, awaited_here), self._program.name
+        session = Session(self._program, awaited_here)
         while request := inbox.get():
-            timer = threading.Timer(self._timeout_s or threading.TIMEOUT_MAX, self._fail, [request])
-            timer.daemon = True
-            timer.start()
-            answer = requests.answer(session, name, request)
-            timer.cancel()
-            self._deliver(answer)  # After a timeout the episode has ended, and this is ignored.
-        requests.close(session, name)
+            self._answer_in_time(session, request)
+        requests.close(session, self._program.name)
         self._threads.discard(threading.current_thread())
 
-    def _fail(self, request: Request) -> None:
-        failure = f"{self._program.name} {TIMED_OUT} of {self._timeout_s:g} s"
-        self._deliver(Answer(request.ticket, None, failure))
+    def _answer_in_time(self, session: Session, request: Request) -> None:
+        name, seconds = self._program.name, self._timeout_s or threading.TIMEOUT_MAX
+        answered = threading.Lock()  # By the session or the timer, and never both.
+
+        def deliver(answer: Answer) -> None:
+            if answered.acquire(blocking=False):
+                self._deliver(answer)
+
+        late = Answer(request.ticket, None, f"{name} {TIMED_OUT} of {seconds:g} s")
+        timer = threading.Timer(seconds, deliver, [late])
+        timer.daemon = True
+        timer.start()
+        deliver(requests.answer(session, name, request))
+        timer.cancel()

@@ -14,6 +14,7 @@ from samestep._environments.rewards.child import serve_concurrently
 from samestep._environments.rewards.loaders import Loader
 from samestep._environments.rewards.worker import CallFailed, Worker
 
+_EXIT_S = 1  # For the user's files to be flushed.
 _Pending = dict[int, Future[Any]]
 
 
@@ -39,6 +40,7 @@ class AsyncWorker:
     def close(self) -> None:
         self.worker.cancel()
         self._outbox.put(None)
+        self._is_lost.wait(_EXIT_S)
         self.kill()
         self.worker.join()
 
@@ -48,6 +50,7 @@ class AsyncWorker:
             call, future = request
             try:
                 if self._is_lost.is_set() and not future.done():
+                    self._reader.join(_EXIT_S)
                     worker.stop()
                     worker.start()
                     pending = self._start_reader()
@@ -55,6 +58,9 @@ class AsyncWorker:
                 worker.channel.send((number, call))
             except (CallFailed, OSError) as failure:
                 _settle(future, str(failure))
+        with suppress(OSError):
+            worker.channel.send(None)
+        self._reader.join(_EXIT_S)
 
     def _start_reader(self) -> _Pending:
         pending: _Pending = {}
@@ -70,7 +76,8 @@ class AsyncWorker:
             for future in [*pending.values()]:
                 _settle(future, "ended its worker process, or another call did")
 
-        threading.Thread(target=read, daemon=True).start()
+        self._reader = threading.Thread(target=read, daemon=True)
+        self._reader.start()
         return pending
 
 

@@ -44,7 +44,7 @@ def serve_rewards(loaders: Mapping[int, Loader], parent: Channel) -> None:
 
 
 def serve_concurrently(loaders: Mapping[int, Loader], parent: Channel) -> None:
-    """Runs all calls at once, and answers each under the number that it came with."""
+    """Runs all calls at once, and answers each under the number that it came with. None ends it."""
     if (functions := _load(loaders, parent)) is None:
         return
     raise_open_file_limit()
@@ -55,8 +55,8 @@ def serve_concurrently(loaders: Mapping[int, Loader], parent: Channel) -> None:
     async def serve() -> None:
         widen_executor(asyncio.get_running_loop())
         running: set[asyncio.Task[None]] = set()  # The loop refers to its tasks only weakly.
-        while True:
-            running.add(task := asyncio.create_task(reply(*await asyncio.to_thread(parent.recv))))
+        while request := await asyncio.to_thread(parent.recv):
+            running.add(task := asyncio.create_task(reply(*request)))
             task.add_done_callback(running.discard)
 
     asyncio.run(serve())

@@ -12,11 +12,13 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from samestep._core.paths import is_library
 from samestep._core.secrets import HIDDEN, is_secret_value, is_secret_variable, may_decide_rewards
 from samestep._run.identity.code import digest_own_module
 
@@ -119,17 +121,27 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _pickled_parts(value: Any) -> Any:
-    """What cloudpickle sends to the workers for it. A library's client counts by its class alone,
-    since its connections come and go."""
+    """What cloudpickle sends to the workers for it. A client, a lock or a connection counts by its
+    class alone, since its state comes and goes."""
     import cloudpickle
 
-    if _is_importable(type(value)) and not digest_own_module(type(value).__module__):
-        try:
-            cloudpickle.dumps(value)
-        except Exception:
-            return ()
+    package = type(value).__module__.partition(".")[0]
+    if package in ("asyncio", "threading"):
+        return ()
     reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
-    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    try:
+        if _is_installed(package):
+            cloudpickle.dumps(value)
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    except Exception:  # Each refuses in its own way.
+        return ()
     if isinstance(reduced, str):
         return [reduced]
     return [[*part] if isinstance(part, Iterator) else part for part in reduced[1:]]
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    """Leaves out the standard library, whose containers and partials hold the user's values."""
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package not in sys.stdlib_module_names and bool(file) and is_library(str(file))
