@@ -17,7 +17,8 @@ These keywords of [`samestep.train` and `samestep.evaluate`](../python.md) each 
 `env.agent` too. A function may also be named as `"file.py:name"`."""
 _REMARKS = {
     "data": "It replaces the recipe's dataset, and keeps the keys that say how to read it",
-    "system_prompt": "It replaces every dataset's own",
+    "validation": "Likewise. Unless `grpo.val_at_end` is set, the last step is validated too",
+    "system_prompt": "It replaces the recipe's. A row's own system message still wins",
     "reward": "It scores every dataset but Gym's and the puzzle's",
     "tools": "Every dataset becomes an agent's",
     "environment": "Likewise",

@@ -59,8 +59,8 @@ def train(
     every rank calls it, and gets the same answer.
     """
     keywords = _keywords_of(train, locals())
-    if on_step is not None and not callable(on_step):
-        raise InputError("on_step must be a function, which gets each step's metrics.")
+    if on_step is not None and not _takes_one_argument(on_step):
+        raise InputError("on_step must be a function, not async, that takes a step's metrics.")
     return train_on_this_rank(recipe, overrides, keywords, on_step, fresh=fresh, owns_process=False)
 
 
@@ -107,3 +107,13 @@ def _keywords_of(function: Callable[..., Any], arguments: dict[str, Any]) -> dic
             if arguments[name] is None:
                 raise InputError(f"samestep.{function.__name__} needs {name}=, or a recipe.")
     return {name: arguments[name] for name in known if name in KEYS or name == "objective"}
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except ValueError:  # Some built-in ones do not say.
+        return True
+    except TypeError:
+        return False
+    return not inspect.iscoroutinefunction(function)

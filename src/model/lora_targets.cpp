@@ -75,7 +75,8 @@ void refuse_other_shapes(const Architecture& model, const LoraConfig& config,
   const auto refuse_if_given = [&](const std::string& key, const auto&... difference) {
     if (std::ranges::count(config.given, key) == 0) return;
     throw InputError(
-        "LoRA's ", key, difference..., ". Leave it unset to go on training that ",
+        "LoRA's ", key == "dim" ? "rank or dim" : key, difference...,
+        ". Leave it unset to go on training that ",
         "adapter. To train a new one over it, name what `samestep export` makes of it");
   };
   const char* but = ", but the adapter that policy.model_name names has ";

@@ -134,6 +134,23 @@ BalanceTerms balance_terms(const TrainerGroup& trainers, std::span<const SampleR
   return terms;
 }
 
+struct ByGradient {
+  std::vector<SampleRef> with;
+  std::vector<SampleRef> without;
+};
+
+// `all_have_one` speaks of those that count in the loss.
+ByGradient by_gradient(std::span<const SampleRef> samples, const Objective& objective,
+                       bool all_have_one) {
+  ByGradient parts;
+  for (const SampleRef& ref : samples) {
+    const bool has_gradient =
+        all_have_one ? ref.sample->counts_in_loss() : objective.needs_backward(*ref.sample);
+    (has_gradient ? parts.with : parts.without).push_back(ref);
+  }
+  return parts;
+}
+
 }  // namespace
 
 BatchTotals& BatchTotals::operator+=(const BatchTotals& other) {
@@ -185,23 +202,14 @@ BatchTotals accumulate_gradient(const TrainerGroup& trainers, std::span<const Sa
   PassRunner passes(trainers, config, std::ssize(samples), heartbeat,
                     balance_terms(trainers, samples, config, objective, heartbeat));
   // The samples without a gradient still run forward, for the denominators and the metrics.
-  const auto run_those_without_gradient = [&](bool all_have_one) {
-    std::vector<SampleRef> with_gradient;
-    std::vector<SampleRef> without;
-    for (const SampleRef& ref : samples) {
-      const bool has_gradient =
-          all_have_one ? ref.sample->counts_in_loss() : objective.needs_backward(*ref.sample);
-      (has_gradient ? with_gradient : without).push_back(ref);
-    }
-    passes.run(PassKind::kLoss, without);
-    return with_gradient;
-  };
-  std::vector<SampleRef> rest = run_those_without_gradient(config.balance.has_loss());
+  ByGradient parts = by_gradient(samples, objective, /*all_have_one=*/config.balance.has_loss());
+  passes.run(PassKind::kLoss, parts.without);
   if (passes.totals().loss.has_gradient) {  // A user's loss may have one without an advantage.
     passes.start_again();
-    rest = run_those_without_gradient(/*all_have_one=*/true);
+    parts = by_gradient(samples, objective, /*all_have_one=*/true);
+    passes.run(PassKind::kLoss, parts.without);
   }
-  passes.run(PassKind::kGradient, rest, ends_update);
+  passes.run(PassKind::kGradient, parts.with, ends_update);
   return passes.totals();
 }
 

@@ -150,7 +150,7 @@ SUPERVISED_ROWS = {
 @pytest.mark.parametrize("objective", ["sft", "dpo", "distillation"])
 def test_the_other_objectives(models, objective, token_cache):
     rows = SUPERVISED_ROWS.get(objective, ROWS)
-    overrides = {f"{objective}.val_at_end": True, "policy.train_global_batch_size": 4}
+    overrides = {"policy.train_global_batch_size": 4}
     given = {"model": models("llama"), "data": rows[:8], "validation": rows[8:], "lr": 1e-3}
     if objective == "distillation":
         overrides["distillation.num_prompts_per_step"] = 4
@@ -208,13 +208,19 @@ def test_the_steps_line_shows_the_norm_and_a_kl_that_is_measured(train, capsys, 
         ({"model": object()}, "must be a hub name or a folder"),
         ({"lr": "fast"}, "the argument lr: policy.lr: must be a number"),
         ({"lora": object()}, "must be a rank, or a dict"),
-        ({"lora": {"r": 4}}, "the argument lora: policy.lora.r: unknown key"),
+        (
+            {"lora": {"r": 4}},
+            "the argument lora: policy.lora.r: unknown key; did you mean policy.lora.rank",
+        ),
         ({"objective": "ppo"}, "objective must be one of"),
         ({"objective": "sft"}, "reward= has no use"),
         ({"teacher": "other"}, 'teacher= needs objective="distillation"'),
         ({"temperature": 0}, "must be a number above 0 in training"),
         ({"reward": [low_ids, 3]}, "the argument reward: env.python.reward: must be"),
         ({"reward_weights": [1, 2]}, "needs one weight for each function"),
+        ({"on_step": lambda: 1}, "on_step must be a function"),
+        ({"data": "rows", "validation": "rows"}, "both name rows. Choose a split"),
+        ({"environment": object()}, "must be a class or a factory"),
         ({"on_step": [print]}, "on_step must be a function"),
         ({"data": {"train": ROWS}}, 'Pass one split, as in dataset["train"]'),
         ({"data": iter(ROWS)}, "has no length"),
@@ -231,9 +237,10 @@ def test_a_wrong_argument_names_the_right_one(train, given, message):
 
 
 def test_the_names_in_messages_are_trls_and_ours():
+    from peft import LoraConfig
     from trl import DistillationTrainer, GRPOConfig, GRPOTrainer, ModelConfig, SFTConfig
 
-    homes = GRPOConfig, GRPOTrainer, ModelConfig, SFTConfig, DistillationTrainer
+    homes = LoraConfig, GRPOConfig, GRPOTrainer, ModelConfig, SFTConfig, DistillationTrainer
     theirs = {name for home in homes for name in home.__init__.__code__.co_varnames}
     assert {*trl_names.KEYS, *trl_names.ADVICE} - theirs == set()
     ours = {keys.listed_as(key) for key in (*trl_names.KEYS.values(), *keywords.KEYS.values())}
@@ -265,6 +272,30 @@ def test_success_decides_a_pass_and_changes_no_score(evaluate, reward, success):
     passed = sum(max(first_is_low(group)) for group in groups) / len(groups)
     assert 0 < found["pass_at_k"]["2"]["mean"] == pytest.approx(passed)
     assert found["score"] == evaluate(reward=reward or success, group_size=2)["score"]
+
+
+def test_success_may_be_an_environment_that_a_factory_makes(evaluate):
+    class Game:
+        def reset(self, answer):
+            self.is_even = int(answer) % 2 == 0
+
+        def get_reward(self):
+            return self.is_even
+
+    def make():
+        return Game()
+
+    for success in (make, "Game"):
+        found = evaluate(environment=make, reward=low_ids, success=success, temperature=0)
+        assert found["pass_at_k"]["1"]["mean"] == 0.5
+
+
+def test_evaluate_takes_a_runs_recipe_and_every_new_row_but_not_its_folder(train, capsys):
+    run = train(overrides={"grpo.max_val_samples": 2}, validation=ROWS, advantage=lambda x: x)
+    given = {"model": run.checkpoint, "data": ROWS, "reward": low_ids}
+    assert samestep.evaluate(run.log_dir / "recipe.yaml", **given)["prompts"] == len(ROWS)
+    with pytest.raises(InputError, match=r"Name one, such as .*run/step_2"):
+        samestep.evaluate(**given | {"model": "run"})
 
 
 def test_eval_saves_its_samples_and_overwrites_nothing_else(work, capsys):

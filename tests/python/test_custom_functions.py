@@ -140,14 +140,27 @@ def doubled(logprobs, advantages, **_):
     return -SCALE * advantages * logprobs
 
 overrides = {"cluster.gpus_per_node": 2, "loss_fn.reference_policy_kl_penalty": 0}
-run = samestep.train(sys.argv[1], overrides, loss=doubled, steps=1)
-print(json.dumps(run.metrics[0]["train/grad_norm"]))
+norms = []
+
+def anneal(metrics):
+    global SCALE
+    norms.append(metrics["train/grad_norm"])
+    SCALE = 2 if metrics["step"] < 2 else 1
+
+try:
+    samestep.train(sys.argv[1], overrides, loss=doubled, on_step=anneal)
+except samestep.RunError as error:
+    print(json.dumps([norms, str(error)]))
 """
 
 
-def test_a_scripts_loss_reaches_the_ranks_that_it_starts(new_workspace, run_script):
+def test_a_scripts_loss_reaches_the_ranks_that_it_starts_and_may_not_change(
+    new_workspace, run_script
+):
     plain = new_workspace().train(NO_KL, steps=1).metrics[0]["train/grad_norm"]
-    assert run_script(SCRIPT, new_workspace().recipe) == pytest.approx(2 * plain, 1e-2)
+    (first, _), error = run_script(SCRIPT, (work := new_workspace()).recipe)
+    assert first == pytest.approx(2 * plain, 1e-2)
+    assert "on_step has changed a value that the loss reads" in error and work.saved_steps() == [2]
 
 
 def test_samples_without_advantage_get_the_gradient_that_the_loss_gives_them(with_losses):
@@ -222,3 +235,26 @@ def test_an_edited_loss_is_refused_on_resume(with_losses):
     (work.folder / "losses.py").write_text(LOSSES.replace("1.2", "1.3"))
     with pytest.raises(InputError, match=r"loss_fn.function \(losses.py\): has changed"):
         work.train(named("clipped"), steps=2)
+
+
+def test_a_second_run_in_one_process_gets_the_edited_helper_of_its_loss(work):
+    (work.folder / "scaled_loss.py").write_text(
+        "from loss_scale import SCALE\n"
+        "def loss(logprobs, advantages): return -SCALE * advantages * logprobs"
+    )
+    norms = []
+    for scale in (1, 16):
+        (work.folder / "loss_scale.py").write_text(f"SCALE = {scale}")
+        run = work.train(NO_KL, loss="scaled_loss:loss", steps=1, fresh=True)
+        norms.append(run.metrics[0]["train/grad_norm"])
+    assert norms[1] == pytest.approx(16 * norms[0])
+
+
+def test_a_loss_may_return_plain_zeros_where_no_sample_has_an_advantage(new_workspace):
+    def lazy(logprobs, advantages):
+        return -advantages * logprobs if advantages.any() else torch.zeros_like(advantages)
+
+    common = *EXACT, NO_KL, "env.python.reward=rewards.py:first_is_low", "grpo.max_num_steps=1"
+    (ours := new_workspace()).train(*common, loss=lazy)
+    (theirs := new_workspace()).train(*common, "loss_fn.disable_ppo_ratio=true")
+    assert_same_gradients(ours, theirs)

@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 
 import pytest
 from launches import BIN
+from rank_pool import with_logprobs
 from test_agents_training import GAMES
 from test_gym_training import row as gym_row
 from test_gym_training import use_gym
@@ -19,6 +20,7 @@ from workspace import REWARDS
 
 import samestep
 from samestep._commands.main import main
+from samestep._run.reporter import Reporter
 from samestep._run.task import Task
 
 # A sample is unscored, right or wrong by its first token.
@@ -199,8 +201,9 @@ APART = "policy.generation.colocated={enabled: false, resources: {gpus_per_node:
 
 @pytest.mark.parametrize(("ranks", "placement"), [(2, []), (4, [APART])])
 def test_ranks_that_share_the_experts_find_what_one_does(
-    ranks, placement, new_workspace, models, pool
+    ranks, placement, new_workspace, models, pool, monkeypatch
 ):
+    monkeypatch.setattr(Reporter, "_describe_sample", with_logprobs(Reporter._describe_sample))
     work = new_workspace(models("qwen3_moe"))
     few, shared = "grpo.max_val_samples=6", "policy.generation.expert_parallel_size=2"
     env = {rank: {"EVALUATE": 1} for rank in range(ranks)}

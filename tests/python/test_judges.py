@@ -222,5 +222,41 @@ def test_a_function_that_runs_here_resumes_unless_its_own_settings_change(work):
 
     work.train(reward=functools.partial(scaled, lock, 1), steps=1)
     work.train(reward=functools.partial(scaled, lock, 1), steps=2)
-    with pytest.raises(samestep.InputError, match="passed to train: has changed"):
+    with pytest.raises(
+        samestep.InputError, match="passed to train, or what it refers to: has changed"
+    ):
         work.train(reward=functools.partial(scaled, lock, 2), steps=3)
+
+
+def test_retries_stay_within_the_limit_on_concurrency(scorer):  # noqa: F811
+    source = """
+import asyncio
+seen, open_calls = set(), []
+async def score(completions):
+    open_calls.append(1)
+    await asyncio.sleep(0.02)
+    at_once = len(open_calls)
+    open_calls.pop()
+    if completions[0] not in seen:
+        seen.add(completions[0])
+        raise RuntimeError("429")
+    return [at_once]
+"""
+    with scorer("rewards.py:score", source, concurrency=3) as running:
+        assert score_all(running, [*"abcdefgh"]) == [1] * 8
+
+
+def test_a_function_that_changes_its_own_state_resumes_until_the_user_changes_that(work):
+    calls, lock = [], threading.Lock()
+
+    def counting(completion_ids):
+        with lock:
+            calls.append(1)
+        return [ids[0] for ids in completion_ids]
+
+    work.train(reward=counting, steps=1)
+    work.train(reward=counting, steps=2)
+    assert len(calls) == 8
+    calls.append(2)
+    with pytest.raises(samestep.InputError, match="has changed"):
+        work.train(reward=counting, steps=3)

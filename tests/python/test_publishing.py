@@ -1,6 +1,7 @@
 """The model card of an export, and `samestep export --push`."""
 
 import re
+import shutil
 
 import hub_stand_in
 import pytest
@@ -63,3 +64,10 @@ def test_a_failed_push_keeps_the_folder(work, export, monkeypatch, capsys):
     said = capsys.readouterr().err
     assert "Storage limit reached" in said and f"hf upload org/sums {work.folder}/out" in said
     assert (work.folder / "out/model.safetensors").is_file()
+
+
+def test_a_folder_that_looks_like_a_hub_name_stays_out_of_the_card(work):
+    shutil.copytree(work.model, work.folder / "clients/acme")  # Beside the recipe, and not here.
+    run = work.train(model="clients/acme", steps=1)
+    assert main(["export", str(run.checkpoint), str(work.folder / "out")]) == 0
+    assert "acme" not in (work.folder / "out/README.md").read_text()

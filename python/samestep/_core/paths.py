@@ -1,8 +1,10 @@
 """Finds the paths that users type, and tells their files from those of libraries."""
 
 import os
+import sys
 import sysconfig
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 
 Locate = Callable[[str], Path | None]  # Gives the path that a name in a recipe stands for, if any.
@@ -16,6 +18,13 @@ LIBRARIES = (
 
 def is_library(path: Path | str) -> bool:
     return "site-packages" in Path(path).parts or str(path).startswith(LIBRARIES)
+
+
+@cache
+def is_installed(package: str) -> bool:
+    """Whether an imported package is a library, other than the standard one."""
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package not in sys.stdlib_module_names and bool(file) and is_library(str(file))
 
 
 def expand_home(name: str) -> Path:

@@ -21,7 +21,7 @@ def read_rows(rows: Any) -> Opened:
     if isinstance(rows, Mapping):
         raise InputError(
             f"{NAME} is a {type(rows).__name__} of {[*rows]!s:.80}. Pass one split, as in "
-            'dataset["train"], or a list with a dict for each row.'
+            'dataset["train"], some rows, as in dataset.select(range(8)), or a list of dicts.'
         )
     if not (isinstance(rows, Sized) and isinstance(rows, Iterable)):
         raise InputError(

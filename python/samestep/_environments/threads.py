@@ -10,20 +10,32 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-_MOST_THREADS = 1024
+_making_loop = threading.Lock()
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """A thread for each call. asyncio's own makes a few for each core, and they hold up exit."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return in_thread(partial(function, *args, **kwargs))
 
 
 def widen_executor(loop: asyncio.AbstractEventLoop) -> None:
-    """By default asyncio.to_thread makes only a few calls at once for each core."""
-    loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
+    """Lets asyncio.to_thread make any number of calls at once."""
+    loop.set_default_executor(_DaemonThreads())
+
+
+def shared_loop() -> asyncio.AbstractEventLoop:
+    """It is never closed, since a client's connections belong to it from one run to the next."""
+    with _making_loop:
+        return _start_loop()
 
 
 @cache
-def shared_loop() -> asyncio.AbstractEventLoop:
-    """It is never closed, since a client's connections belong to it from one run to the next."""
+def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     widen_executor(loop)
 
@@ -48,8 +60,13 @@ def awaited_here(result: Any) -> Any:
 
 
 def in_thread(work: Callable[[], Any]) -> Future[Any]:
-    """`work` must not raise."""
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
-    threading.Thread(target=lambda: future.set_result(work()), daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
     return future

@@ -25,6 +25,8 @@ _SHOWN = {
     "train/grad_norm": "grad norm {:.3g}",
     "train/max_logprob_gap": "gap {:.2g}",
     "train/mean_gen_tokens_per_sample": "length {:.1f}",
+    "train/tool_calls": "tool calls {:.2f}",
+    "train/tool_errors": "tool errors {:.2f}",
     _STEP_TIME: "time {:.1f}s",
     "validation/accuracy": "validation reward {:.3f}",  # NeMo RL's name for the mean score.
     "validation/val_loss": "validation loss {:.4f}",

@@ -1,6 +1,7 @@
 """The model card of an export. It may be published, so it holds no path, prompt or data."""
 
 import json
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,14 @@ def _training_info(named: Path | None) -> dict[str, Any]:
 
 
 def _if_public(name: str | None) -> str | None:
-    return name if name and is_hub_name(name) and not find_path(name) else None
+    """A relative path looks like a hub name, so only one that has been downloaded counts."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not name or not is_hub_name(name) or find_path(name):
+        return None
+    with suppress(ValueError):  # The hub has rules of its own for names.
+        return name if isinstance(try_to_load_from_cache(name, "config.json"), str) else None
+    return None
 
 
 def _describe(

@@ -218,9 +218,17 @@ def _has_weights(folder: Path) -> bool:
 def _fetch(name: str, locate: Locate, revision: str | None, patterns: list[str]) -> Path:
     path = locate(name)
     if path is not None and path.is_dir():
+        _refuse_run_folder(path)
         return path
     if path is not None:
         raise InputError(f"{path} is a file. Name the folder that holds the model.")
     if not is_hub_name(name):
         raise NotFound(f"There is no model folder {name}. Check the path.")
     return download(name, patterns, revision)
+
+
+def _refuse_run_folder(folder: Path) -> None:
+    steps = [step for step in folder.glob("step_*") if is_checkpoint(step)]
+    if steps and not any((folder / name).exists() for name in _CONFIG_FILES):
+        newest = max(steps, key=lambda step: (len(step.name), step))
+        raise InputError(f"{folder} holds a run's checkpoints. Name one, such as {newest}.")

@@ -156,7 +156,9 @@ def _resolve(asked: Request, typed_keys: set[str], evaluating: bool, context: in
         tokenizer=s.section("policy.tokenizer"),
         data=restore("data", data),
         env=restore("env", environments.settings(s, env_names, serving)),
-        functions={name: restore(key, s[key]) for name, key in FUNCTION_KEYS.items()},
+        functions={}
+        if evaluating
+        else {x: restore(key, s[key]) for x, key in FUNCTION_KEYS.items()},
         env_names=env_names,
         server=serving,
         logger=s.section("logger") | {"wandb": s.section("logger.wandb")},

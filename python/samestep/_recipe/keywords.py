@@ -1,5 +1,6 @@
 """The keywords of `samestep.train` and `samestep.evaluate`, as the recipe keys that they set."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -86,6 +87,12 @@ class Keywords:
                 _drop(dataset, "dataset_name", "subset", "split", "rows")
             elif keyword in self._given and dataset is not None:
                 del tree["data"][split]
+        if "validation" in self._given:
+            for dataset in entries_of(tree).values():
+                _drop(dataset, "split_validation_size")
+        if "data" in self._given and self._evaluating:
+            for section in objectives.NAMES:
+                _drop(tree.get(section), "max_val_samples")
 
     def apply(self, has_recipe: bool) -> dict[str, Any]:
         """Returns the keys for the environments that have rewards, which are not known yet."""
@@ -130,6 +137,10 @@ class Keywords:
         yield KEYS[name], _as_lora_section(value) if name == "lora" else value
         if name == "steps":
             yield "grpo.max_num_epochs", None
+        if name == "validation":
+            self._refuse_same_rows(value)
+            if self._get("grpo.val_at_end") is None:  # Or a short run would never validate.
+                yield "grpo.val_at_end", True
         if name == "output":
             yield "logger.log_dir", value
         if name in ("tools", "environment") and self.has_agent:
@@ -138,6 +149,15 @@ class Keywords:
             key = KEYS[name].replace("data_path", "dataset_name")
             if not (self._get(key) or self._get("data.default.dataset_name")):
                 yield key, TRL_ROWS
+
+    def _refuse_same_rows(self, name: str) -> None:
+        parts = (f"data.{x}.{key}" for x in ("train", "validation") for key in ("split", "subset"))
+        is_named = isinstance(self._given["validation"], str | os.PathLike)
+        if is_named and name == self._get(KEYS["data"]) and not any(map(self._get, parts)):
+            raise InputError(
+                f"data= and validation= both name {name}. Choose a split, as in "
+                'overrides={"data.validation.split": "test"}.'
+            )
 
     def _evaluate_all_rows(self) -> None:
         for dataset in entries_of(self._written.tree).values():

@@ -43,6 +43,8 @@ class Objects:
             return OmegaConf.to_container(value)
         if isinstance(value, Mapping):
             return {name: self.as_plain(join(key, name), x, place) for name, x in value.items()}
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=str)
         if isinstance(value, Sequence):
             return [self.as_plain(join(key, index), x, place) for index, x in enumerate(value)]
         if _CODE.fullmatch(key) and callable(value):
@@ -73,19 +75,22 @@ class Objects:
 
 
 def without_objects(identity: dict[str, Any]) -> dict[str, Any]:
-    """A resumed run compares the digests of code and rows, whatever they are called now."""
-    return {
-        key: value
-        for key, value in identity.items()
-        if not any(_HANDLE.fullmatch(x) for _, x in texts("", value))
+    """A resumed run compares the digests of code and rows, whatever they are called now.
+    Checkpoints of format 1 have no key at all for a reward that was passed."""
+    passed = {
+        key for key, x in identity.items() if any(_HANDLE.fullmatch(t) for _, t in texts("", x))
     }
+    kept = {key: value for key, value in identity.items() if key not in passed}
+    return kept | {key: "(passed to train)" for key in passed if not key.endswith(".reward")}
 
 
 def _describe_wanted(key: str) -> str:
     if key.endswith("model_name"):
         return "must be a hub name or a folder, such as save_pretrained writes"
-    if key.startswith("policy.lora"):
+    if key == "policy.lora":
         return 'must be a rank, or a dict such as {"rank": 16, "alpha": 32, "targets": ["q_proj"]}'
+    if key.endswith(".environment"):
+        return "must be a class or a factory, which is called for each episode"
     if key.startswith("env.agent.options"):
         return "must be a plain value (a factory can give the environment any other)"
     return "must be a function" if _CODE.fullmatch(key) else "must be a plain value"

@@ -36,7 +36,7 @@ def read(source: Source, changes: Overrides, given: Mapping[str, Any], evaluatin
             if not isinstance(text, str):
                 raise InputError('overrides is a list of texts such as "grpo.seed=1", or a dict.')
             overrides.apply(written, text)
-    reward_keys = keywords.apply(has_recipe=source is not None)
+    reward_keys = keywords.apply(has_recipe=bool(source))
     return Request(written, objects, reward_keys, keywords.has_agent)
 
 

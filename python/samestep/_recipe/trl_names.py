@@ -11,6 +11,8 @@ KEYS = {
     "environment_factory": "env.agent.environment",
     "max_tool_calling_iterations": "grpo.max_rollout_turns",
     "peft_config": "policy.lora",
+    "r": "policy.lora.rank",
+    "target_modules": "policy.lora.targets",
     "lora_r": "policy.lora.rank",
     "lora_alpha": "policy.lora.alpha",
     "lora_target_modules": "policy.lora.targets",

@@ -3,17 +3,17 @@
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samestep._environments.rewards.calls import describe_error, read_signature
-from samestep._environments.rewards.loaders import Loader, loader_for
+from samestep._environments.rewards.loaders import Loader, load_afresh, loader_for
 from samestep._errors import InputError, RunError
 from samestep._recipe import FUNCTION_KEYS, Recipe
+from samestep._run.identity.objects import digest_object
 
 Array = NDArray[Any]
 
@@ -30,10 +30,11 @@ _NONE = np.empty(0, np.float32)
 
 
 class _Function:
-    def __init__(self, kind: str, loader: Loader) -> None:
+    def __init__(self, kind: str, loader: Loader, own: Any) -> None:
+        """`own` is the object that was passed, if that is to be called and not a copy."""
         self._subject = f"The {kind} {loader.name}"
         try:
-            self._function = loader.load()
+            self._function = own if callable(own) else load_afresh(loader)
             self.signature = read_signature(loader.name, self._function)
         except Exception as error:
             raise InputError(f"{self._subject} raised {describe_error(error)}") from error
@@ -60,8 +61,9 @@ class _Function:
 
 
 class Loss(_Function):
-    def __init__(self, loader: Loader) -> None:
-        super().__init__("loss", loader)
+    def __init__(self, loader: Loader, own: Any = None) -> None:
+        super().__init__("loss", loader, own)
+        self.loader = loader
         if unknown := [name for name in self.signature.required if name not in _COLUMNS]:
             offered = ", ".join(_COLUMNS)
             raise InputError(f"{self._subject} requires {unknown[0]!r}. It can have {offered}.")
@@ -79,6 +81,8 @@ class Loss(_Function):
         with self._blamed(), torch.enable_grad():
             values = self._function(**tensors)
             self._check(values, len(weights), "tokens")
+            if not (values.requires_grad or values.any()):  # As for a batch without advantages.
+                return np.zeros_like(weights), *(_NONE for _ in _DIFFERENTIATED)
             if not values.requires_grad:
                 raise RunError(
                     f"{self._subject} does not depend on logprobs, so nothing is learnt."
@@ -98,8 +102,8 @@ class Loss(_Function):
 
 
 class Advantage(_Function):
-    def __init__(self, loader: Loader) -> None:
-        super().__init__("advantage", loader)
+    def __init__(self, loader: Loader, own: Any) -> None:
+        super().__init__("advantage", loader, own)
         if self.signature.required[1:] or not self.signature.named:
             raise InputError(f"{self._subject} must take one argument, a group's rewards.")
 
@@ -122,34 +126,53 @@ class Advantage(_Function):
         return advantages
 
 
+@dataclass
 class CustomFunctions:
-    """bindings/custom_functions.cpp reads its attributes."""
+    """bindings/custom_functions.cpp reads the first two."""
 
-    def __init__(self, loss: Loader | None = None, advantage: Loader | None = None) -> None:
-        self.loss = Loss(loss) if loss else None
-        self.advantage = Advantage(advantage) if advantage else None
-        self.loss_for_ranks: Loader | None = None  # For those that rank 0 starts.
+    loss: Loss | None = None
+    advantage: Advantage | None = None
+    original: Any = None  # The loss that was passed, if each of several ranks calls a copy of it.
+
+    def __post_init__(self) -> None:
+        self._digest = digest_object(self.original)
+
+    def check_unchanged(self) -> None:
+        """For after the user's `on_step`, whose changes would not reach the copies."""
+        if digest_object(self.original) != self._digest:
+            raise RunError(
+                "on_step has changed a value that the loss reads, but on several ranks each calls "
+                "a copy that was made at the start. Train in stages, with a call for each value."
+            )
 
 
 def load_functions(recipe: Recipe) -> tuple[Recipe, CustomFunctions]:
     """Also returns the recipe with what the engine needs to know about them."""
     named = {kind: code for kind, code in recipe.functions.items() if code}
     loaders = {kind: loader_for(x, FUNCTION_KEYS[kind], recipe.locate) for kind, x in named.items()}
-    # Here an object is called itself, and not a copy, so it can be debugged as any other.
-    own = {
-        kind: x._replace(load=partial(named.get, kind))
-        for kind, x in loaders.items()
-        if callable(named[kind])
-    }
-    functions = CustomFunctions(**loaders | own)
-    functions.loss_for_ranks = loaders.get("loss")
-    if not (loss := functions.loss):
-        return recipe, functions
+    advantage = (
+        Advantage(loaders["advantage"], named["advantage"]) if "advantage" in named else None
+    )
+    if not (loader := loaders.get("loss")):
+        return recipe, CustomFunctions(advantage=advantage)
+    is_alone = recipe.cluster["gpus_per_node"] * recipe.cluster["num_nodes"] == 1
+    if loader.why_local and not is_alone:
+        raise InputError(
+            f"The loss {loader.name} cannot be copied for several ranks: {loader.why_local}. "
+            "Create that object inside the function, or name the function as file.py:name."
+        )
+    loss = Loss(loader, named["loss"] if is_alone else None)
+    functions = CustomFunctions(loss, advantage, None if is_alone else named["loss"])
+    return _knowing(recipe, loss), functions
+
+
+def _knowing(recipe: Recipe, loss: Loss) -> Recipe:
     settings = recipe.engine["loss_fn"] | {"function_reads": sorted(loss.reads)}
+    taken = loss.reads - {"reference_logprobs"} if settings["use_kl_in_reward"] else loss.reads
     notices = [
-        f"The loss {loaders['loss'].own_name} reads {name}, so loss_fn.{key} is not applied."
+        f"The loss {loss.loader.own_name} reads {name}, so loss_fn.{key} is not applied."
         for name, key in _TERMS.items()
-        if name in loss.reads and settings[key]
+        if name in taken and settings[key]
     ]
     engine = recipe.engine | {"loss_fn": settings}
-    return replace(recipe, engine=engine, notices=recipe.notices + notices), functions
+    return replace(recipe, engine=engine, notices=recipe.notices + notices)

@@ -15,7 +15,7 @@ from samestep._recipe import Overrides, Recipe, Source
 from samestep._recipe.opening import open_recipe
 from samestep._run.custom_functions import CustomFunctions
 from samestep._run.preparation import PreparedRun, checkpoint_dir, on_ranks, raise_if_signalled
-from samestep._run.success import with_success
+from samestep._run.success import name_in_metrics, with_success
 
 if TYPE_CHECKING:
     from samestep._ranks.ranks import Ranks
@@ -39,8 +39,8 @@ def evaluate_on_this_rank(
 
     def lead(ranks: "Ranks | None") -> dict[str, Any]:
         path = _claim(expand_home(os.fspath(output))) if output else None
-        judged, judge_name = with_success(recipe, success)
-        found = _measure(judged, judge_name, ranks, groups)
+        hint = "" if keywords.get("model") else _point_to_checkpoint(recipe)
+        found = _measure(with_success(recipe, success), success, hint, ranks, groups)
         if path:
             jsonl.replace(path, 0, groups)
         return found
@@ -66,7 +66,7 @@ def _claim(path: Path) -> Path:
 
 
 def _measure(
-    recipe: Recipe, success: str | None, ranks: "Ranks | None", groups: Groups
+    recipe: Recipe, success: Any, hint: str, ranks: "Ranks | None", groups: Groups
 ) -> dict[str, Any]:
     """Returns the figures, and fills `groups`."""
     if not recipe.env_names:
@@ -74,20 +74,22 @@ def _measure(
     recipe = replace(recipe, engine=recipe.engine | {"teacher": None})
     with ExitStack() as stack:
         prepared = PreparedRun(stack, recipe, ranks)
-        arguments = prepared.share_config(prepared.fetch_weights() | {"samples_only": True}, None)
+        agent = prepared.router.multi_turn
+        success = name_in_metrics(recipe, success, agent.name_of_rewards("agent") if agent else "")
+        inputs = prepared.share_config(prepared.fetch_weights() | {"samples_only": True}, None)
 
         from samestep._native import engine
 
-        prepared.progress.say(f"Evaluating {recipe.model_name}.{_point_to_checkpoint(recipe)}")
+        prepared.progress.say(f"Evaluating {recipe.model_name}.{hint}")
         prepared.progress.begin(0, 0)
         found, sampled, signal = engine.evaluate(
-            *arguments, prepared.text, ranks, prepared.router.service, success
+            *inputs, prepared.text, ranks, prepared.router.service, success
         )
         raise_if_signalled(signal)
         if not found["pass_at_k"]:
             prepared.progress.say(_explain_no_passes(found["functions"]))
         prompts = prepared.splits.validation or prepared.splits.train
-        groups += map(replace(arguments[-1], prompts=prompts).describe_group, sampled)
+        groups += map(replace(inputs.reporter, prompts=prompts).describe_group, sampled)
         split = "validation" if prepared.splits.validation else "train"
         heading = {"model": recipe.model_name, "split": split, "prompts_in_split": len(prompts)}
         return heading | found

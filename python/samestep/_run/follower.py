@@ -20,7 +20,7 @@ from samestep._processes import Channel
 from samestep._ranks.devices import device_like
 from samestep._ranks.ranks import Ranks, report
 from samestep._ranks.world import World
-from samestep._run.custom_functions import CustomFunctions
+from samestep._run.custom_functions import CustomFunctions, Loss
 from samestep._text import Text
 
 ENTRY = f"{__name__}:main"
@@ -76,7 +76,7 @@ def main(parent: Channel, world: dict[str, Any], timeout_s: float) -> None:
     ranks = Ranks(World(**world), timeout_s, owns_process=True)
     try:
         with ranks:
-            follow(ranks, CustomFunctions(loss))
+            follow(ranks, CustomFunctions(loss and Loss(loss)))
     except (InputError, RunError, OSError, MemoryError, KeyboardInterrupt, SystemExit) as error:
         if ranks.should_report():
             report(error)

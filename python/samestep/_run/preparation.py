@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from samestep._core.paths import expand_home
 from samestep._data import (
@@ -57,12 +57,7 @@ def on_ranks(
     from samestep._ranks.ranks import Ranks
     from samestep._run.follower import ENTRY, follow
 
-    loss = functions.loss_for_ranks
-    if loss and loss.why_local and not world.launcher:
-        raise InputError(
-            f"The loss {loss.name} cannot be sent to the other ranks: {loss.why_local}. "
-            "Create that object inside the function, or name the function as file.py:name."
-        )
+    loss = functions.loss and functions.loss.loader
     timeout_s = recipe.cluster["timeout_s"]
     with Ranks(
         world, timeout_s, owns_process=owns_process, follower_entry=ENTRY, follower_message=loss
@@ -159,6 +154,15 @@ def checkpoint_dir(recipe: Recipe) -> Path:
     return expand_home(recipe.engine["checkpointing"]["checkpoint_dir"]).resolve()
 
 
+class EngineInputs(NamedTuple):
+    """The first arguments of the engine's Run and evaluate."""
+
+    config: str
+    train: Split
+    validation: Split | None
+    reporter: Reporter
+
+
 class PreparedRun:
     """Loads and checks all that rank 0 needs except the weights. `stack` closes what it opens."""
 
@@ -189,10 +193,8 @@ class PreparedRun:
         generation["stop_token_ids"] = [*(generation["stop_token_ids"] or []), *self.text.eos_ids]
         return config
 
-    def share_config(
-        self, config: dict[str, Any], store: Store | None
-    ) -> tuple[str, Split, Split | None, Reporter]:
-        """Gives the other ranks their job, and returns the engine's first arguments."""
+    def share_config(self, config: dict[str, Any], store: Store | None) -> EngineInputs:
+        """Gives the other ranks their job."""
         if self._ranks:  # Folders are given by name too, as other hosts may keep them elsewhere.
             self._ranks.job = {
                 "config": config,
@@ -210,7 +212,8 @@ class PreparedRun:
             self._ranks,
             store,
         )
-        return json.dumps(config), *tasks_of(self.splits, self.router, self.text), reporter
+        tasks = tasks_of(self.splits, self.router, self.text)
+        return EngineInputs(json.dumps(config), *tasks, reporter)
 
     def _choose_device(self) -> str:
         wanted = self._recipe.cluster["device"]

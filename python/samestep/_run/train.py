@@ -16,7 +16,8 @@ from samestep._logs.gates import Verdict, judge
 from samestep._recipe import Overrides, Recipe, Source
 from samestep._recipe.opening import open_recipe
 from samestep._run.custom_functions import CustomFunctions, load_functions
-from samestep._run.identity.inputs import digest_inputs
+from samestep._run.identity.inputs import digest_inputs, passed_objects
+from samestep._run.identity.objects import overlooking_changes
 from samestep._run.identity.provenance import Provenance
 from samestep._run.prediction import check_memory
 from samestep._run.preparation import (
@@ -96,6 +97,7 @@ def _lead(
     ranks: "Ranks | None",
 ) -> _Result:
     with ExitStack() as stack:
+        stack.enter_context(overlooking_changes(passed_objects(recipe)))
         prepared = PreparedRun(stack, recipe, ranks)
         digests = digest_inputs(recipe, prepared.router.files_read, prepared.text.folder)
         provenance = Provenance(
@@ -114,14 +116,20 @@ def _lead(
         if config["checkpointing"]["must_save_by_seconds"] is not None:
             config["checkpointing"]["must_save_by_seconds"] -= time.monotonic() - started
         inputs = prepared.share_config(config, store)
-        inputs[-1].callback = on_step
+        inputs.reporter.callback = on_step and partial(_call_back, on_step, functions)
         engine_run = engine.Run(
             *inputs, prepared.text, ranks, prepared.router.service, store, provenance, functions
         )
         stack.callback(engine_run.close)
         if ranks:
             stack.enter_context(ranks.outliving_samplers(lambda: engine_run.saved_step))
-        return _train_and_log(engine_run, recipe, inputs[-1])
+        return _train_and_log(engine_run, recipe, inputs.reporter)
+
+
+def _call_back(on_step: OnStep, functions: CustomFunctions, metrics: dict[str, Any]) -> object:
+    answer = on_step(metrics)
+    functions.check_unchanged()
+    return answer
 
 
 def _train_and_log(run: "_engine.Run", recipe: Recipe, reporter: Reporter) -> _Result:

@@ -139,8 +139,7 @@ class AgentLoop:
         if interface.has_get_reward:
             last = yield from self._ask(so_far, "get_reward")
             so_far.earned += last
-        gives_rewards = interface.has_step or interface.has_get_reward
-        earned = {interface.class_name: so_far.earned} if gives_rewards else {}
+        earned = {interface.class_name: so_far.earned} if interface.gives_rewards else {}
         if not self.barrier:
             return Score(earned, {interface.class_name: 1.0})
         functions = self.barrier.scorer.functions[episode.example.env_name].signatures

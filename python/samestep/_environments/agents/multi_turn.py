@@ -60,6 +60,11 @@ class MultiTurnRunner:
     def check(self, example: Example) -> None:
         self._loops[example.env_name].check(example)
 
+    def name_of_rewards(self, env_name: str) -> str:
+        """That under which its environment's own rewards are logged, if it gives any."""
+        loop = self._loops.get(env_name)
+        return loop.interface.class_name if loop and loop.interface.gives_rewards else ""
+
     def begin(self, episode: Episode) -> None:
         so_far = Transcript(episode)
         coroutine = self._loops[episode.example.env_name].run_episode(so_far)
@@ -157,7 +162,7 @@ class MultiTurnRunner:
         self, name: str, interface: Interface, stack: ExitStack
     ) -> GroupBarrier | None:
         if not self.env[name].get("reward"):
-            if interface.has_step or interface.has_get_reward:
+            if interface.gives_rewards:
                 return None
             raise InputError(
                 f"env.{name}.reward is not set, and no environment has a step or a get_reward, so "

@@ -25,6 +25,10 @@ class Interface(NamedTuple):
     has_step: bool = False
     has_get_reward: bool = False
 
+    @property
+    def gives_rewards(self) -> bool:
+        return self.has_step or self.has_get_reward
+
 
 class Program:
     def __init__(

@@ -7,7 +7,6 @@ import copy
 import inspect
 import json
 import math
-import pickle
 import reprlib
 import traceback
 from collections import defaultdict
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 from samestep._core.paths import LIBRARIES
 from samestep._core.terminal import printable
 from samestep._environments.notes import Notes
-from samestep._environments.snapshots import restore
+from samestep._environments.snapshots import Environments
 from samestep._errors import InputError
 from samestep._processes import ending_forks
 
@@ -144,9 +143,8 @@ def _arguments(call: Call, signature: Signature, log: _Log) -> dict[str, Any]:
         for name, value in signature.select(call.per_group).items()
     }
     per_sample = signature.select(call.per_sample)
-    per_sample |= pickle.loads(pickle.dumps(per_sample))  # A quicker copy, for long lists of ids.
     if ENVIRONMENTS in per_sample:
-        per_sample[ENVIRONMENTS] = [*map(restore, per_sample[ENVIRONMENTS])]
+        per_sample[ENVIRONMENTS] = Environments(per_sample[ENVIRONMENTS])
     return signature.select(helpers) | columns | per_sample
 
 

@@ -1,20 +1,20 @@
 """Calls the async reward functions on all waiting groups at once, before the others are called.
 
-Judges spend their time waiting, so cores are no limit to them. A call that fails here is tried
-again by itself, so a crash or a rate limit that it shared with the others costs it nothing.
+Judges spend their time waiting, so cores are no limit to them. A group whose call fails is tried
+again while no other runs, so a crash or a rate limit that it shared with them costs it nothing.
 """
 
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from samestep._environments.rewards.calls import Call
+from samestep._environments.rewards.calls import Answered, Call
 from samestep._environments.rewards.failure_log import TIMED_OUT
 from samestep._environments.rewards.weighted_sum import Group
 
@@ -29,10 +29,11 @@ class ConcurrentCalls:
     is_wanted: Callable[[Group], bool]
     forward: Callable[[Group], None]  # Gets each group, with these functions' answers.
     on_timeout: Callable[[], None] | None
-    _waiting: deque[Group] = field(default_factory=deque, init=False)
-    _running: list[tuple[Group, Futures]] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
+        self._waiting: deque[Group] = deque()
+        self._failed: deque[Group] = deque()
+        self._running: list[tuple[Group, Futures]] = []
         self._events: SimpleQueue[Group | Future[Any] | None] = SimpleQueue()
         self._last_progress = time.monotonic()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -59,9 +60,9 @@ class ConcurrentCalls:
                     return
                 if isinstance(event, Group):
                     self._waiting.append(event)
-                if isinstance(event, Future) or not self._running:
+                else:
                     self._last_progress = time.monotonic()
-            self._forward_finished()
+            self._collect_finished()
             self._admit()
 
     def _seconds_left(self) -> float | None:
@@ -75,25 +76,51 @@ class ConcurrentCalls:
             for future in futures.values():
                 future.cancel()
 
-    def _forward_finished(self) -> None:
+    def _collect_finished(self) -> None:
         running, self._running = self._running, []
         for group, futures in running:
-            if all(future.done() for future in futures.values()):
-                answers = {number: self._answer(future) for number, future in futures.items()}
-                self.forward(group._replace(first_answers=answers))
-            else:
+            if not all(future.done() for future in futures.values()):
                 self._running.append((group, futures))
+                continue
+            new = {n: [*group.answers.get(n, ()), self._answer(x)] for n, x in futures.items()}
+            answered = group._replace(answers={**group.answers, **new})
+            if _failures_of(answered) and not group.answers:
+                self._failed.append(answered)
+            else:
+                self.forward(answered)
 
     def _answer(self, future: Future[Any]) -> Any:
         return f"{TIMED_OUT} of {self.timeout_s:g} s" if future.cancelled() else future.result()
 
     def _admit(self) -> None:
-        room = (self.most_samples or math.inf) - sum(group.size for group, _ in self._running)
-        while self._waiting and (self._waiting[0].size <= room or not self._running):
-            if not self.is_wanted(group := self._waiting.popleft()):
-                continue
-            futures = {number: start(group.call(number)) for number, start in self.starters.items()}
-            self._running.append((group, futures))
-            room -= group.size
-            for future in futures.values():
-                future.add_done_callback(self._events.put)
+        while self._failed and not self._running:
+            group = self._failed.popleft()
+            self._start(group, _failures_of(group))
+        if self._failed or any(group.answers for group, _ in self._running):
+            return
+        while self._waiting and (self._waiting[0].size <= self._room() or not self._running):
+            self._start(self._waiting.popleft(), self.starters)
+
+    def _room(self) -> float:
+        if self.most_samples is None:
+            return math.inf
+        return self.most_samples - sum(group.size for group, _ in self._running)
+
+    def _start(self, group: Group, functions: Iterable[int]) -> None:
+        if not self.is_wanted(group):
+            return
+        if not self._running:
+            self._last_progress = time.monotonic()
+        futures = {number: self.starters[number](group.call(number)) for number in functions}
+        self._running.append((group, futures))
+        for future in futures.values():
+            future.add_done_callback(self._events.put)
+
+
+def _failures_of(group: Group) -> list[int]:
+    """The functions whose latest answer leaves a sample without a score."""
+
+    def has_failed(answer: Answered | str) -> bool:
+        return isinstance(answer, str) or any(isinstance(x, str) for x in answer.replies)
+
+    return [number for number, answers in group.answers.items() if has_failed(answers[-1])]

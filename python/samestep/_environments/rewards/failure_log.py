@@ -7,6 +7,13 @@ from collections.abc import Callable
 Notify = Callable[[str], None]
 
 TIMED_OUT = "outlasted its deadline"
+_REMEDIES = {
+    TIMED_OUT: " If it needs longer, raise timeout_s.",
+    "bound to a different event loop": (
+        " A client or a semaphore belongs to the loop that first used it, such as a cell's await. "
+        "Run the cell that makes it again."
+    ),
+}
 
 
 class FailureLog:
@@ -24,7 +31,7 @@ class FailureLog:
             count = self._counts[kind]
         if self._notify and str(count).rstrip("0") == "1":
             tally = f" ({count} such failures)" if count > 1 else ""
-            remedy = " If it needs longer, raise timeout_s." if TIMED_OUT in failure else ""
+            remedy = "".join(text for sign, text in _REMEDIES.items() if sign in failure)
             self._notify(f"{failure}{tally}. {consequence}{remedy}")
 
 

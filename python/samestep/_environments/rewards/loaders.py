@@ -2,15 +2,15 @@
 
 import functools
 import importlib
-import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from samestep._core.paths import Locate
+from samestep._core.paths import LIBRARIES, Locate, is_library
 from samestep._core.values import name_of
+from samestep._environments.pickling import pack, unpack
 from samestep._errors import InputError
 
 
@@ -53,15 +53,26 @@ def folder_of_module(module: str, locate: Locate) -> Path | None:
 
 
 def _by_value(function: Any) -> Loader:
-    import cloudpickle
-
     name = own_name = name_of(function)
     if code := getattr(function, "__code__", None):
         name += f" ({Path(code.co_filename).name}, line {code.co_firstlineno})"
     try:
-        return Loader(name, functools.partial(pickle.loads, cloudpickle.dumps(function)), own_name)
+        return Loader(name, functools.partial(unpack, pack(function)), own_name)
     except Exception as error:  # It refers to a client, a lock or an open file.
         return Loader(name, lambda: function, own_name, str(error) or repr(error))
+
+
+def load_afresh(loader: Loader) -> Any:
+    """For code that is named, and runs in this process. A notebook's next run may follow an edit,
+    so the user's modules that it imports are forgotten again."""
+    imported = set(sys.modules)
+    try:
+        return loader.load()
+    finally:
+        _run_file.cache_clear()
+        for name in set(sys.modules) - imported:
+            if not is_library(getattr(sys.modules[name], "__file__", None) or LIBRARIES[0]):
+                del sys.modules[name]
 
 
 def _from_module(module: str, folder: Path | None, name: str) -> Any:

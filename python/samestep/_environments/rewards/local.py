@@ -1,6 +1,7 @@
 """Reward functions that run in this process, as they use something that cannot leave it."""
 
 import asyncio
+import copy
 import threading
 from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -22,7 +23,8 @@ from samestep._processes import Cancelled
 
 
 class LocalFunctions:
-    """Plain functions are called one at a time, since they need not be thread-safe."""
+    """Plain functions are called one at a time, since they need not be thread-safe. Only one
+    that has outlasted its deadline may still be running."""
 
     def __init__(self, loaders: Mapping[int, Loader], timeout_s: float | None) -> None:
         self._functions = {number: loader.load() for number, loader in loaders.items()}
@@ -33,6 +35,7 @@ class LocalFunctions:
 
     def start(self, call: Call) -> Future[Any]:
         """Its result is that of `answer`."""
+        call = copy.deepcopy(call)  # As a worker gets one, which its function may change.
         function, signature = self._functions[call.function], self.signatures[call.function]
         if not signature.is_async:
             return in_thread(lambda: answer(call, function, signature, awaited_here))
@@ -40,14 +43,13 @@ class LocalFunctions:
         return asyncio.run_coroutine_threadsafe(coroutine, shared_loop())
 
     def call(self, call: Call) -> Any:
-        """As `Worker.call`."""
+        """As `Worker.call`, for a plain function."""
         with self._one_at_a_time:
             if self._cancelled.done():
                 raise Cancelled
             future = self.start(call)
             done, _ = wait([future, self._cancelled], self._timeout_s, FIRST_COMPLETED)
         if future not in done:
-            future.cancel()
             raise Cancelled if done else CallFailed(f"{TIMED_OUT} of {self._timeout_s:g} s")
         if isinstance(result := future.result(), str):
             raise CallFailed(result)

@@ -33,7 +33,7 @@ class Group(NamedTuple):
     per_group: dict[str, Any]
     state: TrainerState
     earned: Sequence[Mapping[str, float]] = ()  # By each sample's episode, under its class's name.
-    first_answers: Mapping[int, Answered | str] = {}  # Of the functions that have been called.
+    answers: Mapping[int, list[Answered | str]] = {}  # Of the async functions, for each attempt.
 
     @property
     def size(self) -> int:
@@ -55,7 +55,7 @@ class WeightedSum:
         self._call = call
         self._failures = failures
         self._samples = range(group.size)
-        self._first_answers = dict(group.first_answers)
+        self._known = {number: [*answers] for number, answers in group.answers.items()}
         self._notes = [Notes() for _ in self._samples]
         self._first_failure: str | None = None
 
@@ -90,8 +90,8 @@ class WeightedSum:
 
     def _attempt(self, number: int, function: Signature, samples: Sequence[int]) -> list[Reply]:
         try:
-            found = self._first_answers.pop(number, None)
-            found = found or self._call(self._group.call(number, samples))
+            known = self._known.get(number)
+            found = known.pop(0) if known else self._call(self._group.call(number, samples))
         except Exception as error:
             found = str(error)
         replies, notes = Answered([found] * len(samples), []) if isinstance(found, str) else found

@@ -44,8 +44,8 @@ env.{math,python,agent,sliding_puzzle_game}.timeout_s:
   may_change: true
   help: Seconds allowed for one call of a reward function or an environment's method, or for one
     turn's tool calls. Concurrent `async` calls time out when none has ended for this long. A reward
-    call that fails or times out is tried once more, by itself. After that, or after a
-    failure in an episode, the samples concerned are unscored.
+    call that fails or times out is tried once more, and an `async` one while no other runs. After
+    that, or after a failure in an episode, the samples concerned are unscored.
 env.{math,python,agent,sliding_puzzle_game,nemo_gym}.max_unscored_fraction:
   type: fraction
   default: 0.2

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from samestep._core.secrets import is_secret_variable
-from samestep._core.values import as_list
+from samestep._core.values import as_list, name_of
 from samestep._environments.rewards.loaders import folder_of_module
 from samestep._files import read_text
 from samestep._recipe import FUNCTION_KEYS, Recipe
@@ -32,15 +33,24 @@ def digest_inputs(recipe: Recipe, files_read: set[str], tokenizer: Path) -> dict
     return code | others | dict([*_prompt_files(recipe), *_tokenizer(recipe, tokenizer)])
 
 
-def _code(recipe: Recipe) -> Iterator[tuple[str, str]]:
+def passed_objects(recipe: Recipe) -> list[Any]:
+    return [code for codes in _code_by_key(recipe).values() for code in codes if callable(code)]
+
+
+def _code_by_key(recipe: Recipe) -> dict[str, list[Any]]:
     by_key = {FUNCTION_KEYS[kind]: code for kind, code in recipe.functions.items()}
     for env_name in sorted(recipe.env_names & {*_CODE_KEYS}):
         by_key |= {f"env.{env_name}.{x}": recipe.env[env_name][x] for x in _CODE_KEYS[env_name]}
-    for key, value in by_key.items():
-        has_objects = any(map(callable, as_list(value)))  # The recipe's identity then lacks it.
-        for number, code in enumerate(as_list(value), 1):
-            if has_objects:
-                yield f"{key}, function {number} of those passed to train", digest_object(code)
+    return {key: as_list(value) for key, value in by_key.items()}
+
+
+def _code(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    for key, codes in _code_by_key(recipe).items():
+        for number, code in enumerate(codes, 1):
+            if any(map(callable, codes)):  # The recipe's identity then lacks their names.
+                label = f"{key}, function {number} of those passed to train, or what it refers to"
+                seen_by_model = f" {name_of(code)}" if key.endswith(".tools") else ""
+                yield label, digest_object(code) + seen_by_model
             if isinstance(code, str):
                 yield from _named_code(key, code, recipe)
 

@@ -11,15 +11,15 @@ import random
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache
+from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from samestep._core.paths import is_library
+from samestep._core.paths import is_installed
 from samestep._core.secrets import HIDDEN, is_secret_value, is_secret_variable, may_decide_rewards
+from samestep._environments.pickling import CACHED, hinted_by
 from samestep._run.identity.code import digest_own_module
 
 _ATOMS = type(None), bool, int, float, complex, str, bytes, type(...)
@@ -31,8 +31,25 @@ _BOOKKEEPING = re.compile(
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 
 
+# What an object's digest was before a run changed the object, by what it is now.
+_before_run: dict[str, str] = {}
+
+
 def digest_object(value: Any) -> str:
-    return _Digester().digest(value)[:16]
+    digest = _Digester().digest(value)[:16]
+    return _before_run.get(digest, digest)
+
+
+@contextmanager
+def overlooking_changes(values: list[Any]) -> Iterator[None]:
+    """A function that counts its calls or keeps a cache is the same function after a run."""
+    before = [*map(digest_object, values)]
+    try:
+        yield
+    finally:
+        for value, digest in zip(values, before, strict=True):
+            with suppress(RuntimeError):  # A late thread is still changing it.
+                _before_run[_Digester().digest(value)[:16]] = digest
 
 
 class _Digester:
@@ -67,11 +84,13 @@ def _parts_of(value: Any) -> Any:
         return value.co_code, value.co_consts, value.co_names, value.co_varnames
     if _is_importable(value):  # A worker reads it from its file.
         return value.__qualname__, *_module_parts(value.__module__)
+    if isinstance(value, CACHED):
+        return [value.__wrapped__]
     if isinstance(value, FunctionType):
         return _function_parts(value)
     if isinstance(value, type):
         members = {name: x for name, x in vars(value).items() if not _BOOKKEEPING.fullmatch(name)}
-        return value.__bases__, members
+        return value.__bases__, members, hinted_by(value)
     if isinstance(value, _GENERATORS):  # Its state differs in every process.
         return ()
     torch = sys.modules.get("torch")
@@ -110,7 +129,8 @@ def _function_parts(function: FunctionType) -> tuple[Any, ...]:
         with suppress(ValueError):  # The variable has no value yet.
             used[name] = cell.cell_contents
     imported = [digest_own_module(x.argval) for x in steps if x.opname == "IMPORT_NAME"]
-    return function.__code__, function.__defaults__, function.__kwdefaults__, used, imported
+    hints = function.__annotations__, hinted_by(function)  # A tool's schema is made from them.
+    return function.__code__, function.__defaults__, function.__kwdefaults__, used, imported, hints
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -130,7 +150,7 @@ def _pickled_parts(value: Any) -> Any:
         return ()
     reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
     try:
-        if _is_installed(package):
+        if is_installed(package):
             cloudpickle.dumps(value)
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:  # Each refuses in its own way.
@@ -138,10 +158,3 @@ def _pickled_parts(value: Any) -> Any:
     if isinstance(reduced, str):
         return [reduced]
     return [[*part] if isinstance(part, Iterator) else part for part in reduced[1:]]
-
-
-@cache
-def _is_installed(package: str) -> bool:
-    """Leaves out the standard library, whose containers and partials hold the user's values."""
-    file = getattr(sys.modules.get(package), "__file__", None)
-    return package not in sys.stdlib_module_names and bool(file) and is_library(str(file))
