@@ -67,6 +67,12 @@ bool any_under(const std::vector<std::string>& changes, std::string_view prefix)
 
 bool is_of_validation(const std::string& metric) { return metric.starts_with("validation"); }
 
+std::vector<ModelFingerprint> fingerprints_of(const ModelFolder& model, const RunConfig& config) {
+  std::vector<ModelFingerprint> fingerprints{ModelFingerprint(model.source())};
+  if (config.teacher) fingerprints.emplace_back(config.teacher->model, kTeacherRole);
+  return fingerprints;
+}
+
 }  // namespace
 
 CheckpointManager::CheckpointManager(const std::filesystem::path& directory,
@@ -75,7 +81,7 @@ CheckpointManager::CheckpointManager(const std::filesystem::path& directory,
     : folder_(directory, hooks.checksums),
       config_(config),
       model_(model),
-      fingerprint_(model.source()),
+      fingerprints_(fingerprints_of(model, config)),
       hooks_(std::move(hooks)) {
   if (hooks_.ranks > 1) check_that_ranks_share_folder();
 }
@@ -104,7 +110,8 @@ std::optional<RunState> CheckpointManager::resume(const DataOrder& order) {
     found.recipe[key] = info.section("recipe").get<std::string>(key);
   if (hooks_.provenance != nullptr) found = hooks_.provenance->review(saved->info.dump());
   std::vector<std::string> changes = describe_changes(found.recipe, config_.checkpointing.identity);
-  std::ranges::copy(fingerprint_.describe_changes(saved->info), std::back_inserter(changes));
+  for (const ModelFingerprint& fingerprint : fingerprints_)
+    std::ranges::copy(fingerprint.describe_changes(saved->info), std::back_inserter(changes));
   std::ranges::copy(found.changes, std::back_inserter(changes));
   refuse_changes(*saved, changes);
   // Scores from before a change of data or reward cannot be ranked against those after it.
@@ -204,7 +211,7 @@ void CheckpointManager::write(const RunState& state, int64_t updates) {
   nlohmann::json info = state_to_json(state);
   info["recipe"] = config_.checkpointing.identity;
   if (hooks_.provenance != nullptr) info.update(nlohmann::json::parse(hooks_.provenance->record()));
-  fingerprint_.record_in(info);
+  for (const ModelFingerprint& fingerprint : fingerprints_) fingerprint.record_in(info);
   info["ranked_from_step"] = ranked_from_;
   info["has_optimizer_state"] = with_moments;
   info["optimizer_updates"] = updates;

@@ -77,7 +77,7 @@ class CheckpointManager {
   CheckpointFolder folder_;
   const RunConfig& config_;
   const ModelFolder& model_;
-  const ModelFingerprint fingerprint_;
+  const std::vector<ModelFingerprint> fingerprints_;
   const CheckpointHooks hooks_;
   bool has_warned_ = false;
   int64_t ranked_from_ = 0;

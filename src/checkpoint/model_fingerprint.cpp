@@ -14,7 +14,6 @@
 namespace samestep {
 namespace {
 
-constexpr const char* kKey = "model_fingerprint";
 constexpr int64_t kPieceBytes = 1 << 16;
 
 uint64_t digest_of(const std::string& text) { return xxh64(std::as_bytes(std::span(text))); }
@@ -58,31 +57,31 @@ std::string digest_of_adapter(const ModelSource& source, int64_t most_bytes) {
 
 }  // namespace
 
-ModelFingerprint::ModelFingerprint(const ModelSource& source, int64_t most_bytes)
-    : config_(concat(std::hex, digest_of_config(source))),
+ModelFingerprint::ModelFingerprint(const ModelSource& source, ModelRole role, int64_t most_bytes)
+    : role_(role),
+      config_(concat(std::hex, digest_of_config(source))),
       weights_(concat(std::hex, digest_of_weights({source.folder, kModelStem}, most_bytes))),
       adapter_(digest_of_adapter(source, most_bytes)) {}
 
 void ModelFingerprint::record_in(nlohmann::json& info) const {
-  info[kKey] = {{"config", config_}, {"weights", weights_}};
-  if (!adapter_.empty()) info[kKey]["adapter"] = adapter_;
+  info[role_.record] = {{"config", config_}, {"weights", weights_}};
+  if (!adapter_.empty()) info[role_.record]["adapter"] = adapter_;
 }
 
 std::vector<std::string> ModelFingerprint::describe_changes(const nlohmann::json& info) const {
-  const auto saved = info.find(kKey);
+  const auto saved = info.find(role_.record);
   if (saved == info.end()) return {};
   const auto differs = [&](const char* part, const std::string& now) {
     return !saved->contains(part) || saved->at(part) != now;
   };
   std::vector<std::string> changes;
-  if (differs("config", config_))
-    changes.emplace_back("policy.model_name: its config.json differs");
-  if (differs("weights", weights_)) {
-    changes.emplace_back("policy.model_name: its weights are not those that this run began from");
-  }
-  if (saved->contains("adapter") ? differs("adapter", adapter_) : !adapter_.empty()) {
-    changes.emplace_back("policy.model_name: its adapter is not the one that this run began from");
-  }
+  const auto add = [&](const char* change) {
+    changes.push_back(concat(role_.recipe_key, ": ", change));
+  };
+  if (differs("config", config_)) add("its config.json differs");
+  if (differs("weights", weights_)) add("its weights are not those that this run began from");
+  if (saved->contains("adapter") ? differs("adapter", adapter_) : !adapter_.empty())
+    add("its adapter is not the one that this run began from");
   return changes;
 }
 

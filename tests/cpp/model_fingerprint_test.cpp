@@ -25,7 +25,7 @@ struct SavedModel {
     const std::vector<TensorInfo> infos{{"large", "F32", {kLarge / 4}}, {"small", "F32", {1}}};
     const auto bytes_of = [&](size_t index) { return std::as_bytes(std::span(tensors[index])); };
     write_tensor_files(folder.path(), kModelStem, infos, bytes_of, shard_bytes);
-    return ModelFingerprint(folder.path(), most_bytes);
+    return ModelFingerprint(folder.path(), kPolicyRole, most_bytes);
   }
 
   std::string config = R"({"rope_theta": 500, "transformers_version": "4"})";

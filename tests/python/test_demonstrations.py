@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tiny_tokenizer import write_tokenizer
+from tiny_tokenizer import CHAT_TEMPLATE, write_tokenizer
 
 from samestep import InputError
 from samestep._data import workers
@@ -108,6 +108,25 @@ def test_plain_pairs_share_their_beginning(read):
         "q: [a$]",
         "q: [b$]",
     ]
+
+
+def test_a_row_sets_the_templates_variables(read, tmp_path):
+    (tmp_path / "moody.jinja").write_text("{{ mood }}:" + CHAT_TEMPLATE)
+    settings = (
+        f"policy.tokenizer.chat_template={tmp_path / 'moody.jinja'}",
+        "policy.tokenizer.chat_template_kwargs={mood: calm}",
+    )
+    given = [{"mood": "glad"}, '{"mood": "sad"}', {"mood": None}, None, {"mood": "<|bos|>"}]
+    rows = [{"messages": [Q, A], "chat_template_kwargs": each} for each in given]
+    splits = read("sft", rows, *settings)
+    for index, mood in enumerate(["glad", "sad", "calm", "calm", "<|bos|>"]):
+        assert shown(read, splits, index) == [f"{mood}:{ASKED}[a$]"]
+        assert splits.train.sequences(index)[0].count(257) == 1  # The row's is only text.
+    pair = {"prompt": "q", "chosen": "a", "rejected": "b", "chat_template_kwargs": given[0]}
+    assert shown(read, read("dpo", [pair], *settings))[1] == f"glad:{ASKED}[b$]"
+    for wrong in ("no thinking", {"messages": []}, "{mood"):
+        with pytest.raises(InputError, match=r"line 1: .*chat_template_kwargs"):
+            read("sft", [rows[0] | {"chat_template_kwargs": wrong}], *settings)
 
 
 def test_squad_and_the_prompt_files(read, tmp_path):

@@ -107,6 +107,17 @@ def test_the_held_out_divergence_falls_and_a_run_resumes_exactly(new_run):
     assert parts.state_bytes() == whole.state_bytes()
 
 
+def test_a_run_does_not_resume_under_another_teacher_of_the_same_name(new_run, teacher, tmp_path):
+    work, folder = new_run(), shutil.copytree(teacher, tmp_path / "teacher")
+    work.train(f"teacher.model_name={folder}")
+    changed = load_oracle(folder)
+    changed.model.norm.weight.data += 1
+    changed.save_pretrained(tmp_path / "changed")
+    shutil.copy(tmp_path / "changed/model.safetensors", folder)
+    with pytest.raises(samestep.InputError, match=r"teacher\.model_name: its weights are not"):
+        work.train(f"teacher.model_name={folder}", "distillation.max_num_steps=2")
+
+
 def test_a_model_has_nothing_to_learn_from_itself_but_for_quantisation(new_run):
     def loss(*overrides):
         work = new_run()

@@ -128,3 +128,13 @@ def test_an_error_that_quotes_a_secret_shows_none(work, monkeypatch, capfd):
         work.train()
     assert OLD not in f"{failure.value} {capfd.readouterr()}"
     assert not files_with(work, OLD)
+
+
+def test_an_error_that_quotes_a_key_typed_into_the_code_shows_none(work, capfd):
+    def judge(completions):
+        raise OSError(f"task_Number1234567890123: no key sk-{'Zq7' * 8} at http://me:pw4@judge")
+
+    with pytest.raises(samestep.RunError, match=r"task_Number\d+: no key .hidden.") as failure:
+        samestep.train(work.recipe, reward=judge)
+    said = f"{failure.value} {capfd.readouterr()}"
+    assert not any(secret in said or files_with(work, secret) for secret in ("Zq7Zq7", "me:pw4"))

@@ -16,7 +16,7 @@ _SETTING = re.compile(
     r"|secret|password|authorization",
     re.IGNORECASE,
 )
-_ISSUED = re.compile(r"(Bearer )?(sk|hf|gh[a-z]|xox[a-z])[_-](?=\S*[A-Z\d])[\w-]{16,}")
+_ISSUED = re.compile(r"\b(Bearer )?(sk|hf|gh[a-z]|xox[a-z])[_-](?=\S*[A-Z\d])[\w-]{16,}")
 _CREDENTIAL = re.compile(r"(sk|hf|gh[a-z]|xox[a-z])[_-]\S+|[\w.=+-]*[A-Za-z\d]{20}[\w.=+-]*")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*(?=@)")
 _URL_KEY = re.compile(r"([?&](?:(?:api|access)[_-]?)?(?:key|token|sig)=)[^&\s]+", re.IGNORECASE)
@@ -53,6 +53,11 @@ def may_decide_rewards(name: str) -> bool:
 def without_logins(text: str) -> str:
     """Hides the name, password and key in a URL."""
     return _URL_KEY.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub(HIDDEN, text))
+
+
+def without_keys(error: str) -> str:
+    """A server may quote a key that was typed into its client, which only its look gives away."""
+    return _ISSUED.sub(HIDDEN, without_logins(error))
 
 
 def remember_variables() -> None:

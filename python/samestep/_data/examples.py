@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from samestep._data.messages import is_written_out, read_messages, refuse_images
 from samestep._data.rows import Row, cell, fold, is_blank
-from samestep._data.tools import read_tools
+from samestep._data.template_columns import read_tools
 from samestep._errors import InputError
 from samestep._files import read_text
 from samestep._text import MAX_TEMPLATE_CHARS, Chat, Prefill, Prompt, TrustedText

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from samestep._data.examples import Example, RowFormat
 from samestep._data.messages import is_written_out
 from samestep._data.rows import Row, cell, fold
-from samestep._data.tools import has_other_tools
+from samestep._data.template_columns import has_other_tools
 
 # What a spreadsheet's number formats make of an answer, and the math checker does not undo.
 _FORMATS = {

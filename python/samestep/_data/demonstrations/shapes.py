@@ -9,7 +9,7 @@ from samestep._data.examples import RowFormat, describe_missing, find_cell
 from samestep._data.hold_out import wording
 from samestep._data.messages import is_written_out, read_messages, refuse_images
 from samestep._data.rows import Row, cell, is_blank, refuse_depth
-from samestep._data.tools import read_tools
+from samestep._data.template_columns import read_tools, read_variables
 from samestep._errors import InputError
 from samestep._text import Chat, Message, Passage
 from samestep._text.masks import is_trained
@@ -90,7 +90,8 @@ class Shape:
             raise InputError("no message of the assistant's follows a user's. Remove the row.")
         first = len(messages) - 1 if self.only_unmask_final else roles.index("user")
         messages[:first] = map(_untrained, messages[:first])
-        return Chat(self.row_format.trusted(self.row_format.worded(messages)), read_tools(row))
+        messages = self.row_format.trusted(self.row_format.worded(messages))
+        return Chat(messages, read_tools(row), read_variables(row))
 
 
 def _as_messages(value: Any, role: str) -> list[Message]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from samestep._data import Example
-from samestep._data.tools import read_tools
+from samestep._data.template_columns import read_tools
 from samestep._environments.agents.episode_pool import EpisodePool
 from samestep._environments.agents.episode_threads import EpisodeThreads
 from samestep._environments.agents.group_barrier import Ending, GroupBarrier

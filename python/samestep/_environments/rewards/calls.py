@@ -16,6 +16,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from samestep._core.paths import LIBRARIES
+from samestep._core.secrets import redact, without_keys
 from samestep._core.terminal import printable
 from samestep._environments.notes import Notes
 from samestep._environments.snapshots import Environments
@@ -170,4 +171,5 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and not own:
         return printable(f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})")
     place = f" ({own[-1].filename}, line {own[-1].lineno}, in {own[-1].name})" if own else ""
-    return printable(f"{type(error).__name__}: {str(error)[:1000]}{place}")
+    text = without_keys(redact(str(error))[:2000])[:1000]  # Cut last, so that no half key is left.
+    return printable(f"{type(error).__name__}: {text}{place}")
