@@ -10,7 +10,7 @@ SOURCE = Path(__file__).parents[2] / "python"
 BOTTOM_UP = [
     *("_core", "_errors", "_files", "_built_with", "_engine", "_native", "_processes", "_text"),
     *("_ranks", "_data_plane", "_models", "_data", "_logs", "_recipe", "_environments", "_server"),
-    *("_run", "_commands", "rewards", "__init__", "__main__"),
+    *("_run", "_api", "_commands", "rewards", "__init__", "__main__"),
 ]
 MODULES = sorted((SOURCE / "samestep").rglob("*.py"))
 

@@ -30,7 +30,8 @@ from test_layouts import (
 )
 from workspace import series
 
-from samestep._run.reporter import Reporter, Task
+from samestep._run.reporter import Reporter
+from samestep._run.task import Task
 
 # ruff: noqa: F811
 
@@ -189,7 +190,7 @@ def test_a_window_drops_and_records_what_has_grown_too_old(work):
 
     def watch_for_row_0(self, wait_s):
         verdicts = collect(self, wait_s)
-        if any(scores[0] >= 100 for _, scores, _ in verdicts):
+        if any(scores[0] >= 100 for _, scores, *_ in verdicts):
             arrived.set()
         return verdicts
 
